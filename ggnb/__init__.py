@@ -1,0 +1,97 @@
+"""A notebook debugger for ggml compute graphs."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# Started inside a checkout, Python finds these sources first. The compiled parts are with the
+# installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from ggnb import ops
+from ggnb._backends.run import run
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.report import Finding, Report
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.value import Value
+
+if TYPE_CHECKING:
+    from ggnb import models
+    from ggnb._capture.record import record
+    from ggnb._capture.torch import from_torch
+    from ggnb._capture.transformers import from_transformers
+    from ggnb._diagnose.audit import audit
+    from ggnb._diagnose.check import check
+    from ggnb._diagnose.compare import compare
+    from ggnb._diagnose.snapshot import assert_snapshot
+    from ggnb._formats.ggtrace import Recording
+    from ggnb._formats.load import load
+    from ggnb._formats.log_writer import to_log
+    from ggnb._render.dot import to_dot
+    from ggnb._save import save
+    from ggnb._widgets import show
+    from ggnb.ops._backward import backward
+
+# These load on first use, to keep `import ggnb` quick.
+_LAZY = {
+    "Recording": "_formats.ggtrace",
+    "assert_snapshot": "_diagnose.snapshot",
+    "audit": "_diagnose.audit",
+    "backward": "ops._backward",
+    "check": "_diagnose.check",
+    "compare": "_diagnose.compare",
+    "from_torch": "_capture.torch",
+    "from_transformers": "_capture.transformers",
+    "load": "_formats.load",
+    "load_ipython_extension": "_ipython",
+    "record": "_capture.record",
+    "save": "_save",
+    "show": "_widgets",
+    "to_dot": "_render.dot",
+    "to_log": "_formats.log_writer",
+    "unload_ipython_extension": "_ipython",
+}
+
+__all__ = [
+    "Error",
+    "Finding",
+    "Graph",
+    "Recording",
+    "Report",
+    "Tensor",
+    "Trace",
+    "Value",
+    "assert_snapshot",
+    "audit",
+    "backward",
+    "check",
+    "compare",
+    "from_torch",
+    "from_transformers",
+    "load",
+    "models",
+    "ops",
+    "record",
+    "run",
+    "save",
+    "show",
+    "to_dot",
+    "to_log",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return importlib.import_module("ggnb.models")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("ggnb")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ggnb' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"ggnb.{_LAZY[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Runs graphs. Each backend is a module with an `execute(plan, buffers, options) -> Store`."""

@@ -1,0 +1,144 @@
+"""A run's `inputs` and `patch`: what they replace, and which earlier values still stand."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.encode import fitted
+from ggnb._core.errors import Error, printable, suggestion
+from ggnb._core.graph import Graph
+from ggnb._core.store import Store
+from ggnb._core.strided import Strided
+from ggnb._core.tensor import Tensor, buffers_used
+from ggnb._core.trace import Trace
+from ggnb._core.types import Bytes
+from ggnb.ops._op import OPS
+
+
+class Changes(Store):
+    """The buffers that a run of `graph` starts from."""
+
+    def __init__(self, graph: Graph, before: Graph, buffers: Mapping[Tensor, Bytes]) -> None:
+        super().__init__(buffers)
+        self.graph = graph
+        self.before = before  # the same graph without the new parameters, with the old values
+        self.known: frozenset[Tensor] = frozenset()  # the nodes that are not to be computed
+        self.notes: list[str] = []
+
+    def _old(self, tensor: Tensor) -> Tensor:
+        return self.before._tensors[self.graph._indices[tensor]]
+
+    def has_old(self, owner: Tensor) -> bool:
+        return self.before._store.has(self._old(owner))
+
+    def has(self, owner: Tensor) -> bool:
+        if owner in self.buffers:
+            return True
+        return (owner.op == "NONE" or owner in self.known) and self.has_old(owner)
+
+    def buffer(self, owner: Tensor) -> Bytes:
+        if owner in self.buffers:
+            return self.buffers[owner]
+        if owner.data is not None and type(self.before._store) is Store:
+            return owner.data()
+        if self.has(owner):
+            return self.before._store.buffer(self._old(owner))
+        name = self.graph._names[self.graph._indices[owner]]
+        raise Error(
+            f"run: {printable(name)} has no values. Pass an array of shape {owner.shape}: "
+            f"gg.run(graph, {{{name!r}: array}})."
+        )
+
+
+def apply_changes(
+    graph: Graph,
+    inputs: Mapping[Any, Any] | None,
+    patch: Mapping[Any, Any] | None,
+    run_until: Callable[[Graph, int], Trace],
+) -> Changes:
+    """Resolve `inputs` and `patch` against `graph`."""
+    values: dict[int, Any] = {}
+    edits: dict[Tensor, dict[str, Any]] = {}
+    for key, array in _items("inputs", inputs):
+        if graph[key].op != "NONE":
+            raise Error(f"run: {graph._label(graph[key])} is computed; replace it with patch=.")
+        values[graph._index(key)] = array
+    for key, change in _items("patch", patch):
+        if isinstance(change, Mapping):
+            edits.update(_new_parameters(graph, key, change, edits))
+        else:
+            values[graph._index(key)] = change
+
+    changed = graph._edited(edits) if edits else graph
+    buffers: dict[Tensor, Bytes] = {}
+    changes = Changes(changed, graph, buffers)
+    for index, array in values.items():
+        tensor, old = changed._tensors[index], graph._tensors[index].owner
+        elements = fitted(f"run: {changed._label(tensor)}", array, tensor.layout)
+        if tensor.owner not in buffers:
+            buffers[tensor.owner] = np.zeros(tensor.capacity, np.uint8)
+            if elements.nbytes < tensor.capacity and graph._store.has(old):
+                buffers[tensor.owner][:] = graph._store.buffer(old)
+            elif elements.nbytes < tensor.capacity and tensor.op != "NONE":
+                buffers[tensor.owner][:] = run_until(graph, index)._store.buffer(old)
+        Strided(buffers[tensor.owner], tensor.layout).elements()[...] = elements
+
+    if "opaque" not in graph._cache:
+        graph._cache["opaque"] = any(node.opaque for node in graph.nodes)
+    if patch or graph._cache["opaque"]:
+        _keep_unaffected(changes, {changed[graph._index(node)] for node in edits}, bool(patch))
+    return changes
+
+
+def _items(argument: str, mapping: Mapping[Any, Any] | None) -> list[tuple[Any, Any]]:
+    if mapping is not None and not isinstance(mapping, Mapping):
+        raise Error(f"run: {argument} is a dict by tensor name, but got {type(mapping).__name__}.")
+    return list((mapping or {}).items())
+
+
+def _new_parameters(
+    graph: Graph, key: Any, change: Mapping[str, Any], edits: Mapping[Tensor, Mapping[str, Any]]
+) -> dict[Tensor, dict[str, Any]]:
+    """New parameters for those nodes under `key` that have them."""
+    indices = graph._matching(key) if isinstance(key, str) else [graph._index(key)]
+    if not indices:
+        raise Error(f"run: patch={key!r} matches no tensor.{suggestion(key, graph._by_name)}")
+    chosen = [graph[index] for index in indices]
+    nodes = [node for node in chosen if change.keys() <= node.params.keys() and not node.opaque]
+    if not nodes:
+        have = ", ".join(dict.fromkeys(name for node in chosen for name in node.params)) or "none"
+        raise Error(f"run: patch: {key!r} has no parameters {list(change)}; it has {have}.")
+    new = {}
+    for node in nodes:
+        op = OPS[node.op]
+        try:
+            params = op.checked({**edits.get(node, {}).get("params", node.params), **change})
+            layout = op.shape(*node.src, **params)
+        except Error as error:
+            raise Error(f"run: patch of {graph._label(node)}: {error}") from None
+        if layout[:2] != node.layout[:2] or (node.alias and layout != node.layout):
+            raise Error(f"run: patch of {graph._label(node)} would change its type or layout.")
+        new[node] = {"params": params}
+    return new
+
+
+def _keep_unaffected(changes: Changes, edited: set[Tensor], everywhere: bool) -> None:
+    """Keep the old values that no change reaches: all of them, or just those of opaque nodes."""
+    known = {owner for owner in changes.buffers if owner.op != "NONE"}
+    affected = edited | set(changes.buffers)
+    opaque = []
+    for node in changes.graph.nodes:
+        if node.alias or node in affected:
+            continue
+        if not affected.isdisjoint(buffers_used(node)):
+            affected.add(node)
+        elif (everywhere or node.opaque) and changes.has_old(node):
+            known.add(node)
+            opaque += [node] * bool(node.opaque)
+    changes.known = frozenset(known)
+    if opaque and not everywhere:
+        changes.notes.append(
+            f"Opaque nodes keep their recorded values: {len(opaque)}, "
+            f"from {changes.graph._label(opaque[0])}."
+        )

@@ -1,0 +1,68 @@
+"""What a Trace knows of its tensors. Each source of traces subclasses `Store`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ggnb._core.stats import Stats
+from ggnb._core.strided import Strided
+from ggnb._core.tensor import Tensor
+from ggnb._core.types import Array, Bytes
+
+
+@dataclass(frozen=True)
+class Corners:
+    """The part of a tensor that a log printed."""
+
+    indices: tuple[Array, Array, Array, Array]  # of the printed values, in NumPy's axis order
+    values: Array
+    sum: float | None  # as printed
+    sum_is_whole: bool | None  # False if it covers only the printed values; None if not known
+
+
+class Store:
+    """Knows the data of leaves, the buffers given to it, and nothing else.
+
+    A subclass overrides `has` and `buffer`, and any other method that it can answer more cheaply
+    or from less than a whole buffer.
+    """
+
+    def __init__(self, buffers: Mapping[Tensor, Bytes] | None = None) -> None:
+        self.buffers = buffers or {}
+
+    def has(self, owner: Tensor) -> bool:
+        """Whether `buffer(owner)` would answer. Reads no data."""
+        return owner in self.buffers or owner.data is not None
+
+    def buffer(self, owner: Tensor) -> Bytes:
+        """The `owner.capacity` bytes that `owner` owns. Callers must not write to them."""
+        if owner in self.buffers or owner.data is None:
+            return self.buffers[owner]
+        return owner.data()
+
+    def take(self, tensor: Tensor, indices: Sequence[Array]) -> Array:
+        """See `Strided.take`. Only for a tensor whose owner this store has."""
+        return self.strided(tensor).take(indices)
+
+    def stats(self, tensor: Tensor) -> Stats | None:
+        return self.strided(tensor).stats() if self.has(tensor.owner) else None
+
+    def corners(self, tensor: Tensor) -> Corners | None:
+        return None
+
+    def seconds(self, node: Tensor) -> float | None:
+        """How long the node took, where that was measured."""
+        return None
+
+    def why_missing(self, tensor: Tensor) -> str:
+        """Completes "… has no values: "."""
+        return "the graph has not been run"
+
+    def strided(self, tensor: Tensor) -> Strided:
+        return Strided(self.buffer(tensor.owner), tensor.layout)
+
+    def operand(self, node: Tensor, slot: int) -> Strided | None:
+        """Source `slot` as `node` saw it; None if the slot is empty or its values are unknown."""
+        source, owner = (node.src[slot], node.reads[slot]) if slot < len(node.src) else (None, None)
+        if source is None or owner is None or not self.has(owner):
+            return None
+        return Strided(self.buffer(owner), source.layout)

@@ -1,0 +1,71 @@
+"""A graph and what is known of its values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ggnb._core.errors import printable
+from ggnb._core.graph import Graph
+from ggnb._core.stats import Stats
+from ggnb._core.store import Store
+from ggnb._core.tensor import Tensor
+from ggnb._core.value import Value
+
+
+class Trace:
+    """What `gg.run`, `gg.load`, a Recording and `gg.from_torch` give: a Value for each tensor.
+
+    `metadata` holds what the source said of itself, such as a GGUF's keys. `evaluation` is the
+    trace's place in its Recording, if it has one.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        store: Store,
+        *,
+        title: str,
+        metadata: Mapping[str, Any] | None = None,
+        notes: Sequence[str] = (),
+        evaluation: int | None = None,
+        warmup: bool = False,
+        recording: Sequence["Trace"] | None = None,
+    ) -> None:
+        self.metadata = graph._metadata if metadata is None else metadata
+        self.graph = graph._with(store, self.metadata)
+        self.evaluation = evaluation
+        self.warmup = warmup
+        self._store = store
+        self._title = title  # the same on every run and machine: no folder, time or address
+        self._notes = tuple(notes)  # what a reader must know, such as that the file is cut off
+        self._recording = recording
+        self._stats: dict[int, Stats | None] = {}
+
+    def __getitem__(self, key: int | str | Tensor) -> Value:
+        """A Value by index or unique name. Negative indices count back from the last node."""
+        return Value(self, self.graph._index(key))
+
+    def find(self, pattern: str = "*", *, op: str | None = None) -> list[Value]:
+        """The Values whose name matches a glob, and whose op is `op` if that is given."""
+        values = (Value(self, index) for index in self.graph._matching(pattern))
+        return [value for value in values if op is None or value.op == str(op).upper()]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.graph._by_name
+
+    def __iter__(self) -> Iterator[Value]:
+        return (Value(self, index) for index in range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.graph)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self.graph._by_name)
+
+    def __repr__(self) -> str:
+        nodes, leaves = len(self.graph.nodes), len(self.graph.leaves)
+        size = f"{nodes} nodes and {leaves} leaves" if nodes else f"{leaves} tensors"
+        place = ""
+        if self._recording is not None:
+            place = f", evaluation {self.evaluation} of {len(self._recording)}"
+            place += " (a warm-up)" * self.warmup
+        return "\n".join(map(printable, (f"<Trace {self._title}{place}: {size}>", *self._notes)))

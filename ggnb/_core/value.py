@@ -1,0 +1,142 @@
+"""One tensor of a Trace."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggnb._core import text
+from ggnb._core.errors import Error
+from ggnb._core.layout import Four
+from ggnb._core.stats import Stats
+from ggnb._core.strided import Strided
+from ggnb._core.tensor import Tensor
+from ggnb._core.types import Array
+
+if TYPE_CHECKING:
+    from ggnb._core.trace import Trace
+
+
+class Value:
+    """A tensor and what is known of its values. Nothing is read until it is asked for."""
+
+    __slots__ = ("index", "tensor", "trace")
+
+    def __init__(self, trace: "Trace", index: int) -> None:
+        self.trace = trace
+        self.index = index
+        self.tensor: Tensor = trace.graph._tensors[index]
+
+    @property
+    def name(self) -> str:
+        return self.trace.graph._names[self.index]
+
+    @property
+    def op(self) -> str:
+        return self.tensor.op
+
+    @property
+    def type(self) -> str:
+        return self.tensor.type
+
+    @property
+    def ne(self) -> Four:
+        """The length of each axis in ggml's order, fastest first."""
+        return self.tensor.ne
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """NumPy's shape: `ne` reversed, without leading ones."""
+        return self.tensor.shape
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.tensor.params
+
+    @property
+    def src(self) -> tuple["Value | None", ...]:
+        """The sources, by ggml's slot numbers."""
+        return tuple(source and self.trace[source] for source in self.tensor.src)
+
+    @property
+    def grad(self) -> "Value":
+        """The gradient of the loss with respect to this tensor, after `gg.backward`."""
+        if (index := self.trace.graph._gradients.get(self.index)) is None:
+            raise Error(f"{self._label} has no gradient in this graph. gg.backward adds them.")
+        return self.trace[index]
+
+    @property
+    def complete(self) -> bool:
+        """Whether every element is known, so that `numpy()` answers."""
+        return self.trace._store.has(self.tensor.owner)
+
+    @property
+    def stats(self) -> Stats:
+        if (stats := self._known_stats()) is None:
+            raise self._missing()
+        return stats
+
+    def numpy(self) -> Array:
+        """All the values as a read-only array of shape `shape`; quantised types decode to f32."""
+        array = self._strided().numpy().reshape(self.shape)
+        array.flags.writeable = False
+        return array
+
+    def format(self, *, style: str = "ggnb", **options: Any) -> str:
+        """The value as text, in ggnb's own style or that of "llama" or "ollama"."""
+        return text.format_value(self, style, **options)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Like `numpy()[key]`. With integers and slices, only the chosen part is decoded."""
+        parts = key if isinstance(key, tuple) else (key,)
+        try:
+            if not all(type(part) in (int, slice) for part in parts):
+                return self.numpy()[key]
+            if len(parts) > len(self.shape):
+                raise IndexError(f"{len(parts)} indices are too many")
+            if not self.complete:
+                raise self._missing()
+            lead = (0,) * (4 - len(self.shape))
+            full = (*lead, *parts, *(slice(None),) * (len(self.shape) - len(parts)))
+            chosen = [range(n)[part] for n, part in zip(self.ne[::-1], full, strict=True)]
+        except (IndexError, TypeError, ValueError) as error:
+            raise Error(f"{self._label} has shape {self.shape}; [{key}] fails: {error}.") from None
+        indices = [
+            np.array([c]) if isinstance(c, int) else np.arange(c.start, c.stop, c.step)
+            for c in chosen
+        ]
+        grid = self.trace._store.take(self.tensor, indices)
+        return grid[tuple(0 if isinstance(c, int) else slice(None) for c in chosen)]
+
+    def __iter__(self) -> Any:
+        return iter(self.numpy())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Value) and (self.trace, self.index) == (other.trace, other.index)
+
+    def __hash__(self) -> int:
+        return hash((self.trace, self.index))
+
+    def __repr__(self) -> str:
+        return self.format()
+
+    @property
+    def _label(self) -> str:
+        return self.trace.graph._label(self.tensor)
+
+    def _known_stats(self) -> Stats | None:
+        cache = self.trace._stats
+        if self.index not in cache:
+            cache[self.index] = self.trace._store.stats(self.tensor)
+        return cache[self.index]
+
+    def _strided(self) -> Strided:
+        if not self.complete:
+            raise self._missing()
+        return self.trace._store.strided(self.tensor)
+
+    def _missing(self) -> Error:
+        return Error(f"{self._label} has no values: {self.trace._store.why_missing(self.tensor)}.")

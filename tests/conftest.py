@@ -1,0 +1,23 @@
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="run every model and many more fuzzing cases, not the quick subsets",
+    )
+
+
+@pytest.fixture(scope="session")
+def exhaustive(request):
+    return request.config.getoption("--exhaustive")
+
+
+@pytest.fixture(params=["reference", "jax", "native"])
+def backend(request):
+    return request.param
