@@ -1,0 +1,102 @@
+"""Models as Hugging Face lays them out: safetensors beside a config.json, or a GGUF."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ggnb._core.errors import Error, printable
+from ggnb._core.trace import Trace
+from ggnb._formats.gguf import read_gguf
+from ggnb._formats.leaves import Leaves, shard_names
+from ggnb._formats.mapped import MappedFile
+from ggnb._formats.metadata import Metadata
+from ggnb._formats.safetensors import json_object, read_safetensors
+
+CONFIG, TOKENIZER, INDEX = "config.json", "tokenizer.json", ".safetensors.index.json"
+TOKENIZER_KEY = "ggnb.tokenizer"  # in a Trace's metadata: the path of its tokenizer.json
+
+
+def main_file(names: Collection[str], where: str) -> str:
+    """Of the files in a model's folder, the one to open: an index, a first shard or the whole."""
+    for usual in (f"model{INDEX}", "model.safetensors"):
+        if usual in names:
+            return usual
+    for suffix in (INDEX, ".safetensors", ".gguf"):
+        found = sorted({shard_names(n)[0] for n in names if n.endswith(suffix) and n[0] != "."})
+        found = [name for name in found if "mmproj" not in name] or found
+        if len(found) == 1:
+            return found[0]
+        if found:
+            shown = ", ".join(found[:40]) + ", …" * (len(found) > 40)
+            raise Error(
+                printable(
+                    f"{where} holds {len(found)} models: {shown}. "
+                    f"Name one, as in {where}/{found[0]}."
+                )
+            )
+    pickled = any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names)
+    raise Error(
+        f"{printable(where)} holds no safetensors or GGUF file."
+        + " PyTorch's checkpoints are pickles, which can run code, so ggnb opens none." * pickled
+    )
+
+
+def indexed_files(index: Path) -> list[str]:
+    """The shards that a safetensors index lists."""
+    shards = _json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(n, str) for n in shards.values()):
+        raise Error(f"{printable(index.name)} is JSON, but not an index of safetensors files.")
+    names = sorted(set(shards.values()))
+    for name in names:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or not name.isprintable():
+            raise Error(f"{printable(index.name)} lists {name!r}, which is outside its folder.")
+    return names
+
+
+def read_folder(folder: Path, title: str | None = None) -> Trace:
+    names = [path.name for path in folder.iterdir() if not path.is_dir()]
+    path = folder / main_file(names, str(folder))
+    if path.suffix == ".gguf":
+        return read_gguf(path)
+    read = read_index if path.name.endswith(INDEX) else read_shard
+    return read(path, title or _title(folder))
+
+
+def read_index(path: Path, title: str | None = None) -> Trace:
+    paths = [path.parent / name for name in indexed_files(path)]
+    return _model(path.parent, paths, title or path.name)
+
+
+def read_shard(path: Path, title: str | None = None) -> Trace:
+    """A safetensors file, together with the rest of its set if it is a shard."""
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    return _model(path.parent, paths, title or paths[0].name)
+
+
+def _model(folder: Path, paths: Sequence[Path], title: str) -> Trace:
+    for path in paths:
+        if not path.exists():
+            raise Error(
+                f"{printable(title)} has {len(paths)} shards, but {path.name!r} is missing."
+            )
+    leaves = Leaves(title, "weight")
+    metadata = read_safetensors(paths, leaves)
+    if (folder / CONFIG).is_file():
+        metadata |= _json(folder / CONFIG)
+    if (folder / TOKENIZER).is_file():
+        metadata[TOKENIZER_KEY] = str((folder / TOKENIZER).absolute())
+    return leaves.trace(Metadata(metadata))
+
+
+def _json(path: Path) -> dict[str, Any]:
+    file = MappedFile(path)
+    return json_object(file.region(0, file.size, "it"))
+
+
+def _title(folder: Path) -> str:
+    """The folder's name or, in the Hub's cache where that is a commit's hash, the model's."""
+    folder = folder.resolve()
+    if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
+        return folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    return folder.name

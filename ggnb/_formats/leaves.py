@@ -1,0 +1,114 @@
+"""Files of named tensors, as Traces of leaves."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ggnb._core.errors import Error, printable
+from ggnb._core.graph import Graph
+from ggnb._core.layout import Layout
+from ggnb._core.store import Store
+from ggnb._core.strided import as_bytes
+from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import TYPES, Array, Bytes, ElementType, type_of_dtype, unknown_type
+
+MAX_TENSORS = 2**18
+
+_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\.\w+)", re.ASCII | re.DOTALL)
+# For each dtype that ggml lacks, its narrowest type that holds the same numbers.
+_WIDER = {
+    np.dtype(dtype): TYPES[name]
+    for dtype, name in (
+        (np.bool_, "i8"),
+        (np.uint8, "i16"),
+        (np.uint16, "i32"),
+        (np.uint32, "i64"),
+        (np.uint64, "i64"),
+        (ml_dtypes.float8_e5m2, "f16"),
+        (ml_dtypes.float8_e4m3fnuz, "f16"),
+        (ml_dtypes.float8_e5m2fnuz, "f16"),
+        (ml_dtypes.float8_e8m0fnu, "f32"),
+    )
+}
+
+
+def shard_names(name: str) -> list[str]:
+    """Every file of the set that "m-00002-of-00003.gguf" belongs to; any other name alone."""
+    match = _SHARD.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[4]):
+        return [name]
+    return [f"{match[1]}{number + 1:05}{match[3]}" for number in range(int(match[4]))]
+
+
+class Leaves(Store):
+    """Collects the tensors of one file or of its shards, and is their Trace's store."""
+
+    def __init__(self, title: str, *flags: Flag) -> None:
+        super().__init__()
+        self._title = printable(title)
+        self._flags = frozenset(flags)
+        self._tensors: dict[str, Tensor] = {}
+        self._reasons: dict[Tensor, str] = {}
+        self._remarks: dict[str, list[str]] = {}  # the names that each remark is true of
+
+    def add(self, name: str, layout: Layout, data: Callable[[], Bytes] | None) -> Tensor:
+        layout.check(f"{self._title}: {printable(name)}")
+        if name in self._tensors:
+            raise Error(f"{self._title} has two tensors named {name!r}.")
+        if len(self._tensors) == MAX_TENSORS:
+            raise Error(f"{self._title} is past the limit of {MAX_TENSORS} tensors.")
+        leaf = self._tensors[name] = Tensor("NONE", layout, name=name, flags=self._flags, data=data)
+        return leaf
+
+    def add_undecodable(self, name: str, type: str, shape: Sequence[int]) -> None:
+        """A tensor whose shape is known, but whose elements ggnb cannot read."""
+        leaf = self.add(name, self._layout(name, unknown_type(type), shape), None)
+        self._reasons[leaf] = f"this ggnb cannot decode the element type {type!r}"
+        self._remark(name, f"Without values, because {self._reasons[leaf]}")
+
+    def add_array(
+        self, name: str, dtype: np.dtype[Any], shape: Sequence[int], read: Callable[[], Array]
+    ) -> None:
+        """A tensor of any dtype and rank. `read` gives its elements, in C order or in `shape`."""
+        type = type_of_dtype(dtype) or _WIDER.get(dtype.newbyteorder("="))
+        if type is None:
+            self.add_undecodable(name, dtype.name, shape)
+            return
+        if type.dtype.name != dtype.name:
+            self._remark(name, f"Read as {type.name}, because ggml has no {dtype.name}")
+
+        def data() -> Bytes:
+            array = read()
+            if dtype.name == "uint64" and array.max(initial=0) >= 2**63:
+                raise Error(f"{self._title}: {printable(name)} holds a number too large for i64.")
+            return as_bytes(np.require(array, type.dtype, ["ALIGNED"]))
+
+        self.add(name, self._layout(name, type, shape), data)
+
+    def trace(self, metadata: Mapping[str, Any], notes: Sequence[str] = ()) -> Trace:
+        remarks = [
+            f"{remark}: {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1) + "."
+            for remark, names in self._remarks.items()
+        ]
+        graph = Graph._of((), list(self._tensors.values()))
+        return Trace(graph, self, title=self._title, metadata=metadata, notes=[*notes, *remarks])
+
+    def why_missing(self, tensor: Tensor) -> str:
+        return self._reasons.get(tensor) or super().why_missing(tensor)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def _layout(self, name: str, type: ElementType, shape: Sequence[int]) -> Layout:
+        if len(shape) > 4:
+            shape = (math.prod(shape[:-3]), *shape[-3:])
+            self._remark(name, "Slowest axes merged, because ggml has only four")
+        return Layout.dense(type, shape[::-1])
+
+    def _remark(self, name: str, remark: str) -> None:
+        self._remarks.setdefault(remark, []).append(name)

@@ -1,0 +1,48 @@
+"""A file's keys, of which the large ones are decoded when they are first read."""
+
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ggnb._core.errors import printable
+
+
+class Deferred(NamedTuple):
+    """A list that has not been decoded."""
+
+    length: int
+    read: Callable[[], list[Any]]
+
+
+class Metadata(Mapping[str, Any]):
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = dict(entries._entries if isinstance(entries, Metadata) else entries)
+
+    def __getitem__(self, key: str) -> Any:
+        if isinstance(entry := self._entries[key], Deferred):
+            entry = self._entries[key] = entry.read()
+        return entry
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __or__(self, other: Mapping[str, Any]) -> "Metadata":
+        """Both mappings' keys, without decoding anything."""
+        return Metadata(self._entries | Metadata(other)._entries)
+
+    def __repr__(self) -> str:
+        brief = reprlib.Repr()
+        brief.maxstring = 70
+
+        def shown(entry: Any) -> str:
+            length = entry.length if isinstance(entry, Deferred) else 0
+            length = len(entry) if isinstance(entry, list) else length
+            return f"[{length} items]" if length > brief.maxlist else brief.repr(entry)
+
+        return "\n".join(printable(f"{k}: {shown(v)}") for k, v in self._entries.items()) or "{}"

@@ -1,0 +1,98 @@
+"""Safetensors files, mapped. The library's NumPy reader copies, and knows no bf16 or f8."""
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ggnb._core.errors import Error, printable
+from ggnb._core.types import Array
+from ggnb._formats.leaves import Leaves
+from ggnb._formats.mapped import MappedFile, Region
+
+MAX_JSON = 2**26  # bytes
+MAX_RANK = 32
+
+_DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"{k}{bits}": f"<{k.lower()}{bits // 8}" for k in "IU" for bits in (8, 16, 32, 64)},
+}
+
+
+def is_safetensors(head: bytes) -> bool:
+    """The format has no magic number: a length of eight bytes, then a JSON object."""
+    return head[4:9] == b"\0\0\0\0{"
+
+
+def json_object(region: Region) -> dict[str, Any]:
+    name = region.file.name
+    if region.size > MAX_JSON:
+        raise Error(f"{name} has {region.size} bytes of JSON, past the limit of {MAX_JSON}.")
+    text = region().tobytes()
+    # An empty list costs 3 bytes in the file and 70 in memory, so size alone is no bound.
+    if (count := sum(map(text.count, (b"[", b"{", b",")))) > MAX_JSON // 16:
+        raise Error(f"{name} has {count} JSON items, past the limit of {MAX_JSON // 16}.")
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{name} is damaged: its JSON does not parse ({error}).") from None
+    if not isinstance(parsed, dict):
+        raise Error(f"{name} is damaged: its JSON is not an object.")
+    return parsed
+
+
+def read_safetensors(paths: Sequence[Path], leaves: Leaves) -> dict[str, Any]:
+    """Add the tensors of each file to `leaves`, and return the files' own metadata."""
+    metadata: dict[str, Any] = {}
+    for path in paths:
+        file = MappedFile(path)
+        head = bytes(file.view()[:9])
+        if not is_safetensors(head):
+            hint = " It is a Git LFS pointer: run `git lfs pull`." * head.startswith(b"version h")
+            raise Error(f"{file.name} is not a safetensors file: it starts with {head!r}.{hint}")
+        size = int.from_bytes(head[:8], "little")
+        header = json_object(file.region(8, size, "its header"))
+        if isinstance(own := header.pop("__metadata__", None), dict):
+            metadata |= own
+        for name, entry in header.items():
+            _add(leaves, file, 8 + size, name.encode(errors="backslashreplace").decode(), entry)
+    return metadata
+
+
+def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) -> None:
+    what = f"the tensor {name[:80]!r}"
+    match entry:
+        case {"dtype": str(kind), "shape": [*shape], "data_offsets": [begin, end]} if (
+            len(shape) <= MAX_RANK
+            and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
+            and begin <= end
+        ):
+            region = file.region(start + begin, end - begin, what)
+        case _:
+            raise Error(f"{file.name} is damaged: {what} lacks a valid dtype, shape or offsets.")
+    if kind not in _DTYPES:
+        leaves.add_undecodable(name, printable(kind[:32].lower()), shape)
+        return
+    dtype = np.dtype(_DTYPES[kind])
+    if (need := math.prod(shape) * dtype.itemsize) != region.size:
+        raise Error(
+            f"{file.name} is damaged: {what} is {kind} of shape {tuple(shape)}, "
+            f"which takes {need} bytes, but it has {region.size}."
+        )
+    leaves.add_array(name, dtype, shape, functools.partial(_elements, region, dtype))
+
+
+def _elements(region: Region, dtype: np.dtype[Any]) -> Array:
+    return region().view(dtype)
