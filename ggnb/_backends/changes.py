@@ -40,8 +40,6 @@ class Changes(Store):
     def buffer(self, owner: Tensor) -> Bytes:
         if owner in self.buffers:
             return self.buffers[owner]
-        if owner.data is not None and type(self.before._store) is Store:
-            return owner.data()
         if self.has(owner):
             return self.before._store.buffer(self._old(owner))
         name = self.graph._names[self.graph._indices[owner]]
@@ -86,8 +84,9 @@ def apply_changes(
 
     if "opaque" not in graph._cache:
         graph._cache["opaque"] = any(node.opaque for node in graph.nodes)
-    if patch or graph._cache["opaque"]:
-        _keep_unaffected(changes, {changed[graph._index(node)] for node in edits}, bool(patch))
+    if patch is not None or graph._cache["opaque"]:
+        edited = {changed[graph._index(node)] for node in edits}
+        _keep_unaffected(changes, edited, everywhere=patch is not None)
     return changes
 
 

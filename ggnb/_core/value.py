@@ -77,10 +77,10 @@ class Value:
         return stats
 
     def numpy(self) -> Array:
-        """All the values as a read-only array of shape `shape`; quantised types decode to f32."""
-        array = self._strided().numpy().reshape(self.shape)
-        array.flags.writeable = False
-        return array
+        """All the values as a new array of shape `shape`; quantised types decode to f32."""
+        array = self._strided().numpy()
+        # A copy is the caller's to change, and outlives the file that it was mapped from.
+        return (array if self.tensor.layout.type.quantised else array.copy()).reshape(self.shape)
 
     def format(self, *, style: str = "ggnb", **options: Any) -> str:
         """The value as text, in ggnb's own style or that of "llama" or "ollama"."""
@@ -112,7 +112,7 @@ class Value:
         return iter(self.numpy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.asarray(self.numpy(), dtype)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Value) and (self.trace, self.index) == (other.trace, other.index)
