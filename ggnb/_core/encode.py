@@ -24,7 +24,9 @@ def stored(what: str, source: Any, type: ElementType | None = None) -> Strided:
     layout.check(what)
     with np.errstate(all="ignore"):
         if type.quantised:
-            elements = blocks.encode(np, type, array.astype(np.float32))
+            elements = blocks.encode(np, type, array.astype(np.float32), rule="reference")
+        elif type.name == "f8_e4m3":  # has no infinity, and ggml saturates
+            elements = np.clip(array.astype(np.float32), -448, 448).astype(type.dtype)
         else:
             elements = array.astype(type.dtype, order="C")
     if type.integer and not np.array_equal(elements, array):
