@@ -1,0 +1,1 @@
+"""Finding faults: check, audit and compare, and reproducers of what they find."""

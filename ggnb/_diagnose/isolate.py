@@ -1,0 +1,114 @@
+"""One node with its real operands, apart from its graph."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ggnb._backends.plan import Options, Plan
+from ggnb._backends.run import execute
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.layout import Layout, four
+from ggnb._core.strided import Strided, as_bytes
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import Array, ElementType, type_of_dtype
+from ggnb.ops._op import OPS
+
+_SPARSE = 2**20  # bytes between an operand's elements that are not worth handing to a backend
+
+
+@dataclass(frozen=True, eq=False)
+class Isolated:
+    """An op, its parameters and its operands by slot. The operands keep their strides."""
+
+    op: str
+    params: Mapping[str, Any]
+    operands: tuple[Strided | None, ...]
+
+    def __getitem__(self, slot: int) -> Strided:
+        operand = self.operands[slot]
+        assert operand is not None
+        return operand
+
+    def get(self, slot: int) -> Strided | None:
+        return self.operands[slot] if slot < len(self.operands) else None
+
+    def with_operands(self, new: Mapping[int, Strided | Array]) -> "Isolated":
+        """The node with other operands in some slots. An array's dtype gives its type."""
+        slots = dict(enumerate(self.operands))
+        slots |= {i: x if isinstance(x, Strided) else dense(x) for i, x in new.items()}
+        return replace(self, operands=tuple(slots.get(i) for i in range(max(slots) + 1)))
+
+    def graph(self, name: str = "", operand_names: Sequence[str] = ()) -> Graph:
+        """A graph of this one node, over leaves that hold its operands."""
+        leaves = [operand and _leaf(_packed(operand)) for operand in self.operands]
+        for leaf, leaf_name in zip(leaves, operand_names, strict=False):
+            if leaf is not None:
+                leaf.named(leaf_name)
+        return Graph(OPS[self.op](*leaves, **self.params).named(name))
+
+    def compute(self, backend: str = "reference", rounding: str = "ggml") -> Strided:
+        """The node's result. Nodes that differ only in their operands' values share a plan."""
+        operands = [operand and _packed(operand) for operand in self.operands]
+        layouts = tuple(operand and operand.layout for operand in operands)
+        plan = _plan(self.op, tuple(self.params.items()), layouts)
+        (node,) = plan.steps
+        buffers = {leaf: x.buffer for leaf, x in zip(node.src, operands, strict=False) if x}
+        given = [buffers[leaf] for leaf in plan.given]
+        return execute(backend, plan, given, Options(rounding)).strided(node)
+
+
+def isolate(trace: Trace, node: Tensor) -> Isolated:
+    """`node` with the operands that it saw; an Error with the bare reason if it cannot be had."""
+    if node.opaque or node.op not in OPS:
+        raise Error(node.opaque or "ggnb does not know this op")
+    operands = []
+    for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
+        operand = trace._store.operand(node, slot)
+        if source is not None and owner is not None and operand is None:
+            if source.layout.size and (node.op, slot) != ("CPY", 1):  # CPY overwrites it all
+                raise Error(f"an input has no values: {trace._store.why_missing(owner)}")
+            blank = Layout.dense(source.layout.type, source.ne)
+            operand = Strided(np.zeros(blank.end, np.uint8), blank)
+        operands.append(operand)
+    return Isolated(node.op, node.params, tuple(operands))
+
+
+def dense(elements: Array, type: ElementType | None = None) -> Strided:
+    """Stored elements as a contiguous tensor. Only blocks need their `type` given."""
+    type = type or type_of_dtype(elements.dtype)
+    assert type is not None
+    ne = elements.shape[::-1]
+    if type.quantised:
+        ne = (ne[1] * type.block, *ne[2:])
+    return Strided(as_bytes(elements), Layout.dense(type, ne))
+
+
+def part(tensor: Strided, axis: int, start: int, stop: int) -> Strided:
+    """A range along one of ggml's axes, without a copy. On axis 0, only for plain types."""
+    type, ne, nb, offset = tensor.layout
+    shorter = four([*ne[:axis], min(stop, ne[axis]) - start, *ne[axis + 1 :]])
+    return Strided(tensor.buffer, Layout(type, shorter, nb, offset + start * nb[axis]))
+
+
+def _packed(operand: Strided) -> Strided:
+    """The same values, in a buffer that holds little else."""
+    buffer, layout = operand
+    span = layout.end - layout.offset
+    if span > _SPARSE and span > 2 * Layout.dense(layout.type, layout.ne).end + _SPARSE:
+        return dense(operand.elements(), layout.type)
+    return Strided(buffer[layout.offset : layout.end], layout._replace(offset=0))
+
+
+def _leaf(operand: Strided) -> Tensor:
+    return Tensor("NONE", operand.layout, data=lambda: operand.buffer)
+
+
+@functools.lru_cache(maxsize=512)
+def _plan(op: str, params: tuple[Any, ...], layouts: tuple[Layout | None, ...]) -> Plan:
+    node = OPS[op](*(layout and Tensor("NONE", layout) for layout in layouts), **dict(params))
+    return Plan.of(Graph(node), {node}, ())

@@ -1,0 +1,73 @@
+"""What a diagnosis is asked about, as the traces to go through."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.value import Value
+from ggnb._formats.load import load
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The traces at `numbers` of `source`, in order. Each is built when it is reached."""
+
+    source: Sequence[Trace]
+    numbers: Sequence[int]
+    focus: Value | None = None  # the one tensor that was asked about
+
+    def __iter__(self) -> Iterator[Trace]:
+        return (self.source[number] for number in self.numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def first(self) -> Trace:
+        return self.source[self.numbers[0]]
+
+    @property
+    def title(self) -> str:
+        return self.focus._label if self.focus else self.first._title
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the report must know of the source."""
+        notes = [*getattr(self.source, "_notes", ()), *self.first._notes]
+        if left_out := len(self.source) - len(self):
+            notes.append(f"Warm-up evaluations left out: {left_out}.")
+        return list(dict.fromkeys(notes))
+
+
+def subject_of(tool: str, obj: Any) -> Subject:
+    """The traces in a Trace, a Value, a Recording, or anything that `gg.load` opens.
+
+    A Recording's warm-ups are left out, unless the program got no further.
+    """
+    if isinstance(obj, Value):
+        return Subject([obj.trace], [0], obj)
+    if isinstance(obj, Trace):
+        return Subject([obj], [0])
+    if isinstance(obj, str | os.PathLike):
+        trace = load(obj)
+        obj = trace._recording or [trace]
+    if not isinstance(obj, Sequence) or not (hasattr(obj, "_warmup") or _are_traces(obj)):
+        hint = " Run it first, with gg.run." if isinstance(obj, Graph | Tensor) else ""
+        raise Error(
+            f"{tool} takes a Trace, a Recording, a Value or a path, "
+            f"but got {type(obj).__name__}.{hint}"
+        )
+    if not len(obj):
+        raise Error(f"{tool}: the recording holds no evaluation.")
+    warmup = getattr(obj, "_warmup", lambda number: obj[number].warmup)
+    everything = range(len(obj))
+    return Subject(obj, [number for number in everything if not warmup(number)] or everything)
+
+
+def _are_traces(items: Sequence[Any]) -> bool:
+    return len(items) > 0 and all(isinstance(item, Trace) for item in items)
