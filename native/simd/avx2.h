@@ -1,0 +1,62 @@
+// AVX2 with FMA and F16C. Part of simd.h.
+
+GGNB_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+GGNB_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+GGNB_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+GGNB_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+GGNB_INLINE Doubles low(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
+GGNB_INLINE Doubles high(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
+
+GGNB_INLINE float half_at(const void* p) {
+  return _mm_cvtph_ps(_mm_cvtsi32_si128(load<uint16_t>(p)))[0];
+}
+
+GGNB_INLINE Floats widen_i8(const void* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
+}
+
+GGNB_INLINE Floats widen_f16(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+
+GGNB_INLINE Floats widen_bf16(const void* p) {
+  return Floats(Uints(_mm256_cvtepu16_epi32(load<__m128i>(p))) << 16);
+}
+
+GGNB_INLINE void narrow_f16(void* p, Floats x) {
+  store(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+GGNB_INLINE Bytes nibbles(const uint8_t* p, int) {
+  return Bytes(Longs(_mm256_broadcastsi128_si256(load<__m128i>(p))) >> Longs{0, 0, 4, 4}) & 15;
+}
+
+GGNB_INLINE Bytes bit_mask(uint32_t bits) {
+  const Longs which = Longs{0, 1, 2, 3} * 0x0101010101010101;
+  const Bytes spread = Bytes(_mm256_shuffle_epi8(__m256i(Uints{} + bits), __m256i(which)));
+  const Bytes bit = Bytes(Longs{} + 0x8040201008040201);
+  return Bytes((spread & bit) == bit);
+}
+
+GGNB_INLINE Bytes lookup(const int8_t* table, Bytes index) {
+  const __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Bytes(_mm256_shuffle_epi8(both, __m256i(index)));
+}
+
+// The instruction takes one unsigned operand, so a's signs move to b, which must not hold -128.
+GGNB_INLINE Ints dot_bytes(Bytes a, Bytes b) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(b), __m256i(a)));
+  return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+using Word = int16_t;
+
+GGNB_INLINE void store_words(Word* p, Bytes x) {
+  store(p, _mm256_cvtepi8_epi16(_mm256_castsi256_si128(__m256i(x))));
+  store(p + 16, _mm256_cvtepi8_epi16(_mm256_extracti128_si256(__m256i(x), 1)));
+}
+
+GGNB_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
+  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sum));  // or the compiler regroups the additions and runs out of registers
+  return sum;
+}
