@@ -1,0 +1,97 @@
+"""Steps compiled into one XLA program, and the cache of programs by structure."""
+
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ggnb._backends.jax.kernel import Kernel, traced
+from ggnb._backends.jax.placement import Form, Placement
+from ggnb._core.errors import printable
+from ggnb._core.tensor import Tensor
+
+_PROGRAMS_KEPT = 1024
+_STEPS_KEPT = 32_768  # in all those programs together
+
+_EXACT = {"xla_allow_excess_precision": False}  # or XLA drops round trips through f16
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {
+        **_EXACT,
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    },
+}
+
+
+class _Step(NamedTuple):
+    """Buffers are numbered: the given ones, then one for each step."""
+
+    kernel: Kernel
+    reads: tuple[int | None, ...]
+    over: int | None
+
+
+class Structure(NamedTuple):
+    """All that a program depends on. Names and values are no part of it."""
+
+    forms: tuple[Form, ...]
+    steps: tuple[_Step, ...]
+    kept: tuple[int, ...]
+    rounding: str
+    placement: Placement
+
+    @staticmethod
+    def of(
+        given: dict[Tensor, Form],
+        nodes: Sequence[Tensor],
+        kept: Collection[Tensor],
+        rounding: str,
+        placement: Placement,
+    ) -> "Structure":
+        numbers: dict[Tensor | None, int] = {owner: n for n, owner in enumerate((*given, *nodes))}
+        steps = tuple(
+            _Step(Kernel.of(node), tuple(map(numbers.get, node.reads)), numbers.get(node.over))
+            for node in nodes
+        )
+        results = tuple(numbers[node] for node in nodes if node in kept)
+        return Structure(tuple(given.values()), steps, results, rounding, placement)
+
+
+_programs: dict[Structure, Any] = {}  # the least recently used first
+_lock = threading.Lock()
+
+
+def program(structure: Structure, names: Sequence[str]) -> Any:
+    """`f(*given) -> (kept buffers, index checks)`. `names` label the steps of a new program."""
+    with _lock:
+        if (compiled := _programs.pop(structure, None)) is None:
+            compiled = _compile(structure, names)
+            steps = sum(len(old.steps) for old in _programs) + len(structure.steps)
+            while _programs and (len(_programs) >= _PROGRAMS_KEPT or steps > _STEPS_KEPT):
+                oldest = next(iter(_programs))
+                steps -= len(oldest.steps)
+                del _programs[oldest]
+        _programs[structure] = compiled
+        return compiled
+
+
+def _compile(structure: Structure, names: Sequence[str]) -> Any:
+    forms, steps, kept, rounding, placement = structure
+
+    def graph(*given: Any) -> tuple[list[Any], Any]:
+        buffers: dict[int | None, Any] = dict(enumerate(given))
+        checks = []
+        for (kernel, reads, over), name in zip(steps, names, strict=True):
+            with jax.named_scope(printable(name)):
+                step = traced(kernel, rounding, placement)
+                result, new = step(tuple(map(buffers.get, reads)), buffers.get(over))
+            buffers[len(buffers)] = result
+            checks += new
+        return [buffers[number] for number in kept], jnp.stack(checks) if checks else None
+
+    options = _OPTIONS.get(placement.platform, _EXACT)
+    jitted = jax.jit(graph, out_shardings=placement.whole, compiler_options=options)
+    shapes = (jax.ShapeDtypeStruct(f.shape, f.dtype, sharding=f.sharding) for f in forms)
+    return jitted.lower(*shapes).compile()
