@@ -8,12 +8,17 @@ Formulas are traced by JAX, so they neither branch on values nor assign to array
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ggnb._core import blocks
+from ggnb._core.blocks.bits import half
+from ggnb._core.tensor import Tensor
 from ggnb._core.types import TYPES, ElementType
+from ggnb.ops._op import OPS
 
 
 class Packed(NamedTuple):
@@ -26,6 +31,9 @@ class Packed(NamedTuple):
 class Namespace(ABC):
     """NumPy's functions, by way of `module`, and the few that the libraries spell differently."""
 
+    rule = "x86"  # which of ggml's quantisers rounds to 8 bits; see `blocks.RULES`
+    tables: tuple[str, ...] = ("gelu",)  # the functions that ggml looks up in an f16 table
+
     def __init__(self, module: ModuleType, float: Any, rounding: str) -> None:
         self.module = module
         self.float = float  # the type that formulas compute in
@@ -33,6 +41,23 @@ class Namespace(ABC):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
+
+    def evaluate(self, node: Tensor, operands: Sequence[Packed | None]) -> Any:
+        """The formula of a node that is not empty: (ne3, ne2, ne1, ne0) values, or a `Packed`."""
+        op = OPS[node.op]
+        assert op.formula is not None
+        arrays = [
+            operand if operand is None or slot in op.packed else self.decode(operand)
+            for slot, operand in enumerate(operands[: len(op.slots)])
+        ]
+        params = {
+            k: float(np.float32(v)) if type(v) is float else v for k, v in node.params.items()
+        }
+        value = op.formula(self, node, *arrays, **params)
+        if not isinstance(value, Packed):
+            return value.reshape(node.ne[::-1])
+        tail = (value.type.size,) if value.type.quantised else ()
+        return Packed(value.type, value.data.reshape(node.layout.blocks[::-1] + tail))
 
     def decode(self, packed: Packed) -> Any:
         type, data = packed
@@ -42,7 +67,10 @@ class Namespace(ABC):
 
     def encode(self, values: Any, type: ElementType) -> Packed:
         if type.quantised:
-            return Packed(type, blocks.encode(self.module, type, values.astype("float32")))
+            values = values.astype("float32")
+            return Packed(type, blocks.encode(self.module, type, values, rule=self.rule))
+        if type.name == "f8_e4m3":
+            values = self.clip(values, -448, 448)  # ggml saturates
         if type.size < 4 and not type.integer:
             values = values.astype("float32")  # ggml reaches the short floats through f32
         return Packed(type, values.astype(type.dtype))
@@ -52,9 +80,26 @@ class Namespace(ABC):
         if self.rounding == "none" or type == "f32":
             return values
         if TYPES[type].quantised:
-            rounded = blocks.round_to(self.module, TYPES[type], values.astype("float32"))
+            values = values.astype("float32")
+            rounded = blocks.round_to(self.module, TYPES[type], values, rule=self.rule)
             return rounded.astype(self.float)
         return self.decode(self.encode(values, TYPES[type]))
+
+    def weigh(self, x: Any, weights: Packed) -> Any:
+        """`project`, with `x` rounded as ggml rounds it for this type of weights."""
+        rounded = self.round_to(x, weights.type.dot)
+        product = self.project(rounded, weights)
+        if self.rounding == "none" or weights.type.name not in ("q4_1", "q5_1"):
+            return product
+        # ggml multiplies each block's minimum by the sum that the Q8_1 block holds, an f16.
+        sums = blocks.block_sums(self.module, x.astype("float32"), rule=self.rule)
+        excess = sums - rounded.reshape(*sums.shape, 32).sum(-1)
+        minima = half(weights.data[..., 2:4].reshape(-1, 2), 0).reshape(weights.data.shape[:-1])
+        return product + self.matmul(excess, minima.astype(self.float).mT)
+
+    def cond(self, holds: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """As `jax.lax.cond`. A subclass can spare itself the branch that is not taken."""
+        return self.where(holds, then(), otherwise())
 
     @abstractmethod
     def erf(self, x: Any) -> Any: ...
@@ -73,4 +118,7 @@ class Namespace(ABC):
 
     @abstractmethod
     def project(self, x: Any, weights: Packed) -> Any:
-        """`x @ decode(weights).mT`, without holding more decoded weights than it must."""
+        """`x @ decode(weights).mT`, without holding more decoded weights than it must.
+
+        The axes before the last two are the same on both sides.
+        """

@@ -1,19 +1,34 @@
 """How an op is declared, and how a node of it is made and checked."""
 
+import functools
+import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from ggnb._core.errors import Error
+from ggnb._core.errors import Error, printable, suggestion
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Origin, Tensor
 from ggnb.ops._params import Param
 
 OPS: dict[str, "Op"] = {}
 
-_PACKAGE = str(Path(__file__).parent)
+# The ops of ggml that ggnb shows and inspects, but never computes.
+OPAQUE: dict[str, str] = {
+    **dict.fromkeys(
+        ("MAP_CUSTOM1", "MAP_CUSTOM2", "MAP_CUSTOM3", "CUSTOM"),
+        "it calls a function of the recorded program",
+    ),
+    **dict.fromkeys(("OPT_STEP_ADAMW", "OPT_STEP_SGD"), "it is an optimiser step"),
+    "SLEEP": "it only waits",
+    "FLASH_ATTN_BACK": "ggml itself cannot make this op",
+}
+
+_OWN_FILES = (str(Path(__file__).parent), inspect.getfile(Tensor))
+_LONGEST_NAME = 63  # as in ggml
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,62 +40,113 @@ class Op:
 
     name: str  # as `ggml_op_desc` has it
     # `shape(*sources, **params)` gives the result's Layout, or raises an Error. It is the only
-    # gate before the kernels, for recorded nodes too, so it checks all that they rely on.
+    # gate before the kernels, for recorded nodes too, so it checks all that they rely on. Its
+    # positional parameters name the slots; those with a default may be empty.
     shape: Callable[..., Layout]
     # `formula(xp, node, *operands, **params)` gives the result; see `_namespace.py`. Views have
     # none. It is not called for an empty result.
     formula: Callable[..., Any] | None
     _: KW_ONLY
     params: Sequence[Param] = ()
-    # `gradient(node, grad)` gives one Tensor or None for each source.
-    gradient: Callable[[Tensor, Tensor], Sequence[Tensor | None]] | None = None
+    # `gradient(node, grad)` gives an f32 Tensor, or None for zero, for each of the first few
+    # sources. The sources after those cannot be differentiated.
+    gradient: Callable[..., Sequence[Tensor | None]] | None = None
     packed: tuple[int, ...] = ()  # the slots whose operands the formula takes undecoded
     writes: int | None = None  # the slot whose tensor is updated and returned
     # `indices(node)` maps each slot that holds indices to the bound that they must stay below.
-    indices: Callable[[Tensor], Mapping[int, int]] | None = None
+    indices: Callable[..., Mapping[int, int]] | None = None
+    lowest_index: int = 0  # below 0 where a negative index means "skip"
+    # `unwritten(node)` gives the flat range of the result that ggml does not write; ggnb zeroes it.
+    unwritten: Callable[..., slice] | None = None
+    variant: tuple[str, int] | None = None  # ("UNARY" or "GLU", ggml 1.0's number in slot 0)
+    ignored: tuple[int, ...] = ()  # slots of `op_params` that do not change the result
+    # `upgrade(params, layout, sources)` gives the parameters that an older ggml left implicit.
+    upgrade: Callable[..., Mapping[str, Any]] | None = None
+    suffix: str = ""  # a node is named after its first source: "x (suffix)"
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
 
+    @functools.cached_property
+    def slots(self) -> dict[str, bool]:
+        """The name of each source slot, and whether it must be filled."""
+        parameters = inspect.signature(self.shape).parameters.values()
+        return {
+            p.name: p.default is p.empty for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD
+        }
+
     def __call__(self, *sources: Tensor | None, **given: Any) -> Tensor:
         """Make a node."""
+        while sources and sources[-1] is None:
+            sources = sources[:-1]
         try:
-            for source in sources:
-                if source is not None and not isinstance(source, Tensor):
-                    raise Error(
-                        f"operands are tensors, but got {type(source).__name__}. "
-                        "Wrap arrays and Values in ops.tensor."
-                    )
+            self.check_sources(sources)
             params = self.checked(given)
             layout = self.shape(*sources, **params)
             layout.check("the result")
         except Error as error:
             raise Error(f"{self.name.lower()}: {error}") from None
-        while sources and sources[-1] is None:
-            sources = sources[:-1]
-        viewed = sources[0] if self.formula is None else None
+        first = sources[0] if sources else None
         written = sources[self.writes] if self.writes in range(len(sources)) else None
+        name = f"{first.name} ({self.suffix})" if first and first.name and self.suffix else ""
         return Tensor(
             self.name,
             layout,
             sources,
             params=params,
-            alias=viewed and viewed.owner,
+            name=name[:_LONGEST_NAME],
+            alias=first.owner if first and self.formula is None else None,
             over=written and written.owner,
             origin=caller(),
         )
 
+    def check_sources(self, sources: Sequence[Any]) -> None:
+        """Refuse sources that the shape rule could not be called with."""
+        if len(sources) > len(self.slots):
+            raise Error(f"it has a source in slot {len(sources) - 1}, which ggnb does not know.")
+        for slot, (name, required) in enumerate(self.slots.items()):
+            source = sources[slot] if slot < len(sources) else None
+            if source is None:
+                if required:
+                    raise Error(f"its operand {name} (slot {slot}) is missing.")
+                continue
+            _check_tensor(source)
+            if source.layout.type.id < 0 and self.formula:
+                raise Error(f"ggnb does not know the element type {printable(source.type)}.")
+
     def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every parameter in its canonical form, with defaults filled in."""
         known = {param.name: param for param in self.params}
-        for name in given.keys() - known.keys():
-            raise Error(f"there is no parameter {name!r}; it has {', '.join(known) or 'none'}.")
-        return {name: p.checked(given.get(name, p.default)) for name, p in known.items()}
+        for name in given:
+            if name not in known:
+                hint = suggestion(str(name), known) or f" It has {', '.join(known) or 'none'}."
+                raise Error(f"there is no parameter {name!r}.{hint}")
+        values = ((name, p.checked(given.get(name, p.default))) for name, p in known.items())
+        return {name: value for name, value in values if value is not None}
+
+
+def _check_tensor(source: Any) -> None:
+    if not isinstance(source, Tensor):
+        raise Error(
+            f"operands are tensors, but got {type(source).__name__}. "
+            "Wrap arrays and Values in ops.tensor."
+        )
+
+
+@contextmanager
+def building(name: str, *operands: Any) -> Iterator[None]:
+    """For a constructor that looks at its operands, or makes several nodes: errors get its name."""
+    try:
+        for operand in operands:
+            _check_tensor(operand)
+        yield
+    except Error as error:
+        raise Error(f"{name}: {str(error).removeprefix(name + ': ')}") from None
 
 
 def caller() -> Origin:
     """The nearest line on the stack that is outside `ggnb.ops`."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FILES):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,75 @@
+"""Ops that make values rather than transform them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.layout import MAX_ELEMENTS, Layout
+from ggnb._core.tensor import Tensor
+from ggnb.ops._math import padded
+from ggnb.ops._namespace import Namespace
+from ggnb.ops._op import Op
+from ggnb.ops._params import COUNT, F32, POSITIVE, Param
+from ggnb.ops._rules import elementwise, floats, has_ne, need, result
+
+FILL = Op(
+    "FILL",
+    elementwise,
+    lambda xp, node, a, c: xp.full(node.ne[::-1], c, xp.float),
+    params=[Param("c", 0, F32)],
+    packed=(0,),
+)
+
+
+def fill(a: Tensor, c: float) -> Tensor:
+    """A tensor like `a` with `c` everywhere."""
+    return FILL(a, c=c)
+
+
+def _arange_shape(*, start: float, stop: float, step: float) -> Layout:
+    with np.errstate(all="ignore"):
+        count = np.ceil((np.float32(stop) - np.float32(start)) / np.float32(step))
+    need(0 <= count <= MAX_ELEMENTS, f"steps of {step} do not lead from {start} to {stop}")
+    return result("f32", int(count))
+
+
+ARANGE = Op(
+    "ARANGE",
+    _arange_shape,
+    lambda xp, node, start, stop, step: start + step * xp.arange(node.ne[0], dtype=xp.float),
+    params=[Param(name, slot, F32) for slot, name in enumerate(("start", "stop", "step"))],
+)
+
+
+def arange(start: float, stop: float, step: float = 1.0) -> Tensor:
+    """start, start + step, … up to but without `stop`, in f32."""
+    return ARANGE(start=start, stop=stop, step=step)
+
+
+def _timestep_shape(timesteps: Tensor, *, dim: int, max_period: int) -> Layout:
+    floats(timesteps)
+    has_ne(timesteps, "the timesteps", timesteps.ne[0])
+    return result("f32", dim, timesteps.ne[0])
+
+
+def _timestep(xp: Namespace, node: Tensor, timesteps: Any, *, dim: int, max_period: int) -> Any:
+    half = dim // 2
+    if not half:
+        return xp.zeros(node.ne[::-1], xp.float)
+    speeds = np.exp(-math.log(max_period) * np.arange(half) / half)
+    angles = timesteps.reshape(-1, 1) * xp.asarray(speeds, xp.float)
+    return padded(xp, xp.concatenate([xp.cos(angles), xp.sin(angles)], 1), 1, dim)
+
+
+TIMESTEP_EMBEDDING = Op(
+    "TIMESTEP_EMBEDDING",
+    _timestep_shape,
+    _timestep,
+    params=[Param("dim", 0, COUNT), Param("max_period", 1, POSITIVE)],
+)
+
+
+def timestep_embedding(timesteps: Tensor, dim: int, *, max_period: int = 10000) -> Tensor:
+    """For each t, the cosines and then the sines of t · max_period^(−i / ⌊dim / 2⌋)."""
+    return TIMESTEP_EMBEDDING(timesteps, dim=dim, max_period=max_period)

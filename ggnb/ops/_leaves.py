@@ -1,0 +1,61 @@
+"""Leaves: inputs, constants and parameters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ggnb._core.encode import stored
+from ggnb._core.errors import Error
+from ggnb._core.layout import Layout
+from ggnb._core.strided import as_bytes
+from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.types import Bytes, element_type
+from ggnb._core.value import Value
+from ggnb.ops._op import building, caller
+from ggnb.ops._params import RESULT_NE
+from ggnb.ops._rules import encodable, floats
+
+
+def input(name: str, *, ne: int | Sequence[int], type: str = "f32") -> Tensor:
+    """A leaf whose values `gg.run` is given under `name`."""
+    with building("input"):
+        if not isinstance(name, str) or not name:
+            raise Error(f"its first argument is a name such as 'x', but got {name!r}.")
+        layout = Layout.dense(element_type(type), RESULT_NE.checked(ne))
+        layout.check(name)
+    return Tensor("NONE", layout, name=name, flags=frozenset({"input"}), origin=caller())
+
+
+def tensor(values: Any, *, name: str = "", type: str | None = None, param: bool = False) -> Tensor:
+    """A leaf that holds a copy of an array, or a Value as it is stored.
+
+    `type` converts or quantises; without it, NumPy's 64-bit defaults narrow to f32 and i32.
+    `param` makes it trainable: see `gg.backward`.
+    """
+    flags: set[Flag] = {"param"} if param else set()
+    with building("tensor"):
+        if isinstance(values, Tensor):
+            raise Error(f"it takes an array or a Value, but {values!r} is a tensor already.")
+        wanted = None if type is None else element_type(type)
+        if isinstance(values, Value):
+            name = name or values.name
+            flags |= values.tensor.flags & {"weight"}
+        if isinstance(values, Value) and wanted in (None, values.tensor.layout.type):
+            layout, data = _adopted(values)
+        else:
+            if wanted:
+                encodable(wanted)
+            buffer, layout = stored(str(name or "tensor"), values, wanted)
+            data = buffer.view
+        leaf = Tensor("NONE", layout, flags=frozenset(flags), data=data, origin=caller())
+        leaf.named(name)
+        if param:
+            floats(leaf)
+    return leaf
+
+
+def _adopted(value: Value) -> tuple[Layout, Callable[[], Bytes]]:
+    """Nothing is read until the graph runs, and nothing is copied unless the Value is strided."""
+    if not value.complete:
+        raise value._missing()
+    layout = Layout.dense(value.tensor.layout.type, value.ne)
+    return layout, lambda: as_bytes(value._strided().elements())

@@ -1,0 +1,32 @@
+"""Array code that several formulas share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ggnb.ops._namespace import Namespace
+
+
+def sigmoid(xp: Namespace, x: Any) -> Any:
+    return 1 / (1 + xp.exp(-x))
+
+
+def softplus(xp: Namespace, x: Any) -> Any:
+    return xp.where(x > 20, x, xp.log1p(xp.exp(x)))
+
+
+def softmax(xp: Namespace, x: Any) -> Any:
+    powers = xp.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def tiled(xp: Namespace, x: Any, shape: Sequence[int]) -> Any:
+    """`x` repeated so that it broadcasts against `shape`: index i reads i % n, as in ggml."""
+    repeats = [1 if n == 1 else whole // n for n, whole in zip(x.shape, shape, strict=True)]
+    return x if max(repeats) == 1 else xp.tile(x, repeats)
+
+
+def padded(xp: Namespace, x: Any, axis: int, multiple: int) -> Any:
+    """`x` with zeros appended along `axis`, up to a multiple of `multiple`."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return xp.pad(x, widths)

@@ -1,0 +1,73 @@
+"""Broadcasting made explicit, and its gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ggnb._core.layout import Four, Layout, trimmed
+from ggnb._core.tensor import Tensor
+from ggnb.ops._namespace import Namespace
+from ggnb.ops._op import Op
+from ggnb.ops._params import RESULT_NE
+from ggnb.ops._rules import divides, floats, need, plain, result
+from ggnb.ops._views import Ne
+
+
+def _split(part: Sequence[int], whole: Sequence[int]) -> list[int]:
+    """The NumPy shape of `whole` with each axis split into copies and `part`."""
+    return [n for p, w in zip(part[::-1], whole[::-1], strict=True) for n in (w // p, p)]
+
+
+def _repeat_shape(a: Tensor, *, ne: Four) -> Layout:
+    plain(a)
+    need(0 in ne or divides(a.ne, ne), f"whole copies must fill ne {trimmed(ne)}", a)
+    return result(a.type, *ne)
+
+
+def _repeat(xp: Namespace, node: Tensor, a: Any, *, ne: Four) -> Any:
+    return xp.broadcast_to(a[None, :, None, :, None, :, None], _split(a.shape[::-1], ne))
+
+
+REPEAT = Op(
+    "REPEAT",
+    _repeat_shape,
+    _repeat,
+    params=[RESULT_NE],
+    gradient=lambda node, grad: [summed_to(grad, node.src[0])],
+)
+
+
+def repeat(a: Tensor, ne: Ne) -> Tensor:
+    """`a` tiled to fill `ne`."""
+    return REPEAT(a, ne=ne)
+
+
+def _repeat_back_shape(a: Tensor, *, ne: Four) -> Layout:
+    floats(a)
+    rule = f"the operand must be whole copies of ne {trimmed(ne)}"
+    need(0 in a.ne or divides(ne, a.ne), rule, a)
+    return result(a.type, *ne)
+
+
+def _repeat_back(xp: Namespace, node: Tensor, a: Any, *, ne: Four) -> Any:
+    if not a.size:
+        return xp.zeros(ne[::-1], xp.float)
+    return a.reshape(_split(ne, a.shape[::-1])).sum((0, 2, 4, 6))
+
+
+REPEAT_BACK = Op(
+    "REPEAT_BACK",
+    _repeat_back_shape,
+    _repeat_back,
+    params=[RESULT_NE],
+    gradient=lambda node, grad: [repeat(grad, node.src[0])],
+)
+
+
+def repeat_back(a: Tensor, ne: Ne) -> Tensor:
+    """The sum of the tiles of `a` that have this `ne`."""
+    return REPEAT_BACK(a, ne=ne)
+
+
+def summed_to(grad: Tensor, source: Tensor) -> Tensor:
+    """The gradient of a `source` that was broadcast to the shape of `grad`."""
+    return grad if grad.ne == source.ne else repeat_back(grad, source)

@@ -1,0 +1,181 @@
+"""Functions of one element: ggml's unary ops, and the few that have op numbers of their own."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from ggnb._core.tensor import Tensor
+from ggnb.ops import _math
+from ggnb.ops._namespace import Namespace
+from ggnb.ops._op import Op, building
+from ggnb.ops._params import F32, Param
+from ggnb.ops._rules import elementwise, pairwise
+
+
+class _Function(Protocol):
+    def __call__(self, a: Tensor) -> Tensor: ...
+
+
+def _declare(
+    name: str,
+    number: int | None,
+    doc: str,
+    formula: Callable[[Namespace, Any], Any],
+    gradient: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None,
+) -> _Function:
+    """Declare an op and return its constructor. `gradient` takes `grad`, operand and result."""
+    op = Op(
+        name.upper(),
+        elementwise,
+        lambda xp, node, a: looked_up(xp, node, name, formula, a),
+        gradient=(lambda node, grad: [gradient(grad, node.src[0], node)]) if gradient else None,
+        variant=None if number is None else ("UNARY", number),
+    )
+
+    def construct(a: Tensor) -> Tensor:
+        return op(a)
+
+    construct.__name__ = construct.__qualname__ = name
+    construct.__doc__ = doc
+    return construct
+
+
+def looked_up(
+    xp: Namespace, node: Tensor, name: str, formula: Callable[[Namespace, Any], Any], x: Any
+) -> Any:
+    """`formula(x)`, by way of f16 where ggml has a table for it."""
+    if xp.rounding == "none" or name not in xp.tables or node.type not in ("f32", "f16"):
+        return formula(xp, x)
+    entry = xp.round_to(formula(xp, xp.round_to(x, "f16")), "f16")
+    return xp.where(x <= -10, 0, xp.where(x >= 10, x, entry)) if name == "gelu" else entry
+
+
+def gelu_formula(xp: Namespace, x: Any) -> Any:
+    return 0.5 * x * (1 + xp.tanh((2 / np.pi) ** 0.5 * x * (1 + 0.044715 * x * x)))
+
+
+def gelu_erf_formula(xp: Namespace, x: Any) -> Any:
+    return 0.5 * x * (1 + xp.erf(x * 0.5**0.5))
+
+
+def gelu_quick_formula(xp: Namespace, x: Any) -> Any:
+    return x * _math.sigmoid(xp, 1.702 * x)
+
+
+def silu_formula(xp: Namespace, x: Any) -> Any:
+    return x / (1 + xp.exp(-x))
+
+
+def _step(xp: Namespace, x: Any) -> Any:
+    return (x > 0).astype(xp.float)
+
+
+def _hardsigmoid(xp: Namespace, x: Any) -> Any:
+    return xp.fmin(1, xp.fmax(0, (x + 3) / 6))
+
+
+def _round(xp: Namespace, x: Any) -> Any:
+    whole = xp.trunc(x)
+    return xp.where(xp.abs(x - whole) >= 0.5, whole + xp.sign(x), whole)
+
+
+sqr = _declare("sqr", None, "a².", lambda xp, x: x * x, lambda g, a, y: g * a * 2)
+sqrt = _declare("sqrt", None, "√a.", lambda xp, x: xp.sqrt(x), lambda g, a, y: g / y * 0.5)
+log = _declare("log", None, "ln a.", lambda xp, x: xp.log(x), lambda g, a, y: g / a)
+sin = _declare("sin", None, "sin a.", lambda xp, x: xp.sin(x), lambda g, a, y: g * cos(a))
+cos = _declare("cos", None, "cos a.", lambda xp, x: xp.cos(x), lambda g, a, y: -g * sin(a))
+abs = _declare("abs", 0, "The magnitude.", lambda xp, x: xp.abs(x), lambda g, a, y: g * sgn(a))
+sgn = _declare(
+    "sgn", 1, "−1, 0 or 1.", lambda xp, x: _step(xp, x) - _step(xp, -x), lambda g, a, y: None
+)
+neg = _declare("neg", 2, "−a.", lambda xp, x: -x, lambda g, a, y: neg(g))
+step = _declare("step", 3, "1 where a > 0, else 0.", _step, lambda g, a, y: None)
+tanh = _declare("tanh", 4, "tanh a.", lambda xp, x: xp.tanh(x))
+elu = _declare("elu", 5, "a if a > 0, else eᵃ − 1.", lambda xp, x: xp.where(x > 0, x, xp.expm1(x)))
+relu = _declare(
+    "relu",
+    6,
+    "a if a > 0, else 0.",
+    lambda xp, x: xp.where(x > 0, x, 0),
+    lambda g, a, y: g * step(a),
+)
+sigmoid = _declare(
+    "sigmoid", 7, "1 / (1 + e⁻ᵃ).", _math.sigmoid, lambda g, a, y: sigmoid_back(g, a)
+)
+gelu = _declare("gelu", 8, "GELU by its tanh formula, which ggml looks up in f16.", gelu_formula)
+gelu_quick = _declare("gelu_quick", 9, "a · sigmoid(1.702 a).", gelu_quick_formula)
+silu = _declare("silu", 10, "a · sigmoid(a).", silu_formula, lambda g, a, y: silu_back(g, a))
+hardswish = _declare("hardswish", 11, "a · hardsigmoid(a).", lambda xp, x: x * _hardsigmoid(xp, x))
+hardsigmoid = _declare("hardsigmoid", 12, "(a + 3) / 6, limited to [0, 1].", _hardsigmoid)
+exp = _declare("exp", 13, "eᵃ.", lambda xp, x: xp.exp(x), lambda g, a, y: g * y)
+expm1 = _declare("expm1", 14, "eᵃ − 1.", lambda xp, x: xp.expm1(x), lambda g, a, y: g * exp(a))
+softplus = _declare("softplus", 15, "ln(1 + eᵃ).", _math.softplus, lambda g, a, y: g * sigmoid(a))
+gelu_erf = _declare("gelu_erf", 16, "a · (1 + erf(a / √2)) / 2.", gelu_erf_formula)
+floor = _declare("floor", 18, "Round down.", lambda xp, x: xp.floor(x))
+ceil = _declare("ceil", 19, "Round up.", lambda xp, x: xp.ceil(x))
+round = _declare("round", 20, "Round to the nearest whole number; halves go away from 0.", _round)
+trunc = _declare("trunc", 21, "Round towards 0.", lambda xp, x: xp.trunc(x))
+
+
+def _xielu(
+    xp: Namespace, node: Tensor, x: Any, *, alpha_n: float, alpha_p: float, beta: float, eps: float
+) -> Any:
+    negative = (xp.expm1(xp.fmin(x, eps)) - x) * alpha_n
+    return xp.where(x > 0, alpha_p * x * x, negative) + beta * x
+
+
+XIELU = Op(
+    "XIELU",
+    elementwise,
+    _xielu,
+    params=[Param(n, slot, F32) for slot, n in enumerate(("alpha_n", "alpha_p", "beta", "eps"), 1)],
+    variant=("UNARY", 17),
+)
+
+
+def xielu(a: Tensor, *, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Tensor:
+    """βa + (p·a² if a > 0, else n·(expm1(min(a, eps)) − a)).
+
+    As in ggml, the node holds p = softplus(alpha_p) and n = β + softplus(alpha_n).
+    """
+    with building("xielu"):
+        params = XIELU.checked({"alpha_n": alpha_n, "alpha_p": alpha_p, "beta": beta, "eps": eps})
+    n, p = np.logaddexp(0, [params["alpha_n"], params["alpha_p"]])
+    return XIELU(a, **{**params, "alpha_n": params["beta"] + n, "alpha_p": p})
+
+
+def _leaky_relu(xp: Namespace, node: Tensor, x: Any, *, negative_slope: float) -> Any:
+    return xp.where(x > 0, x, 0) + negative_slope * xp.where(x < 0, x, 0)
+
+
+LEAKY_RELU = Op("LEAKY_RELU", elementwise, _leaky_relu, params=[Param("negative_slope", 0, F32)])
+
+
+def leaky_relu(a: Tensor, negative_slope: float) -> Tensor:
+    """a if a > 0, else negative_slope · a."""
+    return LEAKY_RELU(a, negative_slope=negative_slope)
+
+
+def _silu_back(xp: Namespace, node: Tensor, grad: Any, x: Any) -> Any:
+    s = _math.sigmoid(xp, x)
+    return grad * s * (1 + x * (1 - s))
+
+
+def _sigmoid_back(xp: Namespace, node: Tensor, grad: Any, x: Any) -> Any:
+    s = _math.sigmoid(xp, x)
+    return grad * s * (1 - s)
+
+
+SILU_BACK = Op("SILU_BACK", pairwise, _silu_back)
+SIGMOID_BACK = Op("SIGMOID_BACK", pairwise, _sigmoid_back)
+
+
+def silu_back(a: Tensor, b: Tensor) -> Tensor:
+    """The gradient `a`, taken back through silu(b)."""
+    return SILU_BACK(a, b)
+
+
+def sigmoid_back(a: Tensor, b: Tensor) -> Tensor:
+    """The gradient `a`, taken back through sigmoid(b)."""
+    return SIGMOID_BACK(a, b)
