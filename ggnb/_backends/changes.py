@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._backends.edits import Edits, edit_parameters, widen_if_needed
 from ggnb._core.encode import fitted
-from ggnb._core.errors import Error, printable, suggestion
+from ggnb._core.errors import Error, printable
 from ggnb._core.graph import Graph
 from ggnb._core.store import Store
 from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor, buffers_used
 from ggnb._core.trace import Trace
 from ggnb._core.types import Bytes
-from ggnb.ops._op import OPS
 
 
 class Changes(Store):
@@ -57,16 +57,17 @@ def apply_changes(
 ) -> Changes:
     """Resolve `inputs` and `patch` against `graph`."""
     values: dict[int, Any] = {}
-    edits: dict[Tensor, dict[str, Any]] = {}
+    edits: Edits = {}
     for key, array in _items("inputs", inputs):
         if graph[key].op != "NONE":
             raise Error(f"run: {graph._label(graph[key])} is computed; replace it with patch=.")
         values[graph._index(key)] = array
     for key, change in _items("patch", patch):
         if isinstance(change, Mapping):
-            edits.update(_new_parameters(graph, key, change, edits))
+            edit_parameters(edits, graph, key, change)
         else:
             values[graph._index(key)] = change
+            widen_if_needed(edits, graph, graph[key], change)
 
     changed = graph._edited(edits) if edits else graph
     buffers: dict[Tensor, Bytes] = {}
@@ -94,32 +95,6 @@ def _items(argument: str, mapping: Mapping[Any, Any] | None) -> list[tuple[Any, 
     if mapping is not None and not isinstance(mapping, Mapping):
         raise Error(f"run: {argument} is a dict by tensor name, but got {type(mapping).__name__}.")
     return list((mapping or {}).items())
-
-
-def _new_parameters(
-    graph: Graph, key: Any, change: Mapping[str, Any], edits: Mapping[Tensor, Mapping[str, Any]]
-) -> dict[Tensor, dict[str, Any]]:
-    """New parameters for those nodes under `key` that have them."""
-    indices = graph._matching(key) if isinstance(key, str) else [graph._index(key)]
-    if not indices:
-        raise Error(f"run: patch={key!r} matches no tensor.{suggestion(key, graph._by_name)}")
-    chosen = [graph[index] for index in indices]
-    nodes = [node for node in chosen if change.keys() <= node.params.keys() and not node.opaque]
-    if not nodes:
-        have = ", ".join(dict.fromkeys(name for node in chosen for name in node.params)) or "none"
-        raise Error(f"run: patch: {key!r} has no parameters {list(change)}; it has {have}.")
-    new = {}
-    for node in nodes:
-        op = OPS[node.op]
-        try:
-            params = op.checked({**edits.get(node, {}).get("params", node.params), **change})
-            layout = op.shape(*node.src, **params)
-        except Error as error:
-            raise Error(f"run: patch of {graph._label(node)}: {error}") from None
-        if layout[:2] != node.layout[:2] or (node.alias and layout != node.layout):
-            raise Error(f"run: patch of {graph._label(node)} would change its type or layout.")
-        new[node] = {"params": params}
-    return new
 
 
 def _keep_unaffected(changes: Changes, edited: set[Tensor], everywhere: bool) -> None:

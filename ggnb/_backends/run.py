@@ -38,8 +38,9 @@ def run(
         quantised matmul; "none" multiplies the decoded weights.
     keep: globs for the nodes whose values are kept besides the outputs; None keeps all.
     until: the last node to compute.
-    patch: maps tensors (by index, name or glob) to new values, or to a dict of new parameters.
-        Given the graph of a Trace, only what depends on them is computed again.
+    patch: maps tensors (by index, name or glob) to new values, or to a dict of new parameters
+        (which may hold a new "op"). Given the graph of a Trace, only what depends on them is
+        computed again.
     threads: for "native"; one for each core by default.
     device: for "jax"; a device, a platform's name, or a mesh to shard the weights over.
     """
