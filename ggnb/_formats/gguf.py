@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 from ggnb._core.errors import Error, printable
 from ggnb._core.layout import Layout
 from ggnb._core.trace import Trace
-from ggnb._core.types import TYPES
+from ggnb._core.types import TYPES, Bytes
 from ggnb._formats.leaves import MAX_TENSORS, Leaves, shard_names
-from ggnb._formats.mapped import MappedFile
+from ggnb._formats.mapped import MappedFile, cut_off
 from ggnb._formats.metadata import Deferred, Metadata
 
 MAGIC = b"GGUF"
@@ -36,52 +37,60 @@ def read_gguf(path: str | os.PathLike[str]) -> Trace:
     Each leaf's `data` is a `Region`, which gives its file and offset. It is None for an element
     type that ggnb does not know.
     """
-    path = Path(path)
-    given = _Header(MappedFile(path))
-    count = given.number_at("split.count", 1)
-    headers = [given] if count <= 1 else _shards(path, given, count)
-    leaves = Leaves(headers[0].file.path.name, "weight")
-    for header in headers:
-        header.read_tensors(leaves)
-    if count > 1 and (want := headers[0].number_at("split.tensors.count", len(leaves))) != len(
-        leaves
-    ):
-        raise Error(f"The shards of {given.file.name} hold {len(leaves)} of its {want} tensors.")
-    return leaves.trace(Metadata(headers[0].keys))
+    shards = _shards(Path(path))
+    file, first = shards[0]
+    leaves = Leaves(file.path.name, "weight")
+    for shard, header in shards:
+        header.read_tensors(shard, leaves)
+    expected = first.number_at("split.tensors.count", len(leaves))
+    if len(shards) > 1 and expected != len(leaves):
+        raise Error(f"The shards of {file.name} hold {len(leaves)} of its {expected} tensors.")
+    return leaves.trace(Metadata(first.keys))
 
 
-def _shards(path: Path, given: "_Header", count: int) -> list["_Header"]:
+def read_metadata(buffer: Bytes, name: str) -> Metadata:
+    """The keys of a GGUF header that is held apart from its tensors."""
+    return Metadata(_Header(printable(name), lambda: buffer.data).keys)
+
+
+def _shards(path: Path) -> list[tuple[MappedFile, "_Header"]]:
+    def opened(path: Path) -> tuple[MappedFile, _Header]:
+        file = MappedFile(path)
+        return file, _Header(file.name, file.view)
+
+    file, given = opened(path)
+    if (count := given.number_at("split.count", 1)) <= 1:
+        return [(file, given)]
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if len(paths) != count:
         raise Error(
-            f"{given.file.name} is one of {count} shards. The others are found by name, so its "
+            f"{file.name} is one of {count} shards. The others are found by name, so its "
             f"name must end like -{given.number_at('split.no', 0) + 1:05}-of-{count:05}.gguf."
         )
-    headers = []
+    shards = []
     for number, shard in enumerate(paths):
         if not shard.exists():
-            raise Error(
-                f"{given.file.name} is one of {count} shards, but {shard.name!r} is missing."
-            )
-        header = given if shard == path else _Header(MappedFile(shard))
+            raise Error(f"{file.name} is one of {count} shards, but {shard.name!r} is missing.")
+        shards.append((file, given) if shard == path else opened(shard))
+        header = shards[-1][1]
         if (found := header.number_at("split.no", number)) != number:
-            raise Error(f"{header.file.name} says that it is shard {found + 1}, not {number + 1}.")
-        headers.append(header)
-    return headers
+            raise Error(f"{header.name} says that it is shard {found + 1}, not {number + 1}.")
+    return shards
 
 
 class _Cursor:
     """Reads GGUF's values one after another, within the file and the limits."""
 
-    def __init__(self, file: MappedFile, at: int = 0) -> None:
-        self.file = file
-        self.view = file.view()[:MAX_HEADER]
+    def __init__(self, name: str, content: Callable[[], memoryview], at: int = 0) -> None:
+        self.name, self.content = name, content
+        self.size = len(content())
+        self.view = content()[:MAX_HEADER]
         self.at = at
         self.reading = "its header"
         self.items = self.nested = 0
 
     def damaged(self, cause: str) -> Error:
-        return Error(f"{self.file.name} is damaged: {printable(self.reading)} {cause}.")
+        return Error(f"{self.name} is damaged: {printable(self.reading)} {cause}.")
 
     def limit(self, count: int, limit: int, what: str) -> None:
         if count > limit:
@@ -89,7 +98,8 @@ class _Cursor:
 
     def take(self, size: int) -> memoryview:
         start, self.at = self.at, self.at + size
-        self.file.region(0, self.at, printable(self.reading))
+        if self.at > self.size:
+            raise cut_off(self.name, printable(self.reading), self.at, self.size)
         self.limit(self.at, MAX_HEADER, "bytes of header")
         return self.view[start : self.at]
 
@@ -106,9 +116,9 @@ class _Cursor:
             return self.string()
         if kind != _ARRAY:
             return self.number(self._code(kind))
-        file, start, before = self.file, self.at, self.items
+        source, before = (self.name, self.content, self.at), self.items
         length = self._skip_array(1)
-        deferred = Deferred(length, lambda: _Cursor(file, start).array())
+        deferred = Deferred(length, lambda: _Cursor(*source).array())
         return deferred if self.items - before > _EAGER else deferred.read()
 
     def array(self) -> list[Any]:
@@ -157,18 +167,18 @@ class _Cursor:
 class _Header(_Cursor):
     """One file's keys, and a cursor at its table of tensors."""
 
-    def __init__(self, file: MappedFile) -> None:
-        super().__init__(file)
+    def __init__(self, name: str, content: Callable[[], memoryview]) -> None:
+        super().__init__(name, content)
         if self.view[:4] != MAGIC:
-            raise Error(f"{file.name} is not a GGUF file: it starts with {bytes(self.view[:4])!r}.")
+            raise Error(f"{name} is not a GGUF file: it starts with {bytes(self.view[:4])!r}.")
         self.take(4)
         version = self.number("<I")
         if version in (2 << 24, 3 << 24):
             raise Error(
-                f"{file.name} is a big-endian GGUF. `gguf-convert-endian FILE little` converts it."
+                f"{name} is a big-endian GGUF. `gguf-convert-endian FILE little` converts it."
             )
         if version not in (2, 3):
-            raise Error(f"{file.name} is GGUF version {version}; ggnb reads versions 2 and 3.")
+            raise Error(f"{name} is GGUF version {version}; ggnb reads versions 2 and 3.")
         self.tensors, count = self.number("<Q"), self.number("<Q")
         self.limit(self.tensors, MAX_TENSORS, "tensors")
         self.limit(count, MAX_KEYS, "keys")
@@ -184,14 +194,14 @@ class _Header(_Cursor):
     def number_at(self, key: str, default: int) -> int:
         number = self.keys.get(key, default)
         if type(number) is not int or number < 0:
-            raise Error(f"{self.file.name} is damaged: {key} is not a whole number.")
+            raise Error(f"{self.name} is damaged: {key} is not a whole number.")
         return number
 
-    def read_tensors(self, leaves: Leaves) -> None:
+    def read_tensors(self, file: MappedFile, leaves: Leaves) -> None:
         alignment = self.number_at("general.alignment", 32)
         if alignment.bit_count() != 1:
             raise Error(
-                f"{self.file.name} is damaged: general.alignment is {alignment}, not a power of 2."
+                f"{self.name} is damaged: general.alignment is {alignment}, not a power of 2."
             )
         table = [self._entry(number, alignment) for number in range(self.tensors)]
         start = self.at + -self.at % alignment
@@ -200,7 +210,7 @@ class _Header(_Cursor):
                 leaves.add_undecodable(name, f"type_{type_id}", ne[::-1])
                 continue
             layout = Layout.dense(_BY_ID[type_id], ne)
-            data = self.file.region(start + offset, layout.end, f"the tensor {name[:80]!r}")
+            data = file.region(start + offset, layout.end, f"the tensor {name[:80]!r}")
             leaves.add(name, layout, data)
 
     def _entry(self, number: int, alignment: int) -> tuple[str, tuple[int, ...], int, int]:

@@ -1,37 +1,112 @@
 """`gg.load`: tell a file's format by its content, and hand it to that format's reader."""
 
 import os
+import re
+import stat
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from ggnb._core.errors import Error, printable
+from ggnb._core.errors import Error, printable, suggestion
 from ggnb._core.trace import Trace
-from ggnb._formats import folder, gguf
+from ggnb._formats import folder, gguf, numpy_files
 from ggnb._formats.mapped import unreadable
 from ggnb._formats.safetensors import is_safetensors
 
+_HEAD = 2**14
+_KNOWN = (
+    "GGUF, safetensors, .ggtrace, .npy, .npz, raw logits, eval-callback logs, "
+    "and ggml's DOT dumps and graph prints"
+)
+# What some files that ggnb does not read are, by how they start.
+_FOREIGN = {
+    rb"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the real file",
+    rb"lmgg|fmgg|tjgg|algg": "a model from before GGUF; record the program that runs it instead",
+    rb"\x80[\x02-\x05]": "a pickle, which can run code, so ggnb does not open it",
+    rb"(?i)\s*<(!doctype html|html)": "a web page, perhaps from a download that failed",
+    rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b": "compressed, and only gzipped text is read as it is",
+}
 
-def load(source, *, evaluation=None, weights=None):
+
+def load(
+    source: str | os.PathLike[str], *, evaluation: int | None = None, weights: Any = None
+) -> Trace:
+    """Open a file, a model's folder or "hf://owner/name". Values are read when they are used.
+
+    Of a recording or a log, it gives `evaluation`, or else the first that is not a warm-up.
+    `weights` says where a recording's GGUF is, if that has moved.
+    """
+    traces = evaluations(source, weights=weights)
+    if evaluation is None:
+        first: Trace = traces.first() if hasattr(traces, "first") else traces[0]
+        return first
+    if not hasattr(evaluation, "__index__") or not -len(traces) <= evaluation < len(traces):
+        raise Error(
+            f"{printable(Path(source).name)} has no evaluation {evaluation!r}: "
+            f"it has {len(traces)}, numbered from 0."
+        )
+    return traces[evaluation]
+
+
+def evaluations(source: str | os.PathLike[str], *, weights: Any = None) -> Sequence[Trace]:
+    """Every Trace of a source. Only recordings and logs have more than one."""
+    if not isinstance(source, str | os.PathLike) or "\0" in str(source) or source == "":
+        raise Error(f"load takes a path or 'hf://owner/name', but got {repr(source)[:80]}.")
+    path, title = Path(os.path.expanduser(source)), None
     if isinstance(source, str) and source.startswith("hf://"):
         from ggnb._formats.hub import download
 
-        source = download(source)
-    path = Path(source).expanduser()
+        path, title = download(source), source.removeprefix("hf://").rstrip("/")
     try:
-        if path.is_dir():
-            return folder.read_folder(path)
-        with path.open("rb") as file:
-            head = file.read(64)
+        return _read(path, title, weights)
+    except FileNotFoundError as error:
+        raise Error(f"{unreadable(error.filename or path, error)}{_hint(path)}") from None
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def _read(path: Path, title: str | None, weights: Any) -> Sequence[Trace]:
+    mode = path.stat().st_mode
+    if stat.S_ISDIR(mode):
+        return [folder.read_folder(path)]
+    name = printable(path.name)
+    if not stat.S_ISREG(mode):
+        raise Error(f"{name} is a pipe or a device. Save its content to a file, and load that.")
+    with path.open("rb") as file:
+        head = file.read(_HEAD)
+    if not head:
+        raise Error(f"{name} is empty.")
     if head.startswith(gguf.MAGIC):
-        return gguf.read_gguf(path)
+        return [gguf.read_gguf(path)]
     if is_safetensors(head):
-        return folder.read_shard(path)
-    if head.startswith(b"{"):
-        return folder.read_index(path)
+        return [folder.read_shard(path, title)]
+    if head.startswith(numpy_files.NPY_MAGIC):
+        return [numpy_files.read_npy(path)]
+    if head.startswith(numpy_files.ZIP_MAGIC):
+        return [numpy_files.read_npz(path)]
+    if re.match(rb'\s*\{\s*"', head) and (b'"weight_map"' in head or name.endswith(folder.INDEX)):
+        return [folder.read_index(path, title)]
+
     from ggnb._formats import ggtrace
+    from ggnb._formats.dumps import read_dump
 
     if head.startswith(ggtrace.MAGIC):
-        recording = ggtrace.Recording(path, weights=weights)
-        return recording.first() if evaluation is None else recording[evaluation]
-    raise Error(f"{printable(path.name)} is in no format that ggnb reads.")
+        return ggtrace.Recording(path, weights=weights)
+    if numpy_files.is_raw(path, head):
+        return [numpy_files.read_raw(path)]
+    if (traces := read_dump(path)) is not None:
+        return traces
+    for start, what in _FOREIGN.items():
+        if re.match(start, head):
+            raise Error(f"{name} is {what}.")
+    raise Error(
+        f"{name} is in no format that ggnb reads: it starts with {head[:16]!r}. It reads {_KNOWN}."
+    )
+
+
+def _hint(missing: Path) -> str:
+    try:
+        return suggestion(missing.name, os.listdir(missing.parent))
+    except OSError:
+        is_repo = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(missing))
+        return f" For a model on the Hub, write hf://{missing}." if is_repo else ""

@@ -17,6 +17,12 @@ def unreadable(path: str | os.PathLike[str], error: OSError) -> Error:
     return Error(f"Cannot read {printable(str(path))}: {error.strerror or error}.")
 
 
+def cut_off(name: str, what: str, end: int, size: int) -> Error:
+    return Error(
+        f"{name} is cut off or damaged: {what} ends at byte {end}, but the file has {size}."
+    )
+
+
 class MappedFile:
     """A read-only mapping of a whole file.
 
@@ -46,10 +52,7 @@ class MappedFile:
 
     def region(self, offset: int, size: int, what: str) -> "Region":
         if size and offset + size > self.size:
-            raise Error(
-                f"{self.name} is cut off or damaged: {what} ends at byte {offset + size}, "
-                f"but the file has {self.size}."
-            )
+            raise cut_off(self.name, what, offset + size, self.size)
         return Region(self, offset if size else 0, size)
 
 

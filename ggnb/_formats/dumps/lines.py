@@ -1,0 +1,114 @@
+"""The lines of a text file, however it was saved, within limits."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from ggnb._core.errors import Error, printable
+
+MAX_CHARACTERS = 2**31
+MAX_TENSORS = 2**21
+MAX_LINE = 2**16  # a longer line is read in pieces
+# From the start to the first tensor, and from one tensor to the next:
+MAX_IDLE_LINES = 2**19
+MAX_IDLE_CHARACTERS = 2**25
+
+_MAX_NOTES = 5
+_COLOUR = r"(?:\x1b\[|\^\[\[|[␛�]\[|\[(?=\d))[\d;]{0,16}m"
+_TIME = r"\d{1,6}\.\d\d\.\d{3}\.\d{3}"
+# llama.cpp stamps every call of its logger, so a time can follow a value's four decimals at once.
+_DECORATION = re.compile(
+    rf"{_COLOUR}{_TIME}{_COLOUR} (?:{_COLOUR})?(?:[IWED] )?|{_COLOUR}|\x1b\[K"
+    rf"|(\.\d{{4}})?{_TIME} (?:[IWED] )?"
+)
+
+
+def undecorated(line: str) -> str:
+    """Without colour codes, llama.cpp's timestamps and the space at either end."""
+    return _DECORATION.sub(r"\1", line).strip()
+
+
+class Lines:
+    """Iterates over a file's lines, and keeps the notes that readers make about them."""
+
+    def __init__(self, path: Path) -> None:
+        self.title = printable(path.name)
+        self.number = 0  # of the line being read
+        self._path = path
+        self._notes: list[str] = []
+        self._unnoted = self._tensors = self._characters = 0
+        self._limits = MAX_IDLE_LINES, MAX_IDLE_CHARACTERS
+        self._again: str | None = None
+
+    def __enter__(self) -> Self:
+        with self._path.open("rb") as file:
+            zipped = file.read(2) == b"\x1f\x8b"
+        stream: Any = gzip.open(self._path) if zipped else self._path.open("rb")
+        try:
+            head = stream.peek(4)[:4]
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            stream.close()
+            raise Error(f"{self.title} is a damaged gzip file: {error}.") from None
+        self._file = io.TextIOWrapper(stream, _encoding(head), errors="replace")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def __iter__(self) -> Iterator[str]:
+        if self._again is not None:
+            line, self._again = self._again, None
+            yield line
+        try:
+            while line := self._file.readline(MAX_LINE):
+                self.number += 1
+                self._characters += len(line)
+                if self.number > self._limits[0] or self._characters > self._limits[1]:
+                    raise self._past_limit()
+                yield line
+        except EOFError:
+            self.note("the gzip stream is cut off")
+        except (zlib.error, gzip.BadGzipFile) as error:
+            raise self.error(f"the gzip stream is damaged ({error})") from None
+
+    def again(self, line: str) -> None:
+        """Start the next iteration with the line just read."""
+        self._again = line
+
+    def found_tensor(self) -> None:
+        self._tensors += 1
+        if self._tensors > MAX_TENSORS:
+            raise self.error(f"past the limit of {MAX_TENSORS} tensors")
+        characters = min(self._characters + MAX_IDLE_CHARACTERS, MAX_CHARACTERS)
+        self._limits = self.number + MAX_IDLE_LINES, characters
+
+    def error(self, cause: str, line: int | None = None) -> Error:
+        return Error(printable(f"{self.title}, line {line or self.number}: {cause}."))
+
+    def note(self, cause: str, line: int | None = None) -> None:
+        if len(self._notes) < _MAX_NOTES:
+            self._notes.append(f"Line {line or self.number}: {cause}.")
+        else:
+            self._unnoted += 1
+
+    @property
+    def notes(self) -> list[str]:
+        return self._notes + [f"And {self._unnoted} more such lines."] * (self._unnoted > 0)
+
+    def _past_limit(self) -> Error:
+        if self._characters > MAX_CHARACTERS:
+            return self.error("past the limit of 2 GiB of text")
+        if not self._tensors:
+            return Error(f"{self.title} is in no format that ggnb reads: it starts with no tensor.")
+        return self.error(f"past the limit of {MAX_IDLE_LINES} lines or 32 MiB without a tensor")
+
+
+def _encoding(head: bytes) -> str:
+    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return "utf-32"
+    return "utf-16" if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"

@@ -1,0 +1,73 @@
+"""A graph rebuilt from text, and the little that the text says of its values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.layout import Layout
+from ggnb._core.store import Corners, Store
+from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import TYPES, unknown_type
+from ggnb._formats.dumps.lines import Lines
+
+NUMBER = r"-?(?:\d++(?:\.\d++)?+|inf|nan(?:\([a-z]{1,5}\))?+)"  # MSVC prints "-nan(ind)"
+UNSTATED = "?"  # the type of a tensor that is only named
+
+
+def number(text: str) -> float:
+    return float(text.partition("(")[0])
+
+
+def layout_of(lines: Lines, type: str, ne: Sequence[int]) -> Layout:
+    layout = Layout.dense(TYPES.get(type) or unknown_type(type), ne)
+    try:
+        layout.check("the tensor")
+    except Error as error:
+        raise lines.error(str(error).rstrip(".")) from None
+    return layout
+
+
+def own_name(printed: str) -> str:
+    """ggml calls a view of a nameless tensor " (view)", with a space that padding swallows."""
+    name = printed.strip()
+    return f" {name}" if name.startswith("(") else name
+
+
+class Outline(Store):
+    """Collects nodes and leaves, and is their Trace's store. It has no tensor's whole values."""
+
+    def __init__(self, source: str, lack: str) -> None:
+        super().__init__()
+        self.nodes: list[Tensor] = []
+        self.leaves: list[Tensor] = []
+        self.printed: dict[Tensor, Corners] = {}
+        self.reasons: dict[Tensor, str] = {}  # for those that lack more than the rest do
+        self.gradients: dict[Tensor, Tensor] = {}
+        self._opaque = f"{source} gives no parameters or strides"
+        self._lack = f"{source} {lack}"
+
+    def node(
+        self, name: str, op: str, layout: Layout, src: Sequence[Tensor | None] = (), *flags: Flag
+    ) -> Tensor:
+        opaque = None if op == "NONE" else self._opaque
+        node = Tensor(op, layout, tuple(src), name=name, flags=frozenset(flags), opaque=opaque)
+        self.nodes.append(node)
+        return node
+
+    def leaf(self, name: str, layout: Layout) -> Tensor:
+        flags: list[Flag] = ["weight"] if name.endswith((".weight", ".bias")) else []
+        self.leaves.append(Tensor("NONE", layout, name=name, flags=frozenset(flags)))
+        return self.leaves[-1]
+
+    def trace(self, title: str, notes: Sequence[str], **place: Any) -> Trace:
+        graph = Graph._of(self.nodes, self.leaves)
+        graph._gradients = {graph._index(t): graph._index(g) for t, g in self.gradients.items()}
+        return Trace(graph, self, title=title, notes=notes, **place)
+
+    def corners(self, tensor: Tensor) -> Corners | None:
+        return self.printed.get(tensor)
+
+    def why_missing(self, tensor: Tensor) -> str:
+        return self.reasons.get(tensor, self._lack)

@@ -1,0 +1,86 @@
+"""A whole trace as the text of an eval-callback log, or of another of ggml's debug prints."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ggnb._core.coerce import trace_of
+from ggnb._core.errors import Error, printable, suggestion
+from ggnb._core.graph import Graph
+from ggnb._core.text import STYLES, checked_options
+from ggnb._core.trace import Trace
+from ggnb._core.value import Value
+
+# `ggml_graph_print` gives an op's family where `ggml_op_desc` gives its member.
+_FAMILY = {
+    member: family
+    for family, members in {
+        "UNARY": "ABS SGN NEG STEP TANH ELU RELU SIGMOID GELU GELU_QUICK GELU_ERF SILU HARDSWISH "
+        "HARDSIGMOID EXP EXPM1 SOFTPLUS XIELU FLOOR CEIL ROUND TRUNC",
+        "GLU": "REGLU GEGLU GEGLU_ERF GEGLU_QUICK SWIGLU SWIGLU_OAI SWIGLU_CLAMP",
+    }.items()
+    for member in members.split()
+}
+
+
+def to_log(
+    trace: Any, *, names: str | Iterable[str] | None = None, style: str = "llama", **options: Any
+) -> str:
+    """Every node of a Trace, Recording or Graph as text.
+
+    `names` is a glob or several, and may choose leaves too. `style` is "llama" (llama.cpp's eval
+    callback), "ollama" (its `ggml_debug`), "ggnb", or "graph" (`ggml_graph_print`'s table).
+    `options` are those of `Value.format`.
+    """
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    patterns: Any = () if names is None else names if several else (names,)
+    return "".join(log_lines(trace, *patterns, style=style, **options))
+
+
+def log_lines(obj: Any, *names: str, style: str = "llama", **options: Any) -> Iterator[str]:
+    """`to_log` piece by piece. Each piece ends a line, and bad arguments fail before the first."""
+    trace = trace_of(obj, "to_log")
+    graph = trace.graph
+    chosen = _chosen(graph, names) if names else [obj.index] if isinstance(obj, Value) else None
+    if style == "graph":
+        if options:
+            raise Error(f"The style 'graph' has no options, but got {', '.join(options)}.")
+        return _table(graph, range(len(graph)) if chosen is None else chosen)
+    if style not in list(STYLES):
+        raise Error(f"There is no style {style!r}; the styles are {', '.join(STYLES)} and graph.")
+    return _values(trace, chosen, style, checked_options(style, options))
+
+
+def _chosen(graph: Graph, patterns: Iterable[str]) -> list[int]:
+    indices = set()
+    for pattern in patterns:
+        if not (found := graph._matching(pattern)):
+            raise Error(f"No tensor matches {pattern!r}.{suggestion(pattern, graph._by_name)}")
+        indices.update(found)
+    return sorted(indices)
+
+
+def _values(
+    trace: Trace, chosen: list[int] | None, style: str, options: dict[str, Any]
+) -> Iterator[str]:
+    end = "\n\n" if style == "ggnb" else "\n"
+    for index in chosen or range(len(trace.graph.nodes) or len(trace)):
+        yield trace[index].format(style=style, **options) + end
+
+
+def _table(graph: Graph, indices: Iterable[int]) -> Iterator[str]:
+    nodes, leaves, count = [], [], len(graph.nodes)
+    for index in indices:
+        tensor = graph[index]
+        a, b, c, _ = tensor.ne
+        op = printable(_FAMILY.get(tensor.op, tensor.op))
+        if index < count:
+            mark = "x" if "param" in tensor.flags else "g" if index in graph._gradients else " "
+            nodes.append(f" - {index:3}: [ {a:5}, {b:5}, {c:5}] {op:>16} {mark}\n")
+        else:
+            name = printable(graph._names[index])
+            leaves.append(f" - {index - count:3}: [ {a:5}, {b:5}] {op:>8} {name:>16}\n")
+    yield f"=== GRAPH ===\nn_nodes = {count}\n"
+    yield from nodes
+    yield f"n_leafs = {len(graph.leaves)}\n"
+    yield from leaves
+    yield "=" * 40 + "\n"
