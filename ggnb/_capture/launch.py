@@ -1,0 +1,127 @@
+"""Starts a program with the recorder preloaded, and sees it to its end."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from ggnb._core.assets import built
+from ggnb._core.errors import Error, printable
+
+OUTPUTS = ("capture", "inherit", "stderr")
+
+_LIBRARY = "libggnb_recorder.so"
+_SEPARATORS = re.compile(r"[\s:$]")  # the loader splits LD_PRELOAD at these, or expands them
+_PATIENCE = 5.0  # seconds that a program gets to end on a signal, before a harder one
+
+
+def library() -> Path:
+    if sys.platform != "linux":
+        raise Error("record: recording works on Linux only. Its files open on any system.")
+    return built(_LIBRARY, "Reinstall it with a C++17 compiler at hand.")
+
+
+class Program:
+    """A running command. With `output="capture"` its text goes to files, which never fill up."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], cwd: Any, output: str) -> None:
+        self.name = printable(os.path.basename(argv[0]))
+        self._cleanup = contextlib.ExitStack()
+        self._streams: dict[str, IO[bytes]] = {}
+        self._texts: dict[str, str] = {}
+        self._reading = threading.Lock()
+        streams: dict[str, Any] = {"close_fds": False, "stdout": 2 if output == "stderr" else None}
+        try:
+            if output == "capture":
+                for name in ("stdout", "stderr"):
+                    self._streams[name] = self._cleanup.enter_context(tempfile.TemporaryFile())
+                streams = {"stdin": subprocess.DEVNULL, **self._streams}
+            # Last in the list, so that a library which wraps the same functions still sees them.
+            preload = " ".join(filter(None, (env.get("LD_PRELOAD"), self._plain_path(library()))))
+            sys.stdout.flush()
+            self.process = subprocess.Popen(
+                argv, env={**env, "LD_PRELOAD": preload}, cwd=cwd, **streams
+            )
+        except (OSError, TypeError, ValueError) as error:
+            self._cleanup.close()
+            cause = getattr(error, "strerror", None) or str(error)
+            if isinstance(error, FileNotFoundError) and error.filename == argv[0]:
+                cause = "there is no such program" + " on PATH" * (os.sep not in argv[0])
+            elif filename := getattr(error, "filename", None):
+                cause = f"{cause}: {filename}"
+            raise Error(printable(f"record: cannot start {argv[0]}: {cause}.")) from None
+        self._executable = shutil.which(
+            os.path.join(cwd or "", argv[0]) if os.sep in argv[0] else argv[0], path=env.get("PATH")
+        )
+
+    def _plain_path(self, path: Path) -> str:
+        """`path`, or a link to it that LD_PRELOAD can name."""
+        if not _SEPARATORS.search(str(path)):
+            return str(path)
+        parent = "/tmp" if _SEPARATORS.search(tempfile.gettempdir()) else None
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent))
+        (link := Path(folder, path.name)).symlink_to(path)
+        return str(link)
+
+    def text(self, stream: str) -> str | None:
+        with self._reading:
+            if stream not in self._streams:
+                return self._texts.get(stream)
+            descriptor = self._streams[stream].fileno()
+            return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def close(self) -> None:
+        texts = {stream: self.text(stream) or "" for stream in self._streams}
+        with self._reading:
+            self._texts, self._streams = texts, {}
+            self._cleanup.close()
+
+    def stop(self, ended: threading.Event) -> None:
+        """Interrupt it as Ctrl-C would, and insist if it stays."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+            self.process.send_signal(number)
+            if ended.wait(_PATIENCE):
+                return
+
+    @contextlib.contextmanager
+    def receiving_signals(self) -> Iterator[None]:
+        """Within this, the program decides what Ctrl-C and a request to end mean."""
+
+        def forward(number: int, _: Any) -> None:
+            if number != signal.SIGINT:
+                self.process.send_signal(number)
+            elif not _in_foreground():  # a terminal has told the program itself
+                # So has whoever signalled the whole group, and a second Ctrl-C means "at once".
+                later = threading.Timer(1.0, self.process.send_signal, [number])
+                later.daemon = True
+                later.start()
+
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        main = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, forward) for number in numbers if main}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def has_ggml_inside(self) -> bool:
+        """Whether the executable holds ggml's own code, and names no shared ggml."""
+        with contextlib.suppress(OSError), open(self._executable or "", "rb") as file:
+            content = file.read(2**28)
+            return b"GGML_ASSERT" in content and b"libggml" not in content
+        return False
+
+
+def _in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

@@ -1,0 +1,221 @@
+"""`gg.record`: run any ggml program, unmodified, and keep its graphs and tensors."""
+
+import atexit
+import contextlib
+import os
+import platform
+import secrets
+import shutil
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ggnb._capture import record_options
+from ggnb._capture.launch import OUTPUTS, Program, library
+from ggnb._core.errors import Error, printable
+from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.ending import signal_name
+from ggnb._formats.ggtrace.reader import Reader
+from ggnb._formats.ggtrace.records import Appender, as_json
+
+PathLike = str | os.PathLike[str]
+
+_REBUILD = (
+    "Rebuild it with shared libraries: `cmake -B build -DBUILD_SHARED_LIBS=ON && "
+    "cmake --build build`."
+)
+
+
+def record(
+    command: str | Sequence[Any],
+    *,
+    out: PathLike = "run.ggtrace",
+    keep: str | Iterable[str] | None = None,
+    layers: int | Iterable[int] | None = None,
+    evaluations: int | Iterable[int] | None = None,
+    max_size: int | str | None = None,
+    mode: str = "full",
+    embed_weights: bool = False,
+    output: str = "capture",
+    wait: bool = True,
+    env: Mapping[str, str] | None = None,
+    cwd: PathLike | None = None,
+) -> "LiveRecording":
+    """Run `command`, and record every graph that ggml evaluates in it or in its children.
+
+    out: the file to write. An older one is replaced once there is an evaluation to put in it.
+    keep: globs for the nodes whose values are kept besides the outputs; None keeps all.
+    layers: keep values only for these layers.
+    evaluations: record only the first so many, not counting warm-ups; or those with these numbers.
+    max_size: recording stops at this size, in bytes or like "500MB". The program runs on.
+    mode: "full"; "structure" for the graphs alone; or "flight" for statistics of every
+        evaluation, and values of the first in which an unexpected NaN or Inf appears.
+    embed_weights: copy the weights into the file, so that it needs no GGUF.
+    output: "capture" keeps the program's text in the result's `stdout` and `stderr`; "inherit"
+        gives it this process's streams and signals; "stderr" also, but sends its stdout to stderr.
+    wait: if False, return at once. The result's `refresh`, `wait` and `stop` follow the program.
+    env: variables to add to the program's environment.
+    cwd: the folder to run it in.
+
+    A program that fails is no error if something was recorded: see the result's `returncode`.
+    """
+    argv, globs = record_options.arguments(command), record_options.patterns(keep)
+    record_options.choice("output", output, OUTPUTS)
+    settings = record_options.variables(
+        keep=globs,
+        layers=layers,
+        evaluations=evaluations,
+        max_size=max_size,
+        mode=mode,
+        embed_weights=embed_weights,
+    )
+    if not isinstance(env, Mapping | None):
+        raise Error(f"record: env is a dict of variables, but got {type(env).__name__}.")
+    library()
+    info = {"command": argv, "machine": platform.machine(), "mode": mode, "keep": globs}
+    info["some"] = isinstance(evaluations, Iterable)  # type: ignore[assignment]
+    path, draft = _start_file(out, info, argv)
+    try:
+        prefix = record_options.PREFIX
+        places = {"PATH": path, "DRAFT": draft, "INODE": draft.stat().st_ino}
+        settings |= {prefix + name: str(value) for name, value in places.items()}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(prefix)}
+        recording = LiveRecording(path, draft)
+        recording._follow(Program(argv, {**inherited, **(env or {}), **settings}, cwd, output))
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    if not wait:
+        return recording
+    if output != "capture":
+        with recording._program.receiving_signals():
+            return recording.wait()
+    try:
+        return recording.wait()
+    except KeyboardInterrupt:
+        recording._stop()
+        raise
+
+
+def _start_file(out: PathLike, info: Mapping[str, Any], argv: Sequence[str]) -> tuple[Path, Path]:
+    """The recording's path, and the draft that the recorder renames to it.
+
+    A new file takes the name, so whoever has the old one open goes on reading the old one.
+    """
+    if not isinstance(out, str | os.PathLike):
+        raise Error(f"record: out is a path, but got {out!r}.")
+    draft = None
+    try:
+        path = Path(os.path.realpath(Path(out).expanduser()))
+        if path.exists() and not path.is_file():
+            raise Error(f"record: out={printable(str(out))} is not a regular file.")
+        if path.exists() and path.suffix != ".ggtrace" and str(path) in map(os.path.realpath, argv):
+            raise Error(f"record: out={printable(str(out))} would replace a file of the command's.")
+        draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.part")
+        with draft.open("xb") as file:
+            Appender(file).append(b"INFO", as_json(info))
+        if path.exists():
+            shutil.copymode(path, draft)
+            draft.chmod(draft.stat().st_mode | 0o600)
+    except (OSError, ValueError) as error:
+        if draft:
+            draft.unlink(missing_ok=True)
+        cause = getattr(error, "strerror", error)
+        raise Error(f"record: cannot write {printable(str(out))}: {cause}.") from None
+    return path, draft
+
+
+class NothingRecorded(Error):
+    """`returncode` is the program's own."""
+
+    returncode: int | None
+
+
+class LiveRecording(Recording):
+    """A Recording, with the program that makes it."""
+
+    def __init__(self, path: Path, draft: Path) -> None:
+        self._open(path, Reader(draft, path.name))
+        self._draft = draft
+        self._file = draft.open("r+b")
+        self._ended = threading.Event()
+        self._last_note: dict[str, Any] = {}  # kept here too, in case the disk has no room for it
+
+    def _follow(self, program: Program) -> None:
+        self._program = program
+        atexit.register(self._stop)
+        threading.Thread(target=self._finish, name="ggnb record", daemon=True).start()
+
+    @property
+    def running(self) -> bool:
+        return not self._ended.is_set()
+
+    @property
+    def stdout(self) -> str | None:
+        """What the program has printed so far; None unless its output is captured."""
+        return self._program.text("stdout")
+
+    @property
+    def stderr(self) -> str | None:
+        return self._program.text("stderr")
+
+    def refresh(self) -> bool:
+        ended, grown = not self.running, super().refresh()
+        if ended and self.returncode is None:
+            self._read_ending(self._last_note)
+            self._forget_unfinished()
+            return True
+        return grown
+
+    def wait(self, timeout: float | None = None) -> "LiveRecording":
+        """Wait for the program to end, or for `timeout` seconds, and take in what it has written."""
+        ended = self._ended.wait(timeout)
+        self.refresh()
+        if ended and not self:
+            error = NothingRecorded(f"record: nothing was recorded. {self._why_nothing()}")
+            error.returncode = self.returncode
+            raise error
+        return self
+
+    def stop(self) -> "LiveRecording":
+        """End the program as Ctrl-C would, or by force if that does not do."""
+        self._stop()
+        return self.wait()
+
+    def _stop(self) -> None:
+        self._program.stop(self._ended)
+
+    def _finish(self) -> None:
+        code = self._program.process.wait()
+        note = self._last_note = {"returncode": code, "signal": signal_name(code)}
+        try:
+            with self._file as file:
+                os.lockf(file.fileno(), os.F_LOCK, 0)  # its children may still be recording
+                reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), self.path.name)
+                file.truncate(file.seek(reader.end))
+                Appender(file, reader.last).append(b"NOTE", as_json(note))
+        except (OSError, Error) as error:
+            note["stopped"] = f"writing failed ({getattr(error, 'strerror', error)})"
+        finally:
+            with contextlib.suppress(OSError):
+                self._draft.unlink()
+            self._program.close()
+            atexit.unregister(self._stop)
+            self._ended.set()
+
+    def _why_nothing(self) -> str:
+        name = self._program.name
+        if self._ending.stopped:
+            return f"The recorder had to stop: {self._ending.stopped}."
+        if self._program.has_ggml_inside():
+            return f"{name} has ggml linked in statically, where no preload reaches it. {_REBUILD}"
+        if self.returncode:
+            last = [line for line in (self.stderr or "").splitlines() if line.strip()][-8:]
+            failure = f"{name} {self._ending.outcome} before it computed any graph."
+            return "\n".join([failure, *(f"  {printable(line[:300])}" for line in last)])
+        chosen = " that evaluations= chooses" if self._info["some"] else ""
+        return (
+            f"{name} computed no graph{chosen} through a shared ggml. If it does compute graphs, "
+            f"its ggml is linked in statically, or is loaded with RTLD_DEEPBIND. {_REBUILD}"
+        )

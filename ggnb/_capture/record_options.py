@@ -1,0 +1,112 @@
+"""`gg.record`'s options: checked, and put into the variables that the recorder reads."""
+
+import operator
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from ggnb._core.errors import Error
+
+PREFIX = "GGNB_RECORD_"
+MODES = ("full", "structure", "flight")
+
+_SMALLEST = 4096
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def arguments(command: Any) -> list[str]:
+    """A string is split as a shell would split it, but no shell runs."""
+    try:
+        words = shlex.split(command) if isinstance(command, str) else command
+        words = [words] if isinstance(words, os.PathLike) else words
+        argv = [str(word) if isinstance(word, int | float) else os.fsdecode(word) for word in words]
+    except (TypeError, ValueError):
+        argv = []
+    if not argv or any("\0" in word for word in argv):
+        raise Error(
+            "record: the command is a list such as ['llama-completion', '-m', 'model.gguf'], "
+            f"but got {command!r}."
+        )
+    return argv
+
+
+def choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise Error(f"record: {option} is one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def patterns(keep: Any) -> list[str] | None:
+    if keep is None:
+        return None
+    globs = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    if not all(isinstance(glob, str) and glob.isprintable() for glob in globs):
+        raise Error(f"record: keep is a glob such as 'l_out-*', or several, but got {keep!r}.")
+    return globs
+
+
+def variables(
+    *,
+    keep: list[str] | None,
+    layers: Any,
+    evaluations: Any,
+    max_size: Any,
+    mode: str,
+    embed_weights: bool,
+) -> dict[str, str]:
+    choice("mode", mode, MODES)
+    if mode == "structure" and (keep is not None or layers is not None or embed_weights):
+        raise Error(
+            "record: mode='structure' keeps no values, so keep, layers and embed_weights do not "
+            "apply."
+        )
+    settings = {"MODE": mode, "EMBED": str(int(bool(embed_weights)))}
+    if keep is not None:
+        settings["KEEP"] = "".join(f"{glob}\n" for glob in keep)
+    if layers is not None:
+        settings["LAYERS"] = _numbers(
+            "layers", layers if isinstance(layers, Iterable) else [layers]
+        )
+    if isinstance(evaluations, Iterable):
+        settings["EVALUATIONS"] = _numbers("evaluations", evaluations)
+    elif evaluations is not None:
+        settings["FIRST"] = str(_whole("evaluations", evaluations, 1))
+    if max_size is not None:
+        settings["MAX_SIZE"] = str(size_in_bytes(max_size))
+    return {PREFIX + name: value for name, value in settings.items()}
+
+
+def size_in_bytes(size: Any) -> int:
+    if isinstance(size, str):
+        if not (match := _SIZE.fullmatch(size)):
+            raise Error(f"record: max_size is a number of bytes or like '500MB', not {size!r}.")
+        number, unit, binary = match.groups()
+        size = float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower())
+    finite = isinstance(size, float) and abs(size) < 2**63
+    return _whole("max_size", int(size) if finite else size, _SMALLEST)
+
+
+def _whole(option: str, value: Any, least: int = 0) -> int:
+    try:
+        if least <= (number := operator.index(value)) < 2**63 and not isinstance(value, bool):
+            return number
+    except TypeError:
+        pass
+    raise Error(f"record: {option} takes whole numbers from {least} up, but got {value!r}.")
+
+
+def _numbers(option: str, numbers: Iterable[Any]) -> str:
+    """One line of "start stop step" for each run of numbers."""
+    if isinstance(numbers, range) and numbers:
+        first, last = sorted((_whole(option, numbers[0]), _whole(option, numbers[-1])))
+        return f"{first} {last + 1} {abs(numbers.step)}\n"
+    runs: list[list[int]] = []
+    for number in sorted({_whole(option, number) for number in numbers}):
+        if runs and runs[-1][1] == number:
+            runs[-1][1] += 1
+        else:
+            runs.append([number, number + 1])
+    if not runs:
+        raise Error(f"record: {option} is empty, so there is nothing to record.")
+    return "".join(f"{start} {stop} 1\n" for start, stop in runs)

@@ -1,0 +1,9 @@
+"""The .ggtrace file, which docs/ggtrace.md describes."""
+
+from ggnb._formats.ggtrace.ending import Interruption
+from ggnb._formats.ggtrace.recording import Recording
+from ggnb._formats.ggtrace.records import MAGIC
+from ggnb._formats.ggtrace.store import interruption
+from ggnb._formats.ggtrace.writer import write_trace
+
+__all__ = ["MAGIC", "Interruption", "Recording", "interruption", "write_trace"]

@@ -1,0 +1,75 @@
+"""Why a recording, or one of its evaluations, ends where it does."""
+
+import signal
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ggnb._core.graph import Graph
+from ggnb._formats.ggtrace.plain import expect, natural, text
+
+_ASKED_TO_STOP = ("SIGINT", "SIGTERM", "SIGHUP", "SIGPIPE")
+
+
+class Interruption(NamedTuple):
+    """An evaluation did not finish. One of `nodes` was running; there may be none."""
+
+    nodes: tuple[int, ...]
+    cause: str
+    crashed: bool  # False if the program was asked to stop, or only its recording ended
+
+    def describe(self, graph: Graph) -> str:
+        labels = [graph._label(graph.nodes[index]) for index in self.nodes[:1] + self.nodes[-1:]]
+        if not labels:
+            return f"{self.cause} after the last node that is kept"
+        if len(self.nodes) == 1:
+            return f"{self.cause} while {labels[0]} was running"
+        return f"{self.cause} while one of the nodes from {labels[0]} to {labels[1]} was running"
+
+
+def signal_name(returncode: int) -> str | None:
+    """The signal behind a return code, which a shell in between reports as 128 plus its number."""
+    try:
+        return signal.Signals(-returncode if returncode < 0 else returncode - 128).name
+    except ValueError:
+        return None
+
+
+class Ending(NamedTuple):
+    """What the NOTE records say."""
+
+    returncode: int | None = None
+    signal: str | None = None
+    stopped: str | None = None  # why the recorder gave up before the program ended
+    caught: int | None = None  # the evaluation whose values the flight recorder kept
+
+    @staticmethod
+    def of(notes: Iterable[Mapping[str, Any]]) -> "Ending":
+        readers: dict[str, Any] = {
+            "returncode": lambda value: expect(value, int),
+            "signal": text,
+            "stopped": text,
+            "caught": natural,
+        }
+        said = {key: value for note in notes for key, value in note.items() if value is not None}
+        return Ending(**{key: read(said[key]) for key, read in readers.items() if key in said})
+
+    @property
+    def outcome(self) -> str:
+        """Completes "The program …"."""
+        if self.signal:
+            return (
+                f"was {'stopped' if self.signal in _ASKED_TO_STOP else 'killed'} by {self.signal}"
+            )
+        return f"exited with status {self.returncode}"
+
+    def interruption(self, nodes: tuple[int, ...], status: int | None) -> Interruption:
+        """For an evaluation that ggml ended with `status`, or that never ended."""
+        if status is not None:
+            cause = f"ggml failed with status {status}" if status < 0 else "the program aborted it"
+            return Interruption(nodes, cause, status < 0)
+        if self.stopped:
+            return Interruption(nodes, self.stopped, False)
+        if self.returncode is None:
+            return Interruption(nodes, "the file ends", False)
+        crashed = self.returncode != 0 and self.signal not in _ASKED_TO_STOP
+        return Interruption(nodes, f"the program {self.outcome}", crashed)

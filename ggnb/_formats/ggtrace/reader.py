@@ -1,0 +1,249 @@
+"""Finds and checks the records of a file that may be cut off, damaged or still growing."""
+
+import contextlib
+import json
+import mmap
+import os
+import stat
+import struct
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.errors import Error, printable
+from ggnb._core.types import Bytes
+from ggnb._formats.ggtrace.records import (
+    ALIGNMENT,
+    EVAL,
+    HEADER,
+    MAGIC,
+    MAX_JSON,
+    START,
+    VERSION,
+    Header,
+    file_start,
+)
+from ggnb._formats.mapped import unreadable
+
+_FIRST_WINDOW, _WINDOW = 2**12, 2**20  # bytes searched for a header at a time
+
+# What code that trusts the shape of a record's JSON raises when it has another.
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+
+class Reader:
+    """Headers are read from the file, and only tensors' bytes through a mapping of it."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.name = printable(name)
+        self.last: Header | None = None  # the last whole record
+        self._map: Bytes = np.empty(0, np.uint8)
+        self._verified: set[int] = set()
+        self._evaluations: dict[int, Header] = {}
+        self._scanned = 0  # how far `_evaluations` is complete
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        weakref.finalize(self, os.close, self._descriptor)
+        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+            raise Error(f"{self.name} is not a regular file, so it cannot be mapped.")
+        self._check_start(self.read(0, START.size))
+        self.refresh()
+
+    def _check_start(self, raw: bytes) -> None:
+        if not raw.startswith(MAGIC):
+            raise Error(f"{self.name} is not a .ggtrace file. gg.load opens the other formats.")
+        version = int.from_bytes(raw[8:12], "little")
+        if version > VERSION:
+            doubt = "" if raw == file_start(version) else ", or is damaged"
+            raise Error(
+                f"{self.name} was written by a newer ggnb{doubt}: its format is version {version}, "
+                f"and this ggnb reads up to version {VERSION}. Upgrade ggnb to open it."
+            )
+        if raw != file_start():
+            raise self.damaged("its first 16 bytes are incomplete or fail their checksum")
+
+    @property
+    def end(self) -> int:
+        return self.last.end if self.last else START.size
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def damaged(self, cause: str) -> Error:
+        return Error(f"{self.name} is damaged: {cause}.")
+
+    @contextlib.contextmanager
+    def parsing(self, what: str) -> Iterator[None]:
+        """Within this, content of the wrong shape is an Error."""
+        try:
+            yield
+        except _MALFORMED as error:
+            cause = f"no {error}" if isinstance(error, KeyError) else str(error)
+            raise self.damaged(f"{what} is malformed ({printable(cause[:200])})") from None
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            return os.pread(self._descriptor, size, offset)
+        except OSError as error:
+            raise unreadable(self.name, error) from error
+
+    def refresh(self) -> bool:
+        """Find the last whole record, searching back from the end. Says whether it is new."""
+        self.check_unchanged()
+        size = stop = self.size
+        window = _FIRST_WINDOW
+        while stop > self.end:
+            start = max(self.end, (stop - window) // ALIGNMENT * ALIGNMENT)
+            if whole := [header for header in self._search(start, stop) if header.end <= size]:
+                self.last = whole[-1]
+                return True
+            stop, window = start, min(2 * window, _WINDOW)
+        return False
+
+    def check_unchanged(self) -> None:
+        """Touching a mapped page that the file no longer has would kill the process."""
+        if self.last and (self.size < self.end or self._at(self.last.offset) != self.last):
+            raise Error(f"{self.name} has been overwritten since it was opened. Open it again.")
+
+    def _at(self, offset: int) -> Header | None:
+        return Header.unpack(self.read(offset, HEADER.size), offset)
+
+    def _search(self, start: int, stop: int) -> list[Header]:
+        """The headers that begin in a range. Each holds its own offset, which gives it away."""
+        raw = self.read(start, stop - start)
+        claims = np.frombuffer(raw, "<u8", len(raw) // ALIGNMENT * 2)[1::2]
+        offsets = np.arange(len(claims), dtype=np.uint64) * ALIGNMENT + start
+        return list(filter(None, map(self._at, offsets[claims == offsets].tolist())))
+
+    def header(self, offset: int, kind: bytes) -> Header:
+        header = self._at(offset) if offset < self.end else None
+        if header is None or header.kind != kind or header.end > self.end:
+            self.check_unchanged()
+            raise self.damaged(f"the {kind.decode()} record at byte {offset} is unreadable")
+        return header
+
+    def walk(self, offset: int) -> Iterator[Header | None]:
+        """The records from `offset` on. None stands for a stretch that is unreadable."""
+        while offset < self.end:
+            header = self._at(offset)
+            if header and header.end <= self.end:
+                yield header
+                offset = header.end
+                continue
+            yield None
+            offset, window = offset + ALIGNMENT, _FIRST_WINDOW
+            while offset < self.end and not (found := self._search(offset, offset + window)):
+                offset, window = offset + window, min(2 * window, _WINDOW)
+            offset = found[0].offset if offset < self.end else self.end
+
+    def payload(self, header: Header) -> bytes:
+        if header.length > MAX_JSON:
+            raise self.damaged(f"a record of {header.length} bytes is past the limit of {MAX_JSON}")
+        raw = self.read(header.start, header.length)
+        self._verify(header, raw)
+        return raw
+
+    def json(self, header: Header, skip: int = 0) -> dict[str, Any]:
+        raw = self.payload(header)
+        with self.parsing(f"the record at byte {header.offset}"):
+            return {**json.loads(raw[skip:].decode(errors="replace"))}
+
+    def data(self, offset: int) -> Bytes:
+        """The payload of a DATA record, mapped. Its checksum is verified on first use."""
+        self.check_unchanged()
+        header = self.header(offset, b"DATA")
+        if len(self._map) < header.end:
+            try:
+                mapping = mmap.mmap(self._descriptor, self.end, access=mmap.ACCESS_READ)
+            except OSError as error:
+                raise unreadable(self.name, error) from error
+            self._map = np.frombuffer(mapping, np.uint8)
+        payload = self._map[header.start : header.start + header.length]
+        if offset not in self._verified:
+            self._verify(header, payload)
+            self._verified.add(offset)
+        return payload
+
+    def _verify(self, header: Header, payload: Any) -> None:
+        if zlib.crc32(payload) != header.payload_crc:
+            self.check_unchanged()
+            raise self.damaged(f"the record at byte {header.offset} fails its checksum")
+
+    def notes(self) -> list[dict[str, Any]]:
+        """The NOTE records that can be read, latest first."""
+        found, offset = [], self.last.latest(b"NOTE") if self.last else 0
+        with contextlib.suppress(Error):
+            while offset:
+                header = self.header(offset, b"NOTE")
+                found.append(self.json(header))
+                offset = header.last_note if header.last_note < offset else 0
+        return found
+
+    def fields(self, evaluation: Header) -> tuple[int, int, int, int]:
+        """The fixed part of an EVAL record. Its checksum is left to whoever reads the rest."""
+        if evaluation.length < EVAL.size:
+            raise self.damaged(f"the EVAL record at byte {evaluation.offset} is too short")
+        self.check_unchanged()
+        return EVAL.unpack(self.read(evaluation.start, EVAL.size))
+
+    def count(self) -> int:
+        """The number of evaluations."""
+        if not self.last or not (offset := self.last.latest(b"EVAL")):
+            return 0
+        with contextlib.suppress(Error):
+            header = self.header(offset, b"EVAL")
+            if (number := self._number(header)) is not None:
+                self._evaluations[number] = header
+                return number + 1
+        self._scan()
+        return max(self._evaluations, default=-1) + 1
+
+    def evaluation(self, number: int, count: int) -> Header:
+        """Evaluation n links to n - 1 and to n & (n - 1), so any is a few steps from the last."""
+        known = self._evaluations
+        at = number if number in known else number + 1 if number + 1 in known else count - 1
+        with contextlib.suppress(Error):
+            while at > number:
+                here, far = known[at], at & (at - 1) >= number
+                at = at & (at - 1) if far else at - 1
+                if at not in known:
+                    link = self.fields(here)[1] if far else here.last_evaluation
+                    if self._number(header := self.header(link, b"EVAL")) != at:
+                        break
+                    known[at] = header
+        if number not in known:
+            self._scan()
+        if number not in known:
+            raise self.damaged(f"the start of evaluation {number} is unreadable")
+        return known[number]
+
+    def _number(self, evaluation: Header) -> int | None:
+        """None if the record is damaged, or claims more evaluations than fit before it."""
+        with contextlib.suppress(Error):
+            self.payload(evaluation)
+            number = self.fields(evaluation)[0]
+            return number if number * (HEADER.size + EVAL.size) < evaluation.offset else None
+        return None
+
+    def _scan(self) -> None:
+        """Where a link is broken, find the evaluations by going through the whole file."""
+        self.check_unchanged()
+        for header in self.walk(max(self._scanned, START.size)):
+            if header and header.kind == b"EVAL" and (number := self._number(header)) is not None:
+                self._evaluations.setdefault(number, header)
+        self._scanned = self.end

@@ -1,0 +1,261 @@
+"""The values of one evaluation, read from the file as they are asked for."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ggnb._core.errors import Error
+from ggnb._core.stats import Stats
+from ggnb._core.store import Corners, Store
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import Array, Bytes
+from ggnb._formats.ggtrace import sparse
+from ggnb._formats.ggtrace.ending import Interruption
+from ggnb._formats.ggtrace.plain import decode, expect, natural
+from ggnb._formats.ggtrace.reader import Reader
+from ggnb._formats.ggtrace.records import MAX_HOLES, PATCH, PIECE, SECONDS, STATS, VALU, Header
+from ggnb._formats.ggtrace.table import Table
+from ggnb._formats.ggtrace.weights import Model, Models, Stored
+
+_BUFFERS_KEPT = 12
+_PATCHES_REPLAYED = 8  # after this many, it is cheaper to copy an earlier version than to go on
+
+
+def interruption(trace: Trace) -> Interruption | None:
+    """What was running when a recorded evaluation was cut short; None if it was not."""
+    return trace._store.interruption if isinstance(trace._store, FileStore) else None
+
+
+class FileStore(Store):
+    def __init__(self, reader: Reader, evaluation: Header, table: Table, models: Models) -> None:
+        super().__init__()
+        self.reader, self.table, self.models = reader, table, models
+        self.graph = table.graph()
+        self.interruption: Interruption | None = None
+        self.not_kept = "keep= or layers= left it out of the recording"
+        self.status: int | None = None  # ggml's, once the evaluation has ended
+        self.gaps = False  # whether some records are unreadable
+        self.values: dict[Tensor, Header] = {}
+        self.seen: dict[Tensor, list[Header]] = {}
+        self._corners: dict[Tensor, Header] = {}
+        self._built: dict[Tensor, Bytes] = {}
+        self._collect(evaluation)
+        self.files = [Model.of(entry) for entry in table.content.get("files", ())]
+        self.stored = dict(self._references())
+        self._known = self._find_known()
+        for leaf in self._known:
+            if leaf.op == "NONE":
+                leaf.data = functools.partial(self.buffer, leaf)
+
+    def _collect(self, evaluation: Header) -> None:
+        for header in self.reader.walk(evaluation.end):
+            self.gaps |= header is None
+            if header is None or header.evaluation != evaluation.offset:
+                continue
+            if header.kind == b"DONE":
+                self.status = expect(self.reader.json(header)["status"], int)
+                break
+            if header.kind not in (b"VALU", b"SEEN", b"CORN"):
+                continue
+            tensor = self.graph._tensors[header.tensor]
+            if header.kind == b"SEEN":
+                self.seen.setdefault(tensor, []).append(header)
+            else:
+                (self.values if header.kind == b"VALU" else self._corners)[tensor] = header
+
+    def _references(self) -> Iterator[tuple[Tensor, Stored]]:
+        for tensor, entry in zip(self.graph, self.table.entries, strict=False):
+            if "stored" in entry and tensor.op == "NONE" and tensor not in self.values:
+                file, offset, crc = map(natural, entry["stored"])
+                yield tensor, Stored(self.files[file], offset, crc)
+
+    def _find_known(self) -> set[Tensor]:
+        found = {file: self.models.find(file) for file in {s.model for s in self.stored.values()}}
+        known = {leaf for leaf, stored in self.stored.items() if found[stored.model]}
+        recorded = "ggml" in self.table.content
+        for index in self.table.tensors:
+            tensor = self.graph._tensors[index]
+            if tensor.alias or index in self.table.reasons:
+                known.discard(tensor)
+            elif tensor in self.values or (recorded and not tensor.capacity):
+                partial = (
+                    recorded and tensor.over and (tensor.op == "SET_ROWS" or not _fills(tensor))
+                )
+                if not partial or tensor.over in known or not tensor.capacity:
+                    known.add(tensor)
+        return known
+
+    def has(self, owner: Tensor) -> bool:
+        return owner in self._known
+
+    def buffer(self, owner: Tensor) -> Bytes:
+        if not owner.capacity:
+            return np.empty(0, np.uint8)
+        if owner in self.stored:
+            return self.models.read(self.stored[owner], owner.capacity, self.graph._label(owner))
+        if (built := self._built.get(owner)) is not None:
+            return built
+        base, patches = self._history(owner)
+        if len(patches) == 1 and patches[0]["length"].tolist() == [owner.capacity]:
+            return next(self._parts(owner, patches[0]))[1]
+        built = sparse.zeros(owner.capacity)
+        if base is not None:
+            built[:] = base
+        for pieces in reversed(patches):
+            for start, part in self._parts(owner, pieces):
+                built[start : start + len(part)] = part
+        built.flags.writeable = False
+        self._built = dict([*self._built.items(), (owner, built)][-_BUFFERS_KEPT:])
+        return built
+
+    def _history(self, owner: Tensor) -> tuple[Bytes | None, list[Array]]:
+        """What a version is made of: a buffer or zeros, and the pieces over it, latest first."""
+        patches: list[Array] = []
+        version, saved = owner, 0
+        while version not in self.stored:
+            if len(patches) >= _PATCHES_REPLAYED and (base := self._built.get(version)) is not None:
+                return base, patches
+            flags, pieces = self._pieces(version)
+            patches.append(pieces)
+            saved += (size := int(pieces["length"].sum()))
+            if not flags & PATCH or size == owner.capacity or version.over is None:
+                if owner.capacity - saved > MAX_HOLES:
+                    raise Error(
+                        f"{self.graph._label(owner)} has {owner.capacity:,} bytes, of which the "
+                        f"file leaves out more than the limit of {MAX_HOLES:,}."
+                    )
+                return None, patches
+            version = version.over
+        return self.buffer(version), patches
+
+    def _pieces(self, owner: Tensor) -> tuple[int, Array]:
+        with self._reading(owner), self.reader.parsing("its list of pieces"):
+            raw = self.reader.payload(self.values[owner])
+            pieces = np.frombuffer(raw, PIECE, offset=VALU.size)
+            starts, lengths = pieces["start"], pieces["length"]
+            if len(pieces) and (
+                max(starts.max(), lengths.max(), (starts + lengths).max()) > owner.capacity
+                or (starts[1:] < (starts + lengths)[:-1]).any()
+                or lengths.sum() > self.reader.end
+            ):
+                raise ValueError("they overlap, or are larger than the tensor or the file")
+            return VALU.unpack_from(raw)[0], pieces
+
+    def _parts(self, owner: Tensor, pieces: Array) -> Iterator[tuple[int, Bytes]]:
+        data = functools.cache(self.reader.data)
+        with self._reading(owner):
+            for start, length, record, skip in pieces.tolist():
+                if len(part := data(record)[skip : skip + length]) != length:
+                    raise self.reader.damaged(f"the record at byte {record} is too short")
+                yield start, part
+
+    @contextlib.contextmanager
+    def _reading(self, tensor: Tensor) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise Error(f"Cannot read {self.graph._label(tensor)}. {error}") from None
+
+    def stats(self, tensor: Tensor) -> Stats | None:
+        owner = tensor.owner
+        if not self.has(owner):
+            same = not owner.over and _fills(tensor) and tensor.layout.type == owner.layout.type
+            return self._saved_stats(tensor) or (self._saved_stats(owner) if same else None)
+        type = tensor.layout.type
+        if (
+            owner.capacity >= sparse.LARGE
+            and type.id >= 0
+            and not type.quantised
+            and _fills(tensor)
+        ):
+            base, patches = self._history(owner)
+            touched = sparse.touched_pages(patches, owner.capacity)
+            if base is None and touched.mean() < 0.5:
+                return sparse.stats(self.buffer(owner), tensor.layout, touched)
+        return super().stats(tensor)
+
+    def _saved_stats(self, tensor: Tensor) -> Stats | None:
+        header = self.seen[tensor][-1] if tensor in self.seen else None
+        if header is None or header.length < SECONDS.size + STATS.size:
+            return None
+        with self._reading(tensor):
+            stats = Stats(*STATS.unpack_from(self.reader.payload(header), SECONDS.size))
+            if not stats.nan + stats.inf + stats.zero <= stats.count <= tensor.layout.size:
+                raise self.reader.damaged("its statistics count more elements than it has")
+        return stats
+
+    def seconds(self, node: Tensor) -> float | None:
+        if node not in self.seen:
+            return None
+        with self._reading(node), self.reader.parsing("its time"):
+            seconds: float = SECONDS.unpack_from(self.reader.payload(self.seen[node][0]))[0]
+        return seconds if 0 <= seconds < math.inf else None
+
+    def corners(self, tensor: Tensor) -> Corners | None:
+        if tensor not in self._corners:
+            return None
+        content = self.reader.json(self._corners[tensor])
+        with self._reading(tensor), self.reader.parsing("its corners"):
+            indices = zip(content["indices"], tensor.ne[::-1], strict=True)
+            i3, i2, i1, i0 = (np.array([natural(i, n) for i in at], int) for at, n in indices)
+            values = expect(decode(content["values"]), np.ndarray)
+            total, whole = decode(content["sum"]), content["sum_is_whole"]
+            return Corners(
+                (i3, i2, i1, i0),
+                values.reshape(len(i3), len(i2), len(i1), len(i0)),
+                None if total is None else float(total),
+                None if whole is None else bool(whole),
+            )
+
+    def why_missing(self, tensor: Tensor) -> str:
+        owner = tensor.owner
+        while owner in self.values and owner.over:
+            owner = owner.over
+        index, reasons = self.graph._indices[owner], self.table.reasons
+        if reason := reasons.get(self.graph._indices[tensor]) or reasons.get(index):
+            return reason
+        if owner in self.stored:
+            return self.models.why_missing(self.stored[owner].model)
+        if "skipped" in owner.flags:
+            return "ggml was told to skip it"
+        if owner.op == "NONE" and self.values and self.status is not None and not self.gaps:
+            return "no computed node reads it, or its backend does not give it back"
+        if owner in self.seen or (self.seen and not self.values):
+            return "the flight recorder keeps only statistics, until it meets a NaN or Inf"
+        if owner.op != "NONE" and not self.table.entries[index].get("kept"):
+            return self.not_kept
+        if self.gaps:
+            return "that part of the file is damaged"
+        if self.interruption:
+            return self.interruption.describe(self.graph)
+        return "ggml did not compute it" if self.values else self.not_kept
+
+    def running(self) -> tuple[int, ...]:
+        """The nodes after the last that is known to have finished, up to the next stop."""
+        nodes = self.graph.nodes
+        done = (i for i, node in enumerate(nodes) if node in self.seen or node in self.values)
+        running = []
+        for index in range(
+            max((i for i in done if nodes[i].op != "NONE"), default=-1) + 1, len(nodes)
+        ):
+            node = nodes[index]
+            if node.op != "NONE" and not node.alias and "skipped" not in node.flags:
+                running.append(index)
+            if self.table.entries[index].get("kept"):
+                break
+        return tuple(running)
+
+
+def _fills(tensor: Tensor) -> bool:
+    """Whether its elements are all those of its buffer, each once."""
+    type, _, nb, offset = tensor.layout
+    run = type.size
+    for step, count in sorted(zip(nb, tensor.layout.blocks, strict=True)):
+        if count != 1 and step != run:
+            return False
+        run *= count
+    return offset == 0 and run == tensor.capacity

@@ -1,0 +1,97 @@
+"""ggml's graph, which writes in place, as a pure one.
+
+Every tensor lies in the memory of a root. A write makes the root's next version, and a node
+reads whichever version is the latest when it runs, however early its view was made.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ggnb._core.errors import Error
+from ggnb._core.layout import Layout
+from ggnb._core.tensor import Tensor
+from ggnb._formats.ggtrace.plain import text
+from ggnb._formats.ggtrace.table import Table, checked
+from ggnb.ops._recorded import interpret
+
+_VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
+
+
+class RecordedTable(Table):
+    def __init__(self, content: Mapping[str, Any]) -> None:
+        self.version = text(content["ggml"].get("version", "")) or None
+        self._roots: dict[Tensor, Tensor] = {}
+        self._latest: dict[Tensor, Tensor] = {}  # by root
+        super().__init__(content)
+
+    def find_outputs(self) -> list[int]:
+        flagged = [i for i in range(self.nodes - 1) if "output" in self.tensors[i].flags]
+        return flagged + [self.nodes - 1] * (self.nodes > 0)
+
+    def make(self, index: int) -> Tensor:
+        entry = self.entries[index]
+        op = text(entry["op"]) if index < self.nodes else "NONE"
+        if "copy_of" in entry:
+            return self._copy(entry)
+        root = self._roots[self.get(entry["view_src"])] if "view_src" in entry else None
+        layout = self.layout(entry, root.layout.offset if root else 0)
+        # A cast names itself as its destination.
+        slots = entry.get("src", []) if op != "NONE" else []
+        src = [None if slot in (None, index) else self.get(slot) for slot in slots]
+        while src and src[-1] is None:
+            src.pop()
+        try:
+            if root and op == "SET_ROWS" and len(src) == 2:
+                src.append(self._destination(root, layout))
+            tensor = checked(self._tensor(entry, op, layout, src, root))
+        except Error as error:
+            # A view that reaches past its buffer is a fault worth seeing, not a damaged file.
+            reason = self.reasons[index] = str(error).removesuffix(".")
+            dense, root = Layout.dense(layout.type, layout.ne), None
+            tensor = checked(self._tensor(entry, op, dense, src, None))
+            tensor.opaque = reason
+        self._roots[tensor] = root or tensor
+        if root is None or (tensor.over and "skipped" not in tensor.flags):
+            self._latest[root or tensor] = tensor
+        return tensor
+
+    def _tensor(
+        self,
+        entry: Mapping[str, Any],
+        op: str,
+        layout: Layout,
+        src: list[Tensor | None],
+        root: Tensor | None,
+    ) -> Tensor:
+        op_params = bytes.fromhex(entry.get("op_params", ""))[:64]
+        params, opaque = interpret(op, op_params, src, layout, self.version)
+        version = root and self._latest[root]
+        return Tensor(
+            op,
+            layout,
+            tuple(src),
+            params=params,
+            reads=tuple([source and self._latest[self._roots[source]] for source in src]),
+            alias=version if op in _VIEWS else None,
+            over=None if op in _VIEWS else version,
+            opaque=opaque,
+            **self.common(entry),
+        )
+
+    def _copy(self, entry: Mapping[str, Any]) -> Tensor:
+        """A scheduler's copy holds its original as it was when the copy was first used."""
+        original = self.get(entry["copy_of"])
+        version = self._latest[self._roots[original]]
+        copy = Tensor("NONE", original.layout, alias=version, **self.common(entry))
+        self._roots[copy], self._latest[copy] = copy, version
+        return copy
+
+    def _destination(self, root: Tensor, layout: Layout) -> Tensor:
+        """The third source of SET_ROWS, which ggml left implicit until September 2025."""
+        if root.layout == layout:
+            return root
+        view = checked(Tensor("NONE", layout, alias=self._latest[root], name=f"{root.name} (rows)"))
+        self._roots[view] = root
+        self.tensors[self.size] = view
+        self.size += 1
+        return view

@@ -1,0 +1,121 @@
+"""The GGUF files that a recording refers to: finding them, and refusing changed ones."""
+
+import contextlib
+import functools
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ggnb._core.errors import Error, printable
+from ggnb._core.types import Bytes
+from ggnb._formats.ggtrace.plain import expect, natural
+from ggnb._formats.mapped import MappedFile
+from ggnb._formats.metadata import Metadata
+
+PathLike = str | os.PathLike[str]
+
+
+class Model(NamedTuple):
+    """A GGUF as it was when the program opened it."""
+
+    path: str
+    size: int
+    header_size: int
+    header_crc: int
+    header: int = 0  # the DATA record that holds its header, if one does
+
+    @staticmethod
+    def of(entry: Mapping[str, Any]) -> "Model":
+        numbers = (natural(entry[key]) for key in ("size", "header_size", "header_crc"))
+        return Model(expect(entry["path"], str), *numbers, natural(entry.get("header", 0)))
+
+    @property
+    def name(self) -> str:
+        return printable(os.path.basename(self.path))
+
+
+class Stored(NamedTuple):
+    """Where in a GGUF a weight is."""
+
+    model: Model
+    offset: int
+    crc: int
+
+
+class Models:
+    """Looks for each file where `weights=` says, or else where it was and beside the recording."""
+
+    def __init__(self, folder: Path, weights: PathLike | Iterable[PathLike] | None) -> None:
+        given: Any = [weights] if isinstance(weights, str | os.PathLike) else weights
+        try:
+            self.given = [Path(path).expanduser().absolute() for path in given or ()]
+        except TypeError:
+            raise Error(f"weights= is a path or several, but got {weights!r}.") from None
+        for path in self.given:
+            if not os.path.exists(path):
+                raise Error(f"weights={printable(str(path))} does not exist.")
+        self._folder = folder
+        self._found: dict[Model, MappedFile] = {}
+        self._verified: set[tuple[Stored, int]] = set()
+
+    def find(self, model: Model) -> MappedFile | None:
+        for path in () if model in self._found else self._candidates(model):
+            with contextlib.suppress(Error, ValueError):
+                file = MappedFile(path)
+                same_size = file.size == model.size
+                if same_size and zlib.crc32(file.view()[: model.header_size]) == model.header_crc:
+                    self._found[model] = file
+                    break
+        return self._found.get(model)
+
+    def _candidates(self, model: Model) -> Iterator[Path]:
+        name = os.path.basename(model.path)
+        folders = [path if path.is_dir() else path.parent for path in self.given]
+        yield from (path for path in self.given if not path.is_dir())
+        for path, folder in zip(self.given, folders, strict=True):
+            if path.is_dir() or "-of-" in name:  # one shard leads to the others
+                yield folder / name
+                yield from sorted(folder.glob("*.gguf"))
+        yield from (Path(model.path), self._folder / name)
+
+    def check_given(self, models: Iterable[Model]) -> None:
+        """Refuse a file or folder that `weights=` names, if none of `models` is there."""
+        wanted = list(models)
+        found = [file.path for file in map(self.find, wanted) if file]
+        for path in self.given if wanted else ():
+            if not any(path in (file, file.parent) for file in found):
+                raise Error(
+                    f"weights={printable(path.name)} does not match {wanted[0].name}, the model "
+                    "that was recorded: the size or the header differs."
+                )
+
+    def why_missing(self, model: Model) -> str:
+        if any(map(os.path.isfile, (model.path, self._folder / os.path.basename(model.path)))):
+            return f"{model.name} has changed since it was recorded; weights= can name the original"
+        return f"{model.name} was not found; weights= can say where it is"
+
+    def read(self, stored: Stored, size: int, label: str) -> Bytes:
+        if (file := self.find(stored.model)) is None:
+            raise Error(f"{label} has no values: {self.why_missing(stored.model)}.")
+        data = file.region(stored.offset, size, label)()
+        if (stored, size) not in self._verified:
+            if zlib.crc32(data) != stored.crc:
+                raise Error(
+                    f"{file.name} has changed since it was recorded: {label} holds other bytes. "
+                    "weights= can name the original."
+                )
+            self._verified.add((stored, size))
+        return data
+
+
+class LazyMetadata(Metadata):
+    """A GGUF's keys take longer to read than a whole evaluation, so they wait for a use."""
+
+    def __init__(self, read: Callable[[], Metadata]) -> None:
+        self._read = read
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._read()._entries

@@ -1,0 +1,167 @@
+"""Saves any Trace or Recording."""
+
+import dataclasses
+import hashlib
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ggnb._core.errors import Error
+from ggnb._core.progress import progress
+from ggnb._core.store import Store
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import Bytes
+from ggnb._formats.atomic import replacing
+from ggnb._formats.ggtrace import pure, records, sparse
+from ggnb._formats.ggtrace.plain import encode
+from ggnb._formats.ggtrace.reader import Reader
+from ggnb._formats.ggtrace.recording import Recording
+from ggnb._formats.ggtrace.records import Appender, as_json
+from ggnb._formats.ggtrace.store import FileStore, interruption
+from ggnb._formats.ggtrace.weights import Model, PathLike, Stored
+
+_CHUNK = 2**22
+_SMALL = 2**16  # a buffer up to this size is saved whole
+
+
+def write_trace(obj: Trace | Recording, path: PathLike, *, embed_weights: bool = False) -> None:
+    """Save `obj`, replacing `path` only once all of it is written.
+
+    Weights that a recording refers to stay references, unless `embed_weights` is set.
+    """
+    if not isinstance(obj, Trace | Recording):
+        raise Error(f"A .ggtrace holds a Trace or a Recording, but got {type(obj).__name__}.")
+    with replacing(path) as file:
+        if isinstance(obj, Trace):
+            _Writer(file, {}, embed_weights).add(obj)
+        elif not embed_weights:
+            _copy(obj._reader, file)
+        else:
+            writer = _Writer(file, obj._info, embed_weights)
+            for trace in progress(obj, "Saving", len(obj)):
+                writer.add(trace)
+            writer.out.append(b"NOTE", as_json(obj._ending._asdict()))
+
+
+def _copy(reader: Reader, file: BinaryIO) -> None:
+    """Byte for byte, so that records of kinds that this ggnb does not know are kept."""
+    end = reader.end
+    for start in progress(range(0, end, _CHUNK), "Saving"):
+        file.write(reader.read(start, min(_CHUNK, end - start)))
+    reader.check_unchanged()
+
+
+class _Writer:
+    def __init__(self, file: BinaryIO, info: dict[str, Any], embed_weights: bool) -> None:
+        self.out = Appender(file)
+        self.out.append(b"INFO", as_json(info))
+        self._embed = embed_weights
+        self._evaluations: list[int] = []
+        self._written: dict[Any, int] = {}  # records that later evaluations may share
+
+    def add(self, trace: Trace) -> None:
+        store, number = trace._store, len(self._evaluations)
+        stored = store.stored if isinstance(store, FileStore) else {}
+        # A weight whose file is not here can only stay a reference.
+        referred = {t: s for t, s in stored.items() if not (self._embed and store.has(t))}
+        link = self._evaluations[number & (number - 1)] if number else 0
+        flags = records.WARMUP * trace.warmup
+        fields = records.EVAL.pack(number, link, self._graph(trace, referred), flags)
+        self._evaluations.append(self.out.append(b"EVAL", fields, _limited(self._details(trace))))
+        for index, tensor in enumerate(progress(trace.graph, "Saving", len(trace))):
+            if tensor.owner is tensor and store.has(tensor) and tensor not in referred:
+                self._add(b"VALU", index, self._value(store, tensor, stored.get(tensor)))
+            self._add(b"SEEN", index, _seen(store, tensor, tensor.owner in referred))
+            self._add(b"CORN", index, _corners(store, tensor))
+        self._add(b"DONE", 0, as_json({"status": 0}))
+
+    def _add(self, kind: bytes, index: int, payload: bytes) -> None:
+        if payload:
+            self.out.append(kind, payload, evaluation=self._evaluations[-1], tensor=index)
+
+    def _shared(self, key: Any, kind: bytes, payload: Any) -> int:
+        if key not in self._written:
+            self._written[key] = self.out.append(kind, payload)
+        return self._written[key]
+
+    def _details(self, trace: Trace) -> dict[str, Any]:
+        metadata = as_json(encode({str(key): value for key, value in trace.metadata.items()}))
+        key = hashlib.sha256(metadata).digest()
+        details: dict[str, Any] = {
+            "metadata": self._shared(key, b"META", _limited(metadata)),
+            "notes": [note for note in trace._notes if not note.startswith("Weights are missing")],
+        }
+        if cut := interruption(trace):
+            details["interruption"] = cut._asdict()
+        return details
+
+    def _graph(self, trace: Trace, referred: dict[Tensor, Stored]) -> int:
+        if len(trace) > records.MAX_TENSORS:
+            raise Error(f"A graph in a .ggtrace has at most {records.MAX_TENSORS:,} tensors.")
+        store, content = trace._store, pure.describe(trace.graph)
+        models = list(dict.fromkeys(stored.model for stored in referred.values()))
+        content["files"] = [_file(store, model) for model in models]
+        for tensor, entry in zip(trace.graph, content["tensors"], strict=True):
+            if stored := referred.get(tensor):
+                entry["stored"] = [models.index(stored.model), stored.offset, stored.crc]
+            elif tensor.owner not in referred and not store.has(tensor.owner):
+                entry["missing"] = store.why_missing(tensor)
+        payload = _limited(content)
+        return self._shared(hashlib.sha256(payload).digest(), b"GRPH", payload)
+
+    def _value(self, store: Store, owner: Tensor, stored: Stored | None) -> bytes:
+        """The payload of a VALU record, once its DATA is written."""
+        size = owner.capacity
+        buffer = np.ascontiguousarray(store.buffer(owner)[:size])
+        if stored:
+            record = self._shared((stored, size), b"DATA", buffer)
+            return records.VALU.pack(0) + np.array([(0, size, record, 0)], records.PIECE).tobytes()
+        patches = size > _SMALL and owner.over is not None and store.has(owner.over)
+        runs = _runs(buffer, store.buffer(owner.over) if patches and owner.over else None)
+        record = self.out.append(b"DATA", *(buffer[start:end] for start, end in runs))
+        pieces, skip = [], 0
+        for start, end in runs:
+            pieces.append((start, end - start, record, skip))
+            skip += end - start
+        flags = records.PATCH * patches
+        return records.VALU.pack(flags) + np.array(pieces, records.PIECE).tobytes()
+
+
+def _runs(buffer: Bytes, old: Bytes | None) -> list[tuple[int, int]]:
+    """The parts worth saving: what a write changed, or what is not zero if most is."""
+    size = len(buffer)
+    if size > _SMALL:
+        pages = sparse.changed_pages(buffer, None if old is None else old[:size])
+        if old is not None or (pages.mean() < 0.5 and size <= records.MAX_HOLES):
+            return sparse.runs(pages, size)
+    return [(0, size)] if size else []
+
+
+def _file(store: Store, model: Model) -> dict[str, Any]:
+    found = store.models.find(model) if isinstance(store, FileStore) else None
+    return model._replace(path=str((found or model).path), header=0)._asdict()
+
+
+def _seen(store: Store, tensor: Tensor, referred: bool) -> bytes:
+    seconds = None if tensor.op == "NONE" else store.seconds(tensor)
+    stats = None if referred or store.has(tensor.owner) else store.stats(tensor)
+    if seconds is None and stats is None:
+        return b""
+    time = records.SECONDS.pack(math.nan if seconds is None else seconds)
+    return time + (records.STATS.pack(*dataclasses.astuple(stats)) if stats else b"")
+
+
+def _corners(store: Store, tensor: Tensor) -> bytes:
+    if (corners := store.corners(tensor)) is None:
+        return b""
+    indices = [np.asarray(along).tolist() for along in corners.indices]
+    return as_json(encode({**vars(corners), "indices": indices}))
+
+
+def _limited(content: Any) -> bytes:
+    payload = content if isinstance(content, bytes) else as_json(content)
+    if len(payload) > records.MAX_JSON - records.EVAL.size:
+        raise Error(f"A graph or its metadata may take {records.MAX_JSON:,} bytes in a .ggtrace.")
+    return payload

@@ -1,0 +1,225 @@
+#include "evaluation.h"
+
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "crc32.h"
+
+namespace ggnb {
+namespace {
+
+constexpr uint64_t kSmallLeaf = 1 << 16;  // up to this size, a cache is saved whole
+
+// Ops that make a mask: their -inf comes from a parameter, or from the logarithm of zero.
+bool makes_masks(std::string_view op) {
+  return op == "DIAG_MASK_INF" || op == "FILL" || op == "LOG";
+}
+
+int usage(const Api& api, const Tensor* tensor) {
+  return tensor->buffer ? api.ggml_backend_buffer_get_usage(tensor->buffer) : 0;
+}
+
+}  // namespace
+
+Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t ordinal, bool warmup)
+    : session_(session),
+      api_(api),
+      table_(std::move(table)),
+      memory_(api),
+      states_(table_.size()),
+      watching_(session.options.mode == Mode::kFlight),
+      holding_(watching_ && !warmup && !session.caught),
+      keeping_(session.options.mode == Mode::kFull),
+      spill_(session.options) {
+  select(table_, session.options);
+  if (watching_ || keeping_) find_uses();
+  const uint64_t graph = session.graph_record(table_.describe(session.weights, find_weights()));
+  const std::string details = Json().open('{').field("ordinal", ordinal).close('}').text();
+  record_ = session.file.begin_evaluation(graph, warmup, details);
+  for (int i = 0; i < table_.size(); ++i) {
+    // The allocator lends any other leaf's memory to earlier nodes, so it is saved at first use.
+    const Tensor* tensor = table_[i].tensor;
+    if (tensor->flags & kInput || usage(api, tensor) != kComputeBuffer) save_leaf(i);
+    if (table_[i].original >= 0) save_leaf(table_[table_[i].original].root);
+  }
+}
+
+void Evaluation::find_uses() {
+  std::vector<bool> consumed(table_.size());
+  auto use = [&](int index, bool reads) {
+    const Entry& entry = table_[table_.behind(index)];
+    if (table_[entry.root].op != "NONE") return;
+    State& state = states_[entry.root];
+    if (!state.used && !reads) {
+      state.overwritten = entry.tensor == table_[entry.root].tensor;
+    }
+    state.used = true;
+    if (reads && table_[entry.root].written) add_ranges(api_, entry.tensor, state.read);
+  };
+  for (int i = 0; i < table_.nodes(); ++i) {
+    const Entry& node = table_[i];
+    for (size_t slot = 0; slot < node.src.size(); ++slot) {
+      if (node.src[slot] < 0) continue;
+      consumed[table_.behind(node.src[slot])] = true;
+      if (!node.computes || (node.is_destination(slot) && node.op != "CPY")) continue;
+      use(node.src[slot], !node.is_destination(slot));
+    }
+    if (node.computes) states_[node.root].used |= table_[node.root].op == "NONE";
+  }
+  for (int i = 0; i < table_.nodes(); ++i) {
+    if (!consumed[i] && !table_[i].computes && !table_[i].skipped) use(i, true);
+  }
+}
+
+// Marks the weights, and gives the files that they come from, in the order of opening.
+std::vector<size_t> Evaluation::find_weights() {
+  Weights& weights = session_.weights;
+  std::set<size_t> models;
+  for (int i = 0; i < table_.size(); ++i) {
+    Entry& entry = table_[i];
+    if (entry.op != "NONE" || entry.root != i || entry.original >= 0) continue;
+    std::optional<size_t> model = weights.model_of(entry.tensor);
+    const bool fixed = usage(api_, entry.tensor) == kWeightsBuffer ||
+                       (entry.tensor->data && !memory_.can_read(entry.tensor));
+    entry.weight = fixed || model;
+    entry.constant = fixed && !entry.written && !(entry.tensor->flags & kParam);
+    if (entry.weight && (watching_ || keeping_)) {
+      entry.reference = weights.find(api_, memory_, entry.tensor, entry.constant);
+      if (entry.reference) model = entry.reference->model;
+      states_[i].used = memory_.can_read(entry.tensor) || entry.constant;
+    }
+    if (model) models.insert({*model, weights.first_shard(*model)});
+  }
+  return {models.begin(), models.end()};
+}
+
+void Evaluation::save_leaf(int index) {
+  State& state = states_[index];
+  const Entry& leaf = table_[index];
+  if (!std::exchange(state.used, false)) return;
+  if (leaf.reference && !session_.options.embed_weights) return;
+  if (leaf.constant) return save_constant(index);
+  if (!memory_.can_read(leaf.tensor)) return;
+  const uint64_t size = api_.ggml_nbytes(leaf.tensor);
+  const bool is_cache = leaf.written && size > kSmallLeaf;
+  Ranges ranges = is_cache ? merged(std::move(state.read), size) : memory_.whole(leaf.tensor);
+  if (state.overwritten) ranges.clear();
+  // The flight recorder passes over caches and weights, unless they may be needed for a replay.
+  const bool watched = watching_ && !leaf.written && !leaf.weight;
+  if (!watched && !holding_ && !keeping_) return;
+  const Span bytes = memory_.read(leaf.tensor, ranges);
+  save(index, ranges, bytes);
+  if (watched) watch(index, bytes, NAN);
+}
+
+void Evaluation::save_constant(int index) {
+  auto write = [this, index](Span) {
+    const Tensor* tensor = table_[index].tensor;
+    const Piece whole = {0, api_.ggml_nbytes(tensor), session_.weights.embed(memory_, tensor), 0};
+    const uint64_t patches = 0;
+    if (!whole.record) return;
+    session_.file.append("VALU", {{&patches, 8}, {&whole, sizeof whole}}, record_, index);
+  };
+  if (keeping_) write({nullptr, 0});
+  if (holding_) spill_.add({nullptr, 0}, write);
+}
+
+void Evaluation::save(int index, const Ranges& ranges, Span bytes) {
+  auto write = [this, index, ranges](Span bytes) {
+    const Entry& entry = table_[index];
+    const std::vector<Piece> pieces =
+        entry.computes ? session_.values.save(ranges, bytes)
+                       : session_.values.save_changes(entry.tensor->data, ranges, bytes);
+    const uint64_t patches = entry.root != index;
+    session_.file.append("VALU", {{&patches, 8}, pieces}, record_, index);
+  };
+  if (keeping_) write(bytes);
+  if (holding_) spill_.add(bytes, write);
+}
+
+void Evaluation::save_node(int index, double seconds) {
+  const Tensor* node = table_[index].tensor;
+  if (memory_.can_read(root_of(node))) {
+    const Ranges ranges = memory_.written_by(node);
+    const Span bytes = memory_.read(root_of(node), ranges);
+    save(index, ranges, bytes);
+    if (watching_) return watch(index, bytes, seconds);
+  }
+  session_.file.append("SEEN", {{&seconds, 8}}, record_, index);
+}
+
+// Writes a tensor's statistics, and on an unexpected NaN or Inf all the values held back so far.
+void Evaluation::watch(int index, Span bytes, double seconds) {
+  const Entry& entry = table_[index];
+  const std::optional<Stats> stats = stats_of(api_.ggml_type_name(entry.tensor->type), bytes);
+  std::vector<Span> payload = {{&seconds, 8}};
+  if (stats) payload.push_back({&*stats, sizeof *stats});
+  session_.file.append("SEEN", payload, record_, index);
+  if (!stats || !holding_) return;
+  const bool unexpected = stats->nan || stats->pos_inf ||
+                          (stats->neg_inf && entry.computes && !may_have_neg_inf(index));
+  states_[entry.root].has_neg_inf |= stats->neg_inf > 0;
+  if (!unexpected) return;
+  holding_ = false;
+  if (std::exchange(session_.caught, true)) return;
+  keeping_ = true;
+  Json note;
+  note.open('{').field("caught", session_.file.number_of(record_)).close('}');
+  session_.file.append("NOTE", {note.text()});
+  spill_.release();
+}
+
+// -inf is normal in masks, and in what is made of them.
+bool Evaluation::may_have_neg_inf(int index) {
+  if (makes_masks(table_[index].op)) return true;
+  return std::any_of(table_[index].src.begin(), table_[index].src.end(), [&](int source) {
+    return source >= 0 && states_[table_[table_.behind(source)].root].has_neg_inf;
+  });
+}
+
+bool Evaluation::before(const Tensor* node) {
+  const int index = table_.find(node);
+  if (index < 0 || !table_[index].computes) return false;
+  const Entry& entry = table_[index];
+  for (int source : entry.src) {
+    if (source >= 0) save_leaf(table_[source].root);
+  }
+  save_leaf(entry.root);
+  if (holding_ && !entry.kept) states_[entry.root].has_neg_inf |= may_have_neg_inf(index);
+  ++running_;
+  started_ = Clock::now();
+  return entry.kept;
+}
+
+void Evaluation::after(const Tensor* node) {
+  const std::chrono::duration<double> elapsed = Clock::now() - started_;
+  const bool alone = std::exchange(running_, 0) == 1;
+  const int index = table_.find(node);
+  if (index >= 0 && table_[index].kept) save_node(index, alone ? elapsed.count() : NAN);
+}
+
+// The kept node whose result `node` is, or is a view of; -1 if there is none.
+int Evaluation::maker_of(const Tensor* node) {
+  int index = table_.find(node);
+  if (index < 0 || table_[index].skipped) return -1;
+  if (!table_[index].computes && !table_[table_[index].root].written) index = table_[index].root;
+  return table_[index].kept && memory_.can_read(root_of(node)) ? index : -1;
+}
+
+uint32_t Evaluation::digest(const Tensor* node) {
+  const int index = maker_of(node);
+  if (index < 0) return 0;
+  const Span bytes = memory_.read(root_of(node), memory_.written_by(table_[index].tensor));
+  return crc32(bytes.data, bytes.size);
+}
+
+void Evaluation::changed(const Tensor* node) { save_node(maker_of(node), NAN); }
+
+void Evaluation::finish(int status) {
+  for (int i = 0; i < table_.size(); ++i) save_leaf(i);
+  session_.file.append("DONE", {Json().open('{').field("status", status).close('}').text()},
+                       record_);
+}
+
+}  // namespace ggnb

@@ -1,0 +1,120 @@
+#include "graph.h"
+
+#include <algorithm>
+#include <map>
+
+namespace ggnb {
+namespace {
+
+bool is_view(std::string_view op) {
+  return op == "VIEW" || op == "RESHAPE" || op == "PERMUTE" || op == "TRANSPOSE";
+}
+
+std::vector<const char*> flags_of(const Entry& entry) {
+  std::vector<const char*> flags;
+  if (entry.tensor->flags & kInput) flags.push_back("input");
+  if (entry.tensor->flags & kOutput) flags.push_back("output");
+  if (entry.tensor->flags & kParam) flags.push_back("param");
+  if (entry.tensor->flags & kLoss) flags.push_back("loss");
+  if (entry.weight) flags.push_back("weight");
+  if (entry.skipped) flags.push_back("skipped");
+  return flags;
+}
+
+}  // namespace
+
+Table::Table(const Api& api, Graph* graph, const Copies& copies, const BackendOf& backend_of)
+    : api_(api), nodes_(api.ggml_graph_n_nodes(graph)), entries_(nodes_, Entry{nullptr}) {
+  const bool known = api.knows(graph);
+  for (int i = 0; known && i < graph->n_leafs; ++i) add(graph->leafs[i], copies);
+  for (int i = 0; i < nodes_; ++i) {
+    Tensor* tensor = api.ggml_graph_nodes(graph)[i];
+    Entry node = {tensor, api.ggml_op_desc(tensor)};
+    for (Tensor* source : tensor->src) {
+      node.src.push_back(!source ? -1 : source == tensor ? i : add(source, copies));
+    }
+    while (!node.src.empty() && node.src.back() < 0) node.src.pop_back();
+    node.root = tensor->view_src ? add(tensor->view_src, copies) : i;
+    node.backend = backend_of(tensor);
+    // Releases without ggml_build_forward_select have no such flag, and compute every node.
+    node.skipped =
+        api.ggml_build_forward_select && node.op != "NONE" && !(tensor->flags & kCompute);
+    node.computes = node.op != "NONE" && !is_view(node.op) && !node.skipped;
+    if (node.computes && node.root != i) entries_[node.root].written = true;
+    entries_[i] = std::move(node);
+    indices_[tensor] = i;
+  }
+  for (int i = 0; known && graph->grads && api.ggml_graph_get_grad && i < nodes_; ++i) {
+    const int gradient = find(api.ggml_graph_get_grad(graph, entries_[i].tensor));
+    if (gradient >= 0) gradients_.emplace_back(i, gradient);
+  }
+}
+
+// Whatever is used before a node has made it is a leaf here, even if another graph computed it.
+int Table::add(Tensor* tensor, const Copies& copies) {
+  if (int index = find(tensor); index >= 0) return index;
+  Entry leaf = {tensor};
+  if (auto copy = copies.find(tensor); copy != copies.end()) leaf.original = add(copy->second, {});
+  leaf.root = tensor->view_src ? add(tensor->view_src, {}) : size();
+  entries_.push_back(leaf);
+  return indices_[tensor] = size() - 1;
+}
+
+int Table::find(const Tensor* tensor) const {
+  auto found = indices_.find(tensor);
+  return found == indices_.end() ? -1 : found->second;
+}
+
+int Table::behind(int index) const {
+  return entries_[index].original >= 0 ? entries_[index].original : index;
+}
+
+std::string Table::describe(Weights& weights, const std::vector<size_t>& models) const {
+  Json json;
+  json.open('{').field("nodes", nodes_).key("ggml").open('{');
+  if (api_.ggml_version) json.field("version", api_.ggml_version());
+  if (api_.ggml_commit) json.field("commit", api_.ggml_commit());
+  json.close('}').key("files").open('[');
+  for (size_t model : models) weights.describe(model, json);
+  json.close(']').key("types").open('{');
+  std::map<int, bool> seen;
+  for (const Entry& entry : entries_) {
+    const int type = entry.tensor->type;
+    if (!seen.emplace(type, true).second) continue;
+    json.key(api_.ggml_type_name(type)).open('[');
+    json.value(api_.ggml_blck_size(type)).value(api_.ggml_type_size(type)).close(']');
+  }
+  json.close('}').key("gradients").open('[');
+  for (auto [tensor, gradient] : gradients_)
+    json.open('[').value(tensor).value(gradient).close(']');
+  json.close(']').key("tensors").open('[');
+  for (int index = 0; index < size(); ++index) describe(index, models, json);
+  return json.close(']').close('}').text();
+}
+
+void Table::describe(int index, const std::vector<size_t>& models, Json& json) const {
+  const Entry& entry = entries_[index];
+  const Tensor& tensor = *entry.tensor;
+  json.open('{').field("name", name_of(&tensor)).field("op", entry.op);
+  json.field("type", api_.ggml_type_name(tensor.type)).list("ne", tensor.ne).list("nb", tensor.nb);
+  if (entry.op != "NONE") {
+    json.key("src").open('[');
+    for (int source : entry.src) source < 0 ? json.token("null") : json.value(source);
+    size_t used = sizeof tensor.op_params;
+    while (used && !tensor.op_params[used - 1]) --used;
+    json.close(']').field("op_params", Json::hex(tensor.op_params, used));
+  }
+  if (entry.root != index) json.field("view_src", entry.root).field("offset", tensor.view_offs);
+  if (entry.original >= 0) json.field("copy_of", entry.original);
+  if (auto flags = flags_of(entry); !flags.empty()) json.list("flags", flags);
+  if (entry.backend) json.field("backend", entry.backend);
+  if (entry.kept) json.field("kept", true);
+  if (const auto& reference = entry.reference) {
+    const auto file = std::find(models.begin(), models.end(), reference->model) - models.begin();
+    json.key("stored").open('[').value(file).value(reference->offset).value(reference->crc);
+    json.close(']');
+  }
+  json.close('}');
+}
+
+}  // namespace ggnb

@@ -1,0 +1,69 @@
+// One of ggml's graphs as a table: its nodes in order, then its leaves.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "ggml.h"
+#include "json.h"
+#include "weights.h"
+
+namespace ggnb {
+
+// From each copy that a scheduler made for another backend to the tensor it copies.
+using Copies = std::unordered_map<const Tensor*, Tensor*>;
+using BackendOf = std::function<const char*(Tensor* node)>;
+
+struct Entry {
+  Tensor* tensor;
+  std::string_view op = "NONE";
+  std::vector<int> src = {};      // by slot; -1 for an empty one
+  int root = -1;                  // whose memory it is in: its `view_src`, or itself
+  int original = -1;              // of a scheduler's copy
+  const char* backend = nullptr;  // of a node
+  bool skipped = false;           // ggml was told not to compute it
+  bool computes = false;          // neither a leaf, a view nor skipped
+  bool written = false;           // a root that some node writes to in place
+  bool kept = false;              // a node that computes, and whose result is wanted
+  bool weight = false;
+  bool constant = false;  // a weight that stays as it is from one evaluation to the next
+  std::optional<Reference> reference = {};
+
+  // Whether the source in `slot` only says where the result goes.
+  bool is_destination(size_t slot) const {
+    return (op == "CPY" && slot == 1) || (op == "SET_ROWS" && slot == 2);
+  }
+};
+
+class Table {
+ public:
+  Table(const Api& api, Graph* graph, const Copies& copies, const BackendOf& backend_of);
+
+  Entry& operator[](int index) { return entries_[index]; }
+  int size() const { return static_cast<int>(entries_.size()); }
+  int nodes() const { return nodes_; }
+  // The index of `tensor`, or -1.
+  int find(const Tensor* tensor) const;
+  // The tensor itself, or the original if it is a copy.
+  int behind(int index) const;
+  // The payload of its GRPH record. References count in `models`.
+  std::string describe(Weights& weights, const std::vector<size_t>& models) const;
+
+ private:
+  int add(Tensor* tensor, const Copies& copies);
+  void describe(int index, const std::vector<size_t>& models, Json& json) const;
+
+  const Api& api_;
+  int nodes_;
+  std::vector<Entry> entries_;
+  std::unordered_map<const Tensor*, int> indices_;
+  std::vector<std::pair<int, int>> gradients_;
+};
+
+// Sets `kept` as the options ask.
+void select(Table& table, const Options& options);
+
+}  // namespace ggnb

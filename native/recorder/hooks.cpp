@@ -1,0 +1,114 @@
+// The functions that the library exports. The loader binds the program's calls to these, and each
+// passes its call on.
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "ggml.h"
+#include "session.h"
+#include "stepping.h"
+#include "warmup.h"
+
+using namespace ggnb;
+
+#define HOOK extern "C" __attribute__((visibility("default")))
+
+// Declares `real`, the function that the hook stands in for, and `api`, the ggml that it is of.
+#define RESOLVE(name)                                                   \
+  const Target target = resolve(#name, __builtin_return_address(0));    \
+  const auto real = reinterpret_cast<decltype(&name)>(target.function); \
+  [[maybe_unused]] const Api& api = *target.api
+
+namespace {
+
+template <class Step>
+void tell_weights(const Api& api, Step&& step) {
+  Session::get().attempt(api, [&] { step(Session::get().weights); });
+}
+
+}  // namespace
+
+// The synchronous functions call the asynchronous ones, but a library linked with -Bsymbolic
+// does so without the loader.
+
+HOOK int ggml_backend_sched_graph_compute(Scheduler* scheduler, Graph* graph) {
+  RESOLVE(ggml_backend_sched_graph_compute);
+  return compute_scheduled(api, scheduler, graph, [&] { return real(scheduler, graph); });
+}
+
+HOOK int ggml_backend_sched_graph_compute_async(Scheduler* scheduler, Graph* graph) {
+  RESOLVE(ggml_backend_sched_graph_compute_async);
+  return compute_scheduled(api, scheduler, graph, [&] { return real(scheduler, graph); });
+}
+
+HOOK bool ggml_backend_sched_alloc_graph(Scheduler* scheduler, Graph* graph) {
+  RESOLVE(ggml_backend_sched_alloc_graph);
+  return allocate_scheduled(api, scheduler, graph, [&] { return real(scheduler, graph); });
+}
+
+HOOK int ggml_backend_graph_compute(Backend* backend, Graph* graph) {
+  RESOLVE(ggml_backend_graph_compute);
+  return compute_directly(api, backend, graph, [&](Graph* part) { return real(backend, part); });
+}
+
+HOOK int ggml_backend_graph_compute_async(Backend* backend, Graph* graph) {
+  RESOLVE(ggml_backend_graph_compute_async);
+  return compute_directly(api, backend, graph, [&](Graph* part) { return real(backend, part); });
+}
+
+HOOK int ggml_graph_compute(Graph* graph, Plan* plan) {
+  RESOLVE(ggml_graph_compute);
+  return compute_directly(api, nullptr, graph, [&](Graph* part) { return real(part, plan); });
+}
+
+// The real one takes its work buffer from `context`, which has no room for one at every step.
+HOOK int ggml_graph_compute_with_ctx(Context* context, Graph* graph, int threads) {
+  RESOLVE(ggml_graph_compute_with_ctx);
+  std::optional<Plan> plan;
+  std::vector<uint8_t> work;
+  return compute_directly(api, nullptr, graph, [&](Graph* part) {
+    if (part == graph) return real(context, graph, threads);
+    if (!plan) {
+      void* make_plan = resolve("ggml_graph_plan", target.function).function;
+      plan = reinterpret_cast<Plan (*)(Graph*, int, void*)>(make_plan)(graph, threads, nullptr);
+      work.resize(plan->work_size);
+      plan->work_data = work.data();
+    }
+    void* compute = resolve("ggml_graph_compute", target.function).function;
+    return reinterpret_cast<int (*)(Graph*, Plan*)>(compute)(part, &*plan);
+  });
+}
+
+HOOK Gguf* gguf_init_from_file(const char* path, GgufParams params) {
+  RESOLVE(gguf_init_from_file);
+  Gguf* gguf = real(path, params);
+  if (gguf) tell_weights(api, [&](Weights& weights) { weights.opened(api, path, gguf); });
+  return gguf;
+}
+
+HOOK Gguf* gguf_init_from_file_ptr(FILE* file, GgufParams params) {
+  RESOLVE(gguf_init_from_file_ptr);
+  Gguf* gguf = real(file, params);
+  if (!gguf) return nullptr;
+  const std::string path = "/proc/self/fd/" + std::to_string(fileno(file));
+  tell_weights(api, [&](Weights& weights) { weights.opened(api, path.c_str(), gguf); });
+  return gguf;
+}
+
+HOOK void ggml_backend_tensor_set(Tensor* tensor, const void* data, size_t offset, size_t size) {
+  RESOLVE(ggml_backend_tensor_set);
+  tell_weights(api, [&](Weights& weights) { weights.setting(api, tensor, {data, size}); });
+  real(tensor, data, offset, size);
+}
+
+HOOK void ggml_backend_buffer_free(Buffer* buffer) {
+  RESOLVE(ggml_backend_buffer_free);
+  tell_weights(api, [&](Weights& weights) { weights.forget(buffer); });
+  real(buffer);
+}
+
+HOOK void llama_set_warmup(void* context, bool on) {
+  RESOLVE(llama_set_warmup);
+  set_warmup(on);
+  real(context, on);
+}

@@ -1,0 +1,48 @@
+// Which bytes a tensor covers, and how to read them wherever they are.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ggml.h"
+#include "io.h"
+
+namespace ggnb {
+
+// Bytes of a root: a tensor that owns its memory.
+struct Range {
+  uint64_t start, length;
+};
+using Ranges = std::vector<Range>;
+
+// Adds the ranges of `tensor`'s elements within its root.
+void add_ranges(const Api& api, const Tensor* tensor, Ranges& ranges);
+// Sorted, joined where they touch, and cut to `capacity`.
+Ranges merged(Ranges ranges, uint64_t capacity);
+
+class Memory {
+ public:
+  explicit Memory(const Api& api) : api_(api) {}
+
+  // False for unallocated tensors, and for those that a CPU backend has repacked: asking for
+  // these crashes, and their bytes are in no known layout.
+  bool can_read(const Tensor* root) const;
+  bool is_host(const Tensor* root) const;
+  Ranges whole(const Tensor* root) const;
+  // What a node has just written: for SET_ROWS only its rows.
+  Ranges written_by(const Tensor* node);
+  // The bytes of merged `ranges`, end to end. They are valid until the next call.
+  Span read(const Tensor* root, const Ranges& ranges);
+
+ private:
+  bool add_rows(const Tensor* node, Ranges& ranges);
+
+  const Api& api_;
+  std::vector<uint8_t> packed_, fetched_;
+};
+
+inline const Tensor* root_of(const Tensor* tensor) {
+  return tensor->view_src ? tensor->view_src : tensor;
+}
+
+}  // namespace ggnb

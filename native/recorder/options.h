@@ -1,0 +1,34 @@
+// What `gg.record` asked for. It reaches the recorder through GGNB_RECORD_* variables.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ggnb {
+
+enum class Mode { kFull, kStructure, kFlight };
+
+// The numbers start, start + step, … below stop.
+struct Progression {
+  uint64_t start, stop, step;
+};
+
+bool contains(const std::vector<Progression>& numbers, uint64_t number);
+
+struct Options {
+  std::string path;   // empty if this process is not to be recorded
+  std::string draft;  // the file's name until it holds an evaluation
+  uint64_t inode = 0;
+  uint64_t max_size = UINT64_MAX;
+  uint64_t first = UINT64_MAX;  // how many evaluations to record, besides warm-ups
+  Mode mode = Mode::kFull;
+  bool embed_weights = false;
+  std::optional<std::vector<std::string>> keep;
+  std::optional<std::vector<Progression>> layers, evaluations;
+
+  static Options from_environment();
+};
+
+}  // namespace ggnb

@@ -1,0 +1,65 @@
+// All that the recorder keeps for one process.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "file.h"
+#include "graph.h"
+#include "options.h"
+#include "values.h"
+#include "weights.h"
+
+namespace ggnb {
+
+class Session {
+ public:
+  static Session& get();
+
+  bool active() const { return active_; }
+
+  // Runs `step` under the lock. If it fails, recording stops and the program carries on. The lock
+  // is never held while ggml computes, so threads may wait for one another as they please.
+  template <class Step>
+  bool attempt(const Api& api, Step&& step) {
+    if (!active_) return false;
+    std::lock_guard<std::recursive_mutex> lock(mutex_);
+    if (!active_) return false;
+    try {
+      api.require();
+      step();
+      return true;
+    } catch (const std::exception& error) {
+      stop(error.what());
+      return false;
+    }
+  }
+
+  // The rest is for use within `attempt`.
+
+  // Counts an evaluation, and gives its number in this process if it is to be recorded.
+  std::optional<uint64_t> admit(bool warmup);
+  // The GRPH record with this payload. Token after token, a model's graph stays the same.
+  uint64_t graph_record(const std::string& payload);
+
+  const Options options = Options::from_environment();
+  File file{options};
+  Values values{file};
+  Weights weights{options, file};
+  std::unordered_map<const Scheduler*, Copies> copies;
+  bool caught = false;  // whether the flight recorder has kept its evaluation
+
+ private:
+  Session();
+  void stop(const char* reason);
+
+  std::recursive_mutex mutex_;
+  std::atomic<bool> active_{!options.path.empty()};
+  uint64_t evaluations_ = 0, warmups_ = 0;
+  std::deque<std::pair<std::string, uint64_t>> recent_graphs_;
+};
+
+}  // namespace ggnb
