@@ -27,7 +27,7 @@ class Store:
     """
 
     def __init__(self, buffers: Mapping[Tensor, Bytes] | None = None) -> None:
-        self.buffers = buffers or {}
+        self.buffers = {} if buffers is None else buffers
 
     def has(self, owner: Tensor) -> bool:
         """Whether `buffer(owner)` would answer. Reads no data."""
