@@ -2,19 +2,38 @@
 
 from ggnb.ops._arithmetic import add, add1, clamp, div, mul, scale, sub
 from ggnb.ops._attention import flash_attn_ext
+from ggnb.ops._conv import (
+    conv_1d,
+    conv_1d_dw,
+    conv_2d,
+    conv_2d_direct,
+    conv_2d_dw,
+    conv_2d_dw_direct,
+    conv_3d,
+    conv_3d_direct,
+    conv_transpose_1d,
+    conv_transpose_2d_p0,
+)
 from ggnb.ops._copies import acc, cast, cont, cpy, dup, set
 from ggnb.ops._generated import arange, fill, timestep_embedding
 from ggnb.ops._glu import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu_clamp, swiglu_oai
+from ggnb.ops._hyper_connections import dsv4_hc_comb, dsv4_hc_post, dsv4_hc_pre
+from ggnb.ops._im2col import col2im_1d, im2col, im2col_3d, im2col_back
 from ggnb.ops._leaves import input, tensor
+from ggnb.ops._linear_attention import gated_delta_net, gated_linear_attn, rwkv_wkv6, rwkv_wkv7
 from ggnb.ops._matmul import mul_mat, mul_mat_id, out_prod
 from ggnb.ops._matrices import diag, diag_mask_inf, diag_mask_zero, solve_tri, tri
 from ggnb.ops._norms import group_norm, l2_norm, norm, rms_norm, rms_norm_back
+from ggnb.ops._pool import pool_1d, pool_2d, pool_2d_back
 from ggnb.ops._rearrange import concat, pad, pad_reflect_1d, roll
 from ggnb.ops._reductions import count_equal, cumsum, mean, sum, sum_rows
 from ggnb.ops._repeat import repeat, repeat_back
 from ggnb.ops._rope import rope, rope_back
 from ggnb.ops._rows import add_id, get_rows, get_rows_back, set_rows
 from ggnb.ops._softmax import cross_entropy_loss, cross_entropy_loss_back, soft_max, soft_max_back
+from ggnb.ops._sorting import argmax, argsort, argsort_top_k, top_k
+from ggnb.ops._sparse_attention import lightning_indexer, top_k_mask
+from ggnb.ops._ssm import ssm_conv, ssm_scan
 from ggnb.ops._unary import (
     abs,
     ceil,
@@ -47,7 +66,9 @@ from ggnb.ops._unary import (
     trunc,
     xielu,
 )
+from ggnb.ops._upscale import interpolate, upscale
 from ggnb.ops._views import permute, reshape, transpose, view
+from ggnb.ops._windowed_attention import add_rel_pos, get_rel_pos, win_part, win_unpart
 
 __all__ = [
     "abs",
@@ -55,12 +76,27 @@ __all__ = [
     "add",
     "add1",
     "add_id",
+    "add_rel_pos",
     "arange",
+    "argmax",
+    "argsort",
+    "argsort_top_k",
     "cast",
     "ceil",
     "clamp",
+    "col2im_1d",
     "concat",
     "cont",
+    "conv_1d",
+    "conv_1d_dw",
+    "conv_2d",
+    "conv_2d_direct",
+    "conv_2d_dw",
+    "conv_2d_dw_direct",
+    "conv_3d",
+    "conv_3d_direct",
+    "conv_transpose_1d",
+    "conv_transpose_2d_p0",
     "cos",
     "count_equal",
     "cpy",
@@ -71,6 +107,9 @@ __all__ = [
     "diag_mask_inf",
     "diag_mask_zero",
     "div",
+    "dsv4_hc_comb",
+    "dsv4_hc_post",
+    "dsv4_hc_pre",
     "dup",
     "elu",
     "exp",
@@ -78,20 +117,28 @@ __all__ = [
     "fill",
     "flash_attn_ext",
     "floor",
+    "gated_delta_net",
+    "gated_linear_attn",
     "geglu",
     "geglu_erf",
     "geglu_quick",
     "gelu",
     "gelu_erf",
     "gelu_quick",
+    "get_rel_pos",
     "get_rows",
     "get_rows_back",
     "group_norm",
     "hardsigmoid",
     "hardswish",
+    "im2col",
+    "im2col_3d",
+    "im2col_back",
     "input",
+    "interpolate",
     "l2_norm",
     "leaky_relu",
+    "lightning_indexer",
     "log",
     "mean",
     "mul",
@@ -103,6 +150,9 @@ __all__ = [
     "pad",
     "pad_reflect_1d",
     "permute",
+    "pool_1d",
+    "pool_2d",
+    "pool_2d_back",
     "reglu",
     "relu",
     "repeat",
@@ -114,6 +164,8 @@ __all__ = [
     "rope",
     "rope_back",
     "round",
+    "rwkv_wkv6",
+    "rwkv_wkv7",
     "scale",
     "set",
     "set_rows",
@@ -129,6 +181,8 @@ __all__ = [
     "solve_tri",
     "sqr",
     "sqrt",
+    "ssm_conv",
+    "ssm_scan",
     "step",
     "sub",
     "sum",
@@ -139,9 +193,14 @@ __all__ = [
     "tanh",
     "tensor",
     "timestep_embedding",
+    "top_k",
+    "top_k_mask",
     "transpose",
     "tri",
     "trunc",
+    "upscale",
     "view",
+    "win_part",
+    "win_unpart",
     "xielu",
 ]
