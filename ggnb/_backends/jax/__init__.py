@@ -1,14 +1,13 @@
 """The JAX backend: a plan as one XLA program."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from ggnb._backends.jax.kernel import index_bounds
-from ggnb._backends.jax.placement import Form, Placement, place
-from ggnb._backends.jax.program import Structure, program
+from ggnb._backends.jax import indices
+from ggnb._backends.jax.placement import Form, Placement, Resident, place
+from ggnb._backends.jax.programs import Structure, program
 from ggnb._backends.jax.settings import exact
 from ggnb._backends.jax.store import DeviceStore, HostStore
 from ggnb._backends.plan import Options, Plan
@@ -19,6 +18,8 @@ from ggnb._core.types import Bytes
 
 # XLA's compile time grows faster than the graph, so longer plans run a node at a time.
 MAX_STEPS = 4096
+
+Arrays = dict[Tensor, Any]
 
 
 def execute(plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:
@@ -40,51 +41,42 @@ class _Runner:
         self.rounding, self.placement = rounding, placement
         written = {node.over for node in plan.steps}
         self.forms = {t: placement.form(t, written=t in written) for t in plan.given}
-        self.residents: Any = None
+        self.residents: list[Resident] = []
         self.whole = None
         if len(plan.steps) <= MAX_STEPS:
-            self.whole = self._program(plan, self.forms, plan.steps, plan.kept)
+            kept = [node for node in plan.steps if node in plan.kept]
+            self.whole = self._compiled(plan, self.forms, plan.steps, kept)
 
-    def run(self, plan: Plan, buffers: Sequence[Bytes]) -> dict[Tensor, Any]:
+    def run(self, plan: Plan, buffers: Sequence[Bytes]) -> Arrays:
         residents = place(buffers, list(self.forms.values()))
         if len(plan.steps) > 1:  # an audit's one-node plans must not gather the model on the device
             self.residents = residents
-        given = [resident.array for resident in residents]
-        if self.whole is None:
-            return self._by_node(plan, dict(zip(plan.given, given, strict=True)))
-        results, checks = jax.block_until_ready(self.whole(*given))
-        _raise_bad_index(plan, plan.steps, checks)
-        return dict(zip((n for n in plan.steps if n in plan.kept), results, strict=True))
+        given = {owner: r.array for owner, r in zip(plan.given, residents, strict=True)}
+        arrays = self.whole(plan, given) if self.whole else self._by_node(plan, given)
+        jax.block_until_ready(list(arrays.values()))
+        return arrays
 
-    def _by_node(self, plan: Plan, arrays: dict[Tensor, Any]) -> dict[Tensor, Any]:
+    def _by_node(self, plan: Plan, arrays: Arrays) -> Arrays:
         last_reader = {owner: node for node in plan.steps for owner in buffers_used(node)}
         for node in progress(plan.steps, "Running"):
             used = {owner: arrays[owner] for owner in buffers_used(node)}
             forms = {owner: Form(a.shape, a.dtype, a.sharding) for owner, a in used.items()}
-            (arrays[node],), checks = self._program(plan, forms, [node], [node])(*used.values())
-            _raise_bad_index(plan, [node], checks)
+            arrays |= self._compiled(plan, forms, [node], [node])(plan, used)
             for owner in used:
                 if last_reader[owner] is node and owner not in plan.kept:
                     del arrays[owner]
-        jax.block_until_ready(list(arrays.values()))
         return arrays
 
-    def _program(
-        self,
-        plan: Plan,
-        given: dict[Tensor, Form],
-        nodes: Sequence[Tensor],
-        kept: Collection[Tensor],
-    ) -> Any:
-        names = [plan.graph._names[plan.graph._indices[node]] for node in nodes]
-        return program(Structure.of(given, nodes, kept, self.rounding, self.placement), names)
+    def _compiled(
+        self, plan: Plan, forms: dict[Tensor, Form], nodes: Sequence[Tensor], kept: Sequence[Tensor]
+    ) -> Callable[[Plan, Arrays], Arrays]:
+        checks = indices.checks(nodes)
+        structure = Structure.of(forms, nodes, kept, checks, self.rounding, self.placement)
+        compiled = program(structure, [plan.graph._names[plan.graph._indices[n]] for n in nodes])
 
+        def call(plan: Plan, given: Arrays) -> Arrays:
+            results, verdicts = compiled(*given.values())
+            indices.raise_first(plan, checks, verdicts)
+            return dict(zip(kept, results, strict=True))
 
-def _raise_bad_index(plan: Plan, nodes: Sequence[Tensor], checks: Any) -> None:
-    """`checks` has a row for each checked operand: whether an index was out of range, and which."""
-    if checks is None or not (rows := np.asarray(checks.addressable_data(0)))[:, 0].any():
-        return
-    operands = [(node, *pair) for node in nodes for pair in index_bounds(node).items()]
-    first = int(rows[:, 0].argmax())
-    node, slot, bound = operands[first]
-    raise plan.index_error(node, slot, int(rows[first, 1]), bound)
+        return call

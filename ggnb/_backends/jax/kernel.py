@@ -15,8 +15,7 @@ from ggnb._backends.jax.namespace import JaxNamespace
 from ggnb._backends.jax.placement import Placement
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops._namespace import Packed
-from ggnb.ops._op import OPS
+from ggnb.ops._namespace import Namespace, Packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +30,7 @@ class Kernel:
 
     @staticmethod
     def of(node: Tensor) -> "Kernel":
-        operands = tuple(source and source.layout for source in node.src)
+        operands = tuple(source.layout if source else None for source in node.src)
         return Kernel(node.op, node.layout, operands, repr(node.params), node.params)
 
     def node(self) -> Tensor:
@@ -40,57 +39,35 @@ class Kernel:
         return Tensor(self.op, self.layout, sources, params=self.params)
 
 
-def index_bounds(node: Tensor) -> Mapping[int, int]:
-    """The slots whose indices `node` must check, with their bounds."""
-    rule = OPS[node.op].indices
-    return rule(node) if rule and node.layout.size else {}
-
-
 @functools.lru_cache(maxsize=1024)
 def traced(kernel: Kernel, rounding: str, placement: Placement) -> Callable[..., Any]:
-    """`f(buffers, over) -> (buffer, index checks)`, traced once however many nodes share it."""
+    """`f(buffers, over) -> buffer`, traced once however many nodes share the kernel."""
+    node = kernel.node()
+    is_wide = any(tensor and tensor.type == "f64" for tensor in (node, *node.src))
+    xp = JaxNamespace(np.float64 if is_wide else np.float32, rounding, placement)
 
-    def step(buffers: tuple[Any, ...], over: Any) -> tuple[Any, list[Any]]:
+    def step(buffers: tuple[Any, ...], over: Any) -> Any:
         # Without the barrier XLA simplifies across nodes: (x * 1e30) / 1e30 would not overflow.
-        buffers, over = lax.optimization_barrier((buffers, over))
-        return _compute(kernel.node(), buffers, over, rounding, placement)
+        # It also holds back the decoding of weights until the other operands are ready.
+        return _compute(xp, node, *lax.optimization_barrier((buffers, over)))
 
     step.__name__ = kernel.op
     return jax.jit(step)  # type: ignore[no-any-return]
 
 
-def _compute(
-    node: Tensor, buffers: tuple[Any, ...], over: Any, rounding: str, placement: Placement
-) -> tuple[Any, list[Any]]:
-    op, layout = OPS[node.op], node.layout
+def _compute(xp: Namespace, node: Tensor, buffers: tuple[Any, ...], over: Any) -> Any:
+    layout, dtype = node.layout, node.layout.type.dtype
     if not layout.size:
-        return jnp.zeros(0, layout.type.dtype) if over is None else over, []
-    stored = [
-        source and Packed(source.layout.type, views.read(buffer, source.layout))
+        return jnp.zeros(0, dtype) if over is None else over
+    operands = [
+        Packed(source.layout.type, views.read(buffer, source.layout)) if source else None
         for source, buffer in zip(node.src, buffers, strict=True)
     ]
-    is_wide = any(tensor and tensor.type == "f64" for tensor in (node, *node.src))
-    xp = JaxNamespace(np.float64 if is_wide else np.float32, rounding, placement)
-    operands = [
-        packed if packed is None or slot in op.packed else xp.decode(packed)
-        for slot, packed in enumerate(stored)
-    ]
-    assert op.formula
-    result = op.formula(xp, node, *operands, **node.params)
+    result = xp.evaluate(node, operands)
     if not isinstance(result, Packed):
-        result = xp.encode(jnp.reshape(result, layout.ne[::-1]), layout.type)
-    checks = [_first_outside(operands[slot], bound) for slot, bound in index_bounds(node).items()]
+        result = xp.encode(jnp.asarray(result), layout.type)
     if over is None and views.fills(layout, layout.end):
-        return result.data.reshape(views.stored_shape(layout)), checks
+        return result.data
     if over is None:
-        over = jnp.zeros(layout.end // layout.type.dtype.itemsize, layout.type.dtype)
-    return views.write(over, layout, result.data), checks
-
-
-def _first_outside(indices: Any, bound: int) -> Any:
-    """Whether an index is out of range, and the first that is."""
-    if not indices.size:
-        return jnp.zeros(2, np.int64)
-    indices = indices.reshape(-1).astype(np.int64)
-    outside = (indices < 0) | (indices >= bound)
-    return jnp.stack([outside.any(), indices[outside.argmax()]])
+        over = jnp.zeros(layout.end // dtype.itemsize, dtype)
+    return views.write(over, layout, result.data)

@@ -22,6 +22,9 @@ class JaxNamespace(Namespace):
     def erf(self, x: Any) -> Any:
         return lax.erf(x)
 
+    def cond(self, holds: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return lax.cond(holds, then, otherwise)
+
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> Any:
         return lax.scan(step, carry, xs)
 
@@ -49,4 +52,5 @@ class JaxNamespace(Namespace):
         return lax.fori_loop(0, -(-rows // height), panel, jnp.zeros(whole.shape, whole.dtype))
 
     def _product(self, x: Any, weights: Packed) -> Any:
+        """With the weights on the left, XLA transposes only the far smaller activations."""
         return self.matmul(self.decode(weights), x.mT).mT

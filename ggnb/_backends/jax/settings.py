@@ -1,11 +1,38 @@
 """The JAX configuration that the backend needs, whatever the user's is."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
 from ggnb._core.errors import Error
+
+_CPU_OPTIONS = {
+    # Keeps the barriers between nodes. Fused, a MUL and an ADD would lose a rounding.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # Eigen's matmul reads the weights where they lie, which is quicker than YNNPACK's packing.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+
+
+@functools.cache
+def compiler_options(platform: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}  # keeps trips through f16
+    if platform == "cpu":
+        options |= {name: value for name, value in _CPU_OPTIONS.items() if _works(name, value)}
+    return options
+
+
+def _works(name: str, value: Any) -> bool:
+    """XLA's options come and go between releases."""
+    probe = jax.jit(jax.lax.optimization_barrier, compiler_options={name: value})
+    try:
+        probe(jax.device_put(0.0, jax.local_devices(backend="cpu")[0])).block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

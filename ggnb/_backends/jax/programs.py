@@ -1,28 +1,21 @@
 """Steps compiled into one XLA program, and the cache of programs by structure."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from ggnb._backends.jax.indices import Check, Rule, verdict
 from ggnb._backends.jax.kernel import Kernel, traced
 from ggnb._backends.jax.placement import Form, Placement
+from ggnb._backends.jax.settings import compiler_options
 from ggnb._core.errors import printable
 from ggnb._core.tensor import Tensor
 
 _PROGRAMS_KEPT = 1024
 _STEPS_KEPT = 32_768  # in all those programs together
-
-_EXACT = {"xla_allow_excess_precision": False}  # or XLA drops round trips through f16
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        **_EXACT,
-        "xla_disable_hlo_passes": "cse_barrier_expander",
-        "xla_cpu_experimental_ynn_fusion_type": "",
-    },
-}
 
 
 class _Step(NamedTuple):
@@ -39,6 +32,7 @@ class Structure(NamedTuple):
     forms: tuple[Form, ...]
     steps: tuple[_Step, ...]
     kept: tuple[int, ...]
+    rules: tuple[tuple[int, Rule], ...]  # for the indices in these buffers
     rounding: str
     placement: Placement
 
@@ -46,7 +40,8 @@ class Structure(NamedTuple):
     def of(
         given: dict[Tensor, Form],
         nodes: Sequence[Tensor],
-        kept: Collection[Tensor],
+        kept: Sequence[Tensor],
+        checks: Sequence[Check],
         rounding: str,
         placement: Placement,
     ) -> "Structure":
@@ -55,8 +50,9 @@ class Structure(NamedTuple):
             _Step(Kernel.of(node), tuple(map(numbers.get, node.reads)), numbers.get(node.over))
             for node in nodes
         )
-        results = tuple(numbers[node] for node in nodes if node in kept)
-        return Structure(tuple(given.values()), steps, results, rounding, placement)
+        results = tuple(numbers[node] for node in kept)
+        rules = tuple((numbers[check.owner], check.rule) for check in checks)
+        return Structure(tuple(given.values()), steps, results, rules, rounding, placement)
 
 
 _programs: dict[Structure, Any] = {}  # the least recently used first
@@ -64,7 +60,7 @@ _lock = threading.Lock()
 
 
 def program(structure: Structure, names: Sequence[str]) -> Any:
-    """`f(*given) -> (kept buffers, index checks)`. `names` label the steps of a new program."""
+    """`f(*given) -> (kept buffers, index verdicts)`. `names` label the steps of a new program."""
     with _lock:
         if (compiled := _programs.pop(structure, None)) is None:
             compiled = _compile(structure, names)
@@ -78,20 +74,18 @@ def program(structure: Structure, names: Sequence[str]) -> Any:
 
 
 def _compile(structure: Structure, names: Sequence[str]) -> Any:
-    forms, steps, kept, rounding, placement = structure
+    forms, steps, kept, rules, rounding, placement = structure
 
     def graph(*given: Any) -> tuple[list[Any], Any]:
         buffers: dict[int | None, Any] = dict(enumerate(given))
-        checks = []
         for (kernel, reads, over), name in zip(steps, names, strict=True):
             with jax.named_scope(printable(name)):
                 step = traced(kernel, rounding, placement)
-                result, new = step(tuple(map(buffers.get, reads)), buffers.get(over))
-            buffers[len(buffers)] = result
-            checks += new
-        return [buffers[number] for number in kept], jnp.stack(checks) if checks else None
+                buffers[len(buffers)] = step(tuple(map(buffers.get, reads)), buffers.get(over))
+        verdicts = [verdict(buffers[number], rule) for number, rule in rules]
+        return [buffers[number] for number in kept], jnp.stack(verdicts) if rules else None
 
-    options = _OPTIONS.get(placement.platform, _EXACT)
+    options = compiler_options(placement.platform)
     jitted = jax.jit(graph, out_shardings=placement.whole, compiler_options=options)
     shapes = (jax.ShapeDtypeStruct(f.shape, f.dtype, sharding=f.sharding) for f in forms)
     return jitted.lower(*shapes).compile()

@@ -1,0 +1,58 @@
+"""Indices out of range. XLA would clamp them, so each program also reports on its indices."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ggnb._backends.jax import views
+from ggnb._backends.plan import Plan
+from ggnb._core.layout import Layout
+from ggnb._core.tensor import Tensor
+from ggnb.ops._op import OPS
+
+
+class Rule(NamedTuple):
+    """The elements of `layout` must lie in `range(lowest, bound)`."""
+
+    layout: Layout
+    lowest: int
+    bound: int
+
+
+class Check(NamedTuple):
+    owner: Tensor
+    rule: Rule
+    node: Tensor
+    slot: int
+
+
+def checks(nodes: Iterable[Tensor]) -> list[Check]:
+    """What `nodes` need checked, in order. Indices that many share are checked for the first."""
+    found: dict[tuple[Tensor, Rule], Check] = {}
+    for node in nodes:
+        op = OPS[node.op]
+        for slot, bound in (op.indices(node) if op.indices and node.layout.size else {}).items():
+            source, owner = node.src[slot], node.reads[slot]
+            if source and owner and source.layout.size:
+                rule = Rule(source.layout, op.lowest_index, bound)
+                found.setdefault((owner, rule), Check(owner, rule, node, slot))
+    return list(found.values())
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def verdict(buffer: Any, rule: Rule) -> Any:
+    """Whether an index breaks the rule, and the first that does."""
+    indices = views.read(buffer, rule.layout).reshape(-1).astype(np.int64)
+    outside = (indices < rule.lowest) | (indices >= rule.bound)
+    return jnp.stack([outside.any(), indices[outside.argmax()]])
+
+
+def raise_first(plan: Plan, made: Sequence[Check], verdicts: Any) -> None:
+    rows = np.asarray(verdicts.addressable_data(0)).tolist() if made else []
+    for check, (failed, index) in zip(made, rows, strict=True):
+        if failed:
+            raise plan.index_error(check.node, check.slot, index, check.rule.bound)
