@@ -165,7 +165,7 @@ void Team::check_in() {
 
 void Team::run(const Loop& loop) {
   if (loop.count > 1 && threads_ == 0) threads_ = available_cores();
-  if (loop.count <= 1 || threads_ == 1) {
+  if (loop.count <= 1 || threads_ == 1 || in_order) {
     for (int64_t i = 0; i < loop.count; ++i) {
       loop.call(loop.task, i);
       check_in();

@@ -41,6 +41,8 @@ class Team {
   // Lets `poll` run. For the calling thread, in long work that is not split into tasks.
   void check_in();
 
+  bool in_order = false;  // run tasks one after another, because they may write to the same bytes
+
  private:
   friend class Pool;
   static constexpr int64_t kTaskCost = 8192;

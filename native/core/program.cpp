@@ -174,7 +174,10 @@ std::vector<Result> Program::run(const std::vector<Span>& given, bool rounding, 
     const bool filled = node.dst.contiguous() && step.kernel->target < 0 &&
                         bytes_of(node.dst.type, node.dst.size()) == step.capacity;
     if (old ? old != buffer : !filled) initialise(buffer, old, step.capacity, team);
-    if (node.dst.size() > 0) blaming(results.size(), [&] { step.kernel->run(node); });
+    if (node.dst.size() > 0) {
+      team.in_order = !filled && node.dst.may_overlap();
+      blaming(results.size(), [&] { step.kernel->run(node); });
+    }
     buffers.push_back(buffer);
 
     const auto end = std::chrono::steady_clock::now();

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 namespace ggnb {
 
@@ -29,6 +30,13 @@ inline To bit_cast(From value) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// As x86 converts: NaN and all that is out of range become the lowest integer.
+template <class Integer = int32_t>
+inline Integer truncated(double value) {
+  constexpr Integer kLowest = std::numeric_limits<Integer>::min();
+  return std::fabs(value) < -static_cast<double>(kLowest) ? static_cast<Integer>(value) : kLowest;
+}
 
 inline float from_f16(uint16_t half) {
   const uint32_t sign = uint32_t{half & 0x8000u} << 16, rest = half & 0x7fffu;

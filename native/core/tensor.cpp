@@ -1,7 +1,6 @@
 #include "core/tensor.h"
 
 #include <algorithm>
-#include <limits>
 #include <string>
 
 #include "core/routines.h"
@@ -11,14 +10,6 @@ namespace ggnb {
 namespace {
 
 constexpr int64_t kMaxElements = int64_t{1} << 40, kMaxBytes = int64_t{1} << 44;
-
-template <class Integer>
-Integer saturated(double value) {
-  using Limits = std::numeric_limits<Integer>;
-  if (value >= static_cast<double>(Limits::max())) return Limits::max();
-  if (value <= static_cast<double>(Limits::min())) return Limits::min();
-  return value == value ? static_cast<Integer>(value) : 0;
-}
 
 int64_t load_integer(Type type, const uint8_t* element) {
   require(is_integer(type), "indices and positions must have an integer type");
@@ -44,6 +35,18 @@ bool Tensor::contiguous() const {
     if (ne[axis] > 1 && nb[axis] != dense[axis]) return false;
   }
   return rows_contiguous();
+}
+
+bool Tensor::may_overlap() const {
+  std::array<int, 4> axes{0, 1, 2, 3};
+  std::sort(axes.begin(), axes.end(), [&](int a, int b) { return nb[a] < nb[b]; });
+  int64_t extent = info(type).size;
+  for (const int axis : axes) {
+    const int64_t steps = ne[axis] / (axis ? 1 : info(type).block) - 1;
+    if (steps > 0 && nb[axis] < extent) return true;
+    extent += steps * nb[axis];
+  }
+  return false;
 }
 
 int64_t Tensor::integer(int64_t i0, int64_t i1, int64_t i2, int64_t i3) const {
@@ -73,13 +76,13 @@ void Tensor::assign(uint8_t* element, double value) const {
     case Type::f8_e4m3:
       return store(element, to_e4m3(single));
     case Type::i8:
-      return store(element, saturated<int8_t>(value));
+      return store(element, truncated<int8_t>(value));
     case Type::i16:
-      return store(element, saturated<int16_t>(value));
+      return store(element, truncated<int16_t>(value));
     case Type::i32:
-      return store(element, saturated<int32_t>(value));
+      return store(element, truncated<int32_t>(value));
     case Type::i64:
-      return store(element, saturated<int64_t>(value));
+      return store(element, truncated<int64_t>(value));
     default:
       fail("the result cannot have a quantised type");
   }

@@ -27,6 +27,7 @@ struct Tensor {
   int64_t size() const { return ne[0] * rows(); }
   bool rows_contiguous() const { return nb[0] == info(type).size || ne[0] <= info(type).block; }
   bool contiguous() const;
+  bool may_overlap() const;  // whether two elements could have the same address
 
   // The `index`-th row, counting axis 1 fastest.
   Row row(int64_t index) const {
@@ -57,7 +58,7 @@ struct Tensor {
   // One element of an integer type, exactly.
   int64_t integer(int64_t i0, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) const;
 
-  // Writes one element of any type but a quantised one. Integers truncate and saturate.
+  // Writes one element of any type but a quantised one. Integers are `truncated`.
   void set(double value, int64_t i0, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) const {
     uint8_t* element = at(i0, i1, i2, i3);
     type == Type::f32 ? store(element, static_cast<float>(value)) : assign(element, value);

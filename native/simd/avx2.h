@@ -41,11 +41,38 @@ GGNB_INLINE Bytes lookup(const int8_t* table, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(both, __m256i(index)));
 }
 
-// The instruction takes one unsigned operand, so a's signs move to b, which must not hold -128.
+// The instruction reads its first operand as unsigned, so a's sign bits are multiplied apart. The
+// one pair that does not fit 16 bits, twice -128 × -128, comes out less by one.
 GGNB_INLINE Ints dot_bytes(Bytes a, Bytes b) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(b), __m256i(a)));
+  const __m256i pairs = _mm256_subs_epi16(_mm256_maddubs_epi16(__m256i(a & 127), __m256i(b)),
+                                          _mm256_maddubs_epi16(__m256i(a & 128), __m256i(b)));
   return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+GGNB_INLINE Bytes narrow_i8(const Ints* x) {
+  const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])),
+                                           _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));
+  return Bytes(_mm256_permutevar8x32_epi32(mixed, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+GGNB_INLINE void transpose(Floats* x) {
+  Floats pairs[8], fours[8];
+  GGNB_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(x[i], x[i + 1]),
+    pairs[i + 1] = _mm256_unpackhi_ps(x[i], x[i + 1]);
+  }
+  GGNB_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    const int from = i / 4 * 4 + i / 2 % 2;
+    fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+    fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+  }
+  GGNB_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    x[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+    x[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+  }
 }
 
 using Word = int16_t;

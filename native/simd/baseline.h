@@ -48,6 +48,21 @@ GGNB_INLINE Bytes lookup(const int8_t* table, Bytes index) {
   return load<Bytes>(found);
 }
 
+GGNB_INLINE Bytes narrow_i8(const Ints* x) {
+  int32_t wide[kBytes];
+  int8_t narrow[kBytes];
+  std::memcpy(wide, x, sizeof wide);
+  for (int i = 0; i < kBytes; ++i)
+    narrow[i] = wide[i] < -128 ? -128 : wide[i] > 127 ? 127 : wide[i];
+  return load<Bytes>(narrow);
+}
+
+GGNB_INLINE void transpose(Floats* x) {
+  const Floats a = x[0], b = x[1], c = x[2], d = x[3];
+  GGNB_UNROLL
+  for (int i = 0; i < 4; ++i) x[i] = Floats{a[i], b[i], c[i], d[i]};
+}
+
 using Word = int16_t;
 
 GGNB_INLINE void store_words(Word* p, Bytes x) {

@@ -32,6 +32,27 @@ GGNB_INLINE Floats values_at(const uint8_t* p) {
   return load<Floats>(lanes);
 }
 
+// Far enough ahead to cross into the next page, where the processor's own prefetcher stops.
+constexpr int kAhead = 2048;
+
+// Decodes the rows a chunk at a time, for the types that have no quicker way to meet f32 values.
+void dot_decoded(const Panel& panel, const float* x, uint8_t* out) {
+  const auto decode = kCodecs[static_cast<int>(panel.type)].decode;
+  const auto dot = kCodecs[static_cast<int>(Type::f32)].dot;
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    double total = 0;
+    for (int64_t first = 0; first < panel.depth; first += 1024) {
+      const int64_t count = panel.depth - first < 1024 ? panel.depth - first : 1024;
+      alignas(64) float values[1024];
+      uint8_t part[4];
+      decode(panel.data + row * panel.stride + bytes_of(panel.type, first), values, count);
+      dot({Type::f32, false, reinterpret_cast<uint8_t*>(values), 1, count, 0}, x + first, part);
+      total += load<float>(part);
+    }
+    store<float>(out + 4 * row, total);
+  }
+}
+
 template <Type type>
 struct Plain {
   static constexpr int kSize = info(type).size;
@@ -42,7 +63,33 @@ struct Plain {
     for (; i < count; ++i) to[i] = value_at<type>(from + i * kSize);
   }
 
-  static constexpr Codec kCodec = {decode};
+  static void dot(const Panel& panel, const void* column, uint8_t* out) {
+    const float* x = static_cast<const float*>(column);
+    if constexpr (type != Type::f32 && type != Type::f16 && type != Type::bf16) {
+      return dot_decoded(panel, x, out);
+    }
+    const int64_t depth = panel.depth;
+    for (int64_t row = 0; row < panel.rows; ++row) {
+      const uint8_t* weights = panel.data + row * panel.stride;
+      Floats sums[4] = {};
+      const auto add = [&](Floats& sum, int64_t at) {
+        sum = fma(values_at<type>(weights + at * kSize), load<Floats>(x + at), sum);
+      };
+      int64_t i = 0;
+      for (; i + 4 * kLanes <= depth; i += 4 * kLanes) {
+        for (int line = 0; line < 4 * kLanes * kSize; line += 64)
+          prefetch(weights, i * kSize + line + kAhead);
+        GGNB_UNROLL
+        for (int j = 0; j < 4; ++j) add(sums[j], i + j * kLanes);
+      }
+      for (; i + kLanes <= depth; i += kLanes) add(sums[0], i);
+      float total = sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+      for (; i < depth; ++i) total += value_at<type>(weights + i * kSize) * x[i];
+      store(out + 4 * row, total);
+    }
+  }
+
+  static constexpr Codec kCodec = {decode, dot, nullptr, 0, false};
 };
 
 template <Type type>
@@ -68,7 +115,56 @@ struct Blocks {
     }
   }
 
-  static constexpr Codec kCodec = {decode};
+  static void unpack(const uint8_t* block, int64_t count, void* quants, float* scales,
+                     float* minima) {
+    Word* words = static_cast<Word*>(quants);
+    for (int64_t i = 0; i < count / kBlock; ++i, block += kSize, words += kBlock) {
+      F::scales(block, scales + i * kGroups, minima + i * kGroups);
+      GGNB_UNROLL
+      for (int at = 0; at < kBlock; at += kBytes) store_words(words + at, F::quants(block, at));
+    }
+  }
+
+  static void dot(const Panel& panel, const void* column, uint8_t* out) {
+    if (!panel.integer) return dot_decoded(panel, static_cast<const float*>(column), out);
+    const RoundedColumn x(column, panel.depth);
+    const int64_t blocks = panel.depth / kBlock;
+    for (int64_t row = 0; row < panel.rows; ++row) {
+      const uint8_t* block = panel.data + row * panel.stride;
+      Floats even = {}, odd = {};  // two chains of additions, which take turns
+      float offset = 0;
+      for (int64_t i = 0; i < blocks; ++i, block += kSize) {
+        for (int line = 0; line < kSize; line += 64) prefetch(block, line + kAhead);
+        float scale[kGroups], minimum[kGroups];
+        F::scales(block, scale, minimum);
+        GGNB_UNROLL
+        for (int at = 0; at < kBlock; at += kBytes) {
+          const Ints products =
+              dot_bytes(F::quants(block, at), load<Bytes>(x.quants + i * kBlock + at));
+          const Floats factor =
+              lane_scales(scale + at / F::kGroup) * x.scales[i * (kBlock / 32) + at / 32];
+          const Floats next = fma(to_floats(products), factor, even);
+          even = odd, odd = next;
+        }
+        if constexpr (F::kMinima && kGroups == 1) offset += *minimum * x.sums[i];
+        for (int g = 0; F::kMinima && g + kLanes <= kGroups; g += kLanes) {
+          even = fma(load<Floats>(minimum + g), load<Floats>(x.sums + i * kGroups + g), even);
+        }
+      }
+      store(out + 4 * row, sum(even + odd) + offset);
+    }
+  }
+
+  // The scale for each lane of a `dot_bytes`, which may span two groups.
+  static GGNB_INLINE Floats lane_scales(const float* scale) {
+    if constexpr (kBytes <= F::kGroup) return splat(*scale);
+    Ints lane;
+    GGNB_UNROLL
+    for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    return lane < kLanes / 2 ? splat(scale[0]) : splat(scale[1]);
+  }
+
+  static constexpr Codec kCodec = {decode, dot, unpack, F::kGroup, F::kMinima};
 };
 
 }  // namespace

@@ -34,6 +34,18 @@ GGNB_INLINE Bytes lookup(const int8_t* table, Bytes index) {
   return vqtbl1q_u8(load<Bytes>(table), index);
 }
 
+GGNB_INLINE Bytes narrow_i8(const Ints* x) {
+  const int16x8_t first = vqmovn_high_s32(vqmovn_s32(x[0]), x[1]);
+  const int16x8_t second = vqmovn_high_s32(vqmovn_s32(x[2]), x[3]);
+  return Bytes(vqmovn_high_s16(vqmovn_s16(first), second));
+}
+
+GGNB_INLINE void transpose(Floats* x) {
+  const float32x4x2_t even = vzipq_f32(x[0], x[2]), odd = vzipq_f32(x[1], x[3]);
+  x[0] = vzip1q_f32(even.val[0], odd.val[0]), x[1] = vzip2q_f32(even.val[0], odd.val[0]);
+  x[2] = vzip1q_f32(even.val[1], odd.val[1]), x[3] = vzip2q_f32(even.val[1], odd.val[1]);
+}
+
 using Word = int8_t;
 
 GGNB_INLINE void store_words(Word* p, Bytes x) { store(p, x); }

@@ -43,17 +43,26 @@ GGNB_INLINE Bytes field(Bytes x, int shift, uint8_t mask) {
   return Bytes(Shorts(x) >> shift) & mask;
 }
 
+// Any address may be prefetched, so this one is not formed as a pointer into the same object.
+GGNB_INLINE void prefetch(const void* p, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + ahead));
+}
+
 // Each target defines:
 //   fma(a, b, c)            a × b + c
 //   min(a, b), max(a, b)    `b` if either is NaN
 //   low(x), high(x)         half of the lanes, as doubles
 //   half_at(p)              one f16
 //   widen_i8(p), widen_f16(p), widen_bf16(p), narrow_f16(p, x)
+//   narrow_i8(four)         four vectors as one of bytes, saturated
+//   transpose(square)       of kLanes vectors, in place
 //   nibbles(p, at)          from value `at` on, of 32 that are 16 low nibbles and then the high
 //   bit_mask(bits)          0xff in byte i where bit i is set
 //   lookup(table, index)    in a table of 16 bytes
 //   dot_bytes(a, b)         in each lane, the sum of four products of signed bytes
-//   Word, dot_words(sum, a, b)    `sum` plus the products of the Words that share a lane
+//   Word                    the integer that the blocked matmul holds a quant in
+//   store_words(p, bytes)   signed bytes as Words
+//   dot_words(sum, a, b)    `sum` plus the products of the Words that share a lane
 #if defined(GGNB_IS_avx2)
 #include "simd/avx2.h"
 #elif defined(GGNB_IS_neon)

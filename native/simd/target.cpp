@@ -5,6 +5,28 @@
 
 namespace ggnb::GGNB_TARGET {
 
-constexpr Routines kRoutines = {GGNB_NAME(GGNB_TARGET), kCodecs, encode_f16, moments};
+// Constant, so that no instruction of this target runs before the processor has been asked.
+constexpr Routines kRoutines = [] {
+  Routines r{};
+  r.name = GGNB_NAME(GGNB_TARGET);
+  r.codecs = kCodecs;
+  r.tile_columns = kTile;
+  r.encode_f16 = encode_f16;
+  r.moments = moments;
+  r.arithmetic = arithmetic;
+  r.affine = affine;
+  r.total = total;
+  r.squares = squares;
+  r.swish = swish;
+  r.soft_max = soft_max;
+  r.round_q8 = round_q8;
+  r.round_q8_K = round_q8_K;
+  r.round_column = round_column;
+  r.chunk_bytes = chunk_bytes;
+  r.pack_chunk = pack_chunk;
+  r.multiply_tiles = multiply_tiles;
+  r.attend = attend;
+  return r;
+}();
 
 }  // namespace ggnb::GGNB_TARGET
