@@ -1,7 +1,7 @@
 """One node with its real operands, apart from its graph."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,13 +43,9 @@ class Isolated:
         slots |= {i: x if isinstance(x, Strided) else dense(x) for i, x in new.items()}
         return replace(self, operands=tuple(slots.get(i) for i in range(max(slots) + 1)))
 
-    def graph(self, name: str = "", operand_names: Sequence[str] = ()) -> Graph:
+    def graph(self) -> Graph:
         """A graph of this one node, over leaves that hold its operands."""
-        leaves = [operand and _leaf(_packed(operand)) for operand in self.operands]
-        for leaf, leaf_name in zip(leaves, operand_names, strict=False):
-            if leaf is not None:
-                leaf.named(leaf_name)
-        return Graph(OPS[self.op](*leaves, **self.params).named(name))
+        return Graph(OPS[self.op](*(x and leaf_of(x) for x in self.operands), **self.params))
 
     def compute(self, backend: str = "reference", rounding: str = "ggml") -> Strided:
         """The node's result. Nodes that differ only in their operands' values share a plan."""
@@ -66,6 +62,10 @@ def isolate(trace: Trace, node: Tensor) -> Isolated:
     """`node` with the operands that it saw; an Error with the bare reason if it cannot be had."""
     if node.opaque or node.op not in OPS:
         raise Error(node.opaque or "ggnb does not know this op")
+    return Isolated(node.op, node.params, operands_of(trace, node))
+
+
+def operands_of(trace: Trace, node: Tensor) -> tuple[Strided | None, ...]:
     operands = []
     for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
         operand = trace._store.operand(node, slot)
@@ -75,7 +75,7 @@ def isolate(trace: Trace, node: Tensor) -> Isolated:
             blank = Layout.dense(source.layout.type, source.ne)
             operand = Strided(np.zeros(blank.end, np.uint8), blank)
         operands.append(operand)
-    return Isolated(node.op, node.params, tuple(operands))
+    return tuple(operands)
 
 
 def dense(elements: Array, type: ElementType | None = None) -> Strided:
@@ -95,6 +95,11 @@ def part(tensor: Strided, axis: int, start: int, stop: int) -> Strided:
     return Strided(tensor.buffer, Layout(type, shorter, nb, offset + start * nb[axis]))
 
 
+def leaf_of(values: Strided) -> Tensor:
+    buffer, layout = _packed(values)
+    return Tensor("NONE", layout, data=lambda: buffer)
+
+
 def _packed(operand: Strided) -> Strided:
     """The same values, in a buffer that holds little else."""
     buffer, layout = operand
@@ -102,10 +107,6 @@ def _packed(operand: Strided) -> Strided:
     if span > _SPARSE and span > 2 * Layout.dense(layout.type, layout.ne).end + _SPARSE:
         return dense(operand.elements(), layout.type)
     return Strided(buffer[layout.offset : layout.end], layout._replace(offset=0))
-
-
-def _leaf(operand: Strided) -> Tensor:
-    return Tensor("NONE", operand.layout, data=lambda: operand.buffer)
 
 
 @functools.lru_cache(maxsize=512)

@@ -1,0 +1,148 @@
+"""What is wrong with a result that no arithmetic gives."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ggnb._core.errors import Error
+from ggnb._core.layout import Layout
+from ggnb._core.strided import Strided
+from ggnb._diagnose.audit.arithmetic import Setting, legitimate
+from ggnb._diagnose.audit.judge import Fit, Worst, fit
+from ggnb._diagnose.families import SELECTIONS
+from ggnb._diagnose.isolate import Isolated
+from ggnb._diagnose.pieces import pieces
+from ggnb._diagnose.wording import counted, number, place
+
+_COARSE = Setting("GPU", gpu=True, old=True, arm=False)
+
+
+AuditKind = Literal[
+    "wrong result",
+    "scaled result",
+    "wrong elements",
+    "strides ignored",
+    "offset ignored",
+    "low precision",
+]
+
+
+class Explanation(NamedTuple):
+    kind: AuditKind
+    text: str  # follows the node's name
+    fix: str | None = None
+
+
+def explain(
+    node: Isolated, result: Strided, nearest: Fit, backend: str, inputs: Sequence[str]
+) -> Explanation:
+    """The first hypothesis that accounts for the mismatch. `inputs` names the operands."""
+    worst = nearest.worst
+    assert worst is not None
+    at = place(worst.index, result.layout.ne)
+    actual, expected = _told_apart(worst.actual, worst.expected)
+    if node.op in SELECTIONS:
+        bad = "an index that is out of range or repeated"
+        chosen = bad if math.isnan(worst.actual) else f"the value {actual} where {expected} belongs"
+        return Explanation("wrong result", f"selects {chosen}, at {at}; ties do not explain it.")
+
+    example = f"{at} is {actual}, not {expected}"
+    if not nearest.not_finite:
+        example = f"NMSE {nearest.nmse:.0e}; {example}"
+    for guess in itertools.chain(
+        _uniform(nearest, worst, result.layout.size),
+        _misread(node, result, nearest, backend, inputs),
+        _confined(nearest, result.layout),
+        _coarse(node, result, nearest, backend),
+    ):
+        return guess._replace(text=f"{guess.text} ({example}).")
+    share = f"{nearest.wrong:,} of {counted(result.layout.size, 'element')}"
+    return Explanation("wrong result", f"is not what its inputs give, in {share} ({example}).")
+
+
+def _uniform(nearest: Fit, worst: Worst, size: int) -> Iterator[Explanation]:
+    """A constant factor or offset."""
+    actual, expected = worst.case.actual, worst.case.expected
+    if nearest.not_finite or size == 1 or not actual.any():
+        return
+    slack = worst.limit * max(1, abs(nearest.slope)) + 1e-6 * np.abs(actual)
+    if nearest.scaled and (np.abs(actual - nearest.slope * expected) <= slack).all():
+        digits = 1 if nearest.wrong < size // 2 else 3  # below the noise, the fit is rough
+        change = float(f"{nearest.slope - 1:.{digits}g}")
+        factor = number(nearest.slope, 4) if abs(change) > 0.1 else number(1 + change, 9)
+        yield Explanation("scaled result", f"is {factor} times what its inputs give")
+    offset = float(np.median(actual - expected))
+    if nearest.wrong > size // 2 and (np.abs(actual - expected - offset) <= slack).all():
+        yield Explanation("wrong result", f"is what its inputs give, plus {number(offset, 3)}")
+
+
+def _misread(
+    node: Isolated, result: Strided, nearest: Fit, backend: str, inputs: Sequence[str]
+) -> Iterator[Explanation]:
+    """Views that were read as if they were contiguous, or from the start of their buffer."""
+    views = {slot: operand for slot, operand in enumerate(node.operands) if operand}
+    flat = {
+        slot: Strided(buffer, Layout.dense(layout.type, layout.ne, layout.offset))
+        for slot, (buffer, layout) in views.items()
+        if not layout.contiguous
+    }
+    flat = {slot: view for slot, view in flat.items() if view.layout.end <= view.buffer.size}
+
+    def gives_result(operands: dict[int, Strided]) -> bool:
+        misread = pieces(node.with_operands(operands), result)
+        try:
+            return fit(misread, nearest.arithmetic, backend, whole=False).ok
+        except Error:  # what was misread as an index is out of range
+            return False
+
+    for slots in dict.fromkeys([*((slot,) for slot in flat), tuple(flat)]):
+        if slots and gives_result({slot: flat[slot] for slot in slots}):
+            names = " and ".join(inputs[slot] for slot in slots)
+            yield Explanation(
+                "strides ignored",
+                f"read {names} as if contiguous, ignoring the strides {views[slots[0]].layout.nb}",
+                "Make the kernel follow nb, or put ggml_cont before the node.",
+            )
+    for slot, (buffer, layout) in views.items():
+        if layout.offset and gives_result({slot: Strided(buffer, layout._replace(offset=0))}):
+            text = f"read {inputs[slot]} without its offset of {counted(layout.offset, 'byte')}"
+            yield Explanation("offset ignored", text)
+
+
+def _confined(nearest: Fit, layout: Layout) -> Iterator[Explanation]:
+    """One element, one row or one tile."""
+    if not nearest.wrong:
+        return
+    low, high = np.min(nearest.corners, axis=0), np.max(nearest.corners, axis=0) + 1
+    box = math.prod((high - low).tolist())
+    zeros = "; the kernel seems not to have written there" * (nearest.unwritten == nearest.wrong)
+    if box == layout.size and zeros and nearest.wrong > box // 2:
+        yield Explanation("wrong result", f"is 0 where its inputs give other values{zeros}")
+    if nearest.wrong == 1 < layout.size:
+        yield Explanation("wrong elements", "has one wrong element")
+    if box < layout.size * 0.9 and nearest.wrong > box // 2:
+        ranges = [
+            a if b - a == 1 else ":" if b - a == n else f"{a}:{b}"
+            for a, b, n in zip(low, high, layout.ne[::-1], strict=True)
+        ]
+        what = "row" if box == high[3] - low[3] == layout.ne[0] else "region"
+        yield Explanation(
+            "wrong elements", f"is wrong in one {what}, {place(ranges, layout.ne)}{zeros}"
+        )
+
+
+def _coarse(node: Isolated, result: Strided, nearest: Fit, backend: str) -> Iterator[Explanation]:
+    """Precision that would be legitimate elsewhere."""
+    for arithmetic in legitimate(node, _COARSE):
+        if not arithmetic.tight and fit(pieces(node, result), arithmetic, backend, whole=False).ok:
+            text = "is less precise than its backend should be, though within the noise of"
+            yield Explanation("low precision", f"{text} {arithmetic.name}")
+
+
+def _told_apart(a: float, b: float) -> tuple[str, str]:
+    """Both numbers, with the fewest digits that show how they differ."""
+    digits = next((n for n in range(3, 9) if number(a, n - 1) != number(b, n - 1)), 9)
+    return number(a, digits), number(b, digits)

@@ -1,0 +1,162 @@
+"""Whether a result is what one arithmetic gives."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ggnb._core.strided import Strided
+from ggnb._core.types import Array
+from ggnb._diagnose.audit.arithmetic import Arithmetic
+from ggnb._diagnose.audit.limits import Case, drift, limits
+from ggnb._diagnose.families import SELECTIONS
+from ggnb._diagnose.isolate import Isolated
+from ggnb._diagnose.pieces import Piece
+from ggnb.ops._op import OPS
+
+
+class Worst(NamedTuple):
+    """The element that is furthest beyond its limit, and the piece that holds it."""
+
+    excess: float
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    piece: Piece
+    case: Case
+    limit: Array
+
+
+@dataclass
+class Fit:
+    """A result against one arithmetic, summed over the node's pieces."""
+
+    arithmetic: Arithmetic
+    error: float = 0.0  # Σ(actual - expected)²
+    energy: float = 0.0  # Σ expected²
+    overlap: float = 0.0  # Σ(actual - expected)·expected
+    wrong: int = 0  # elements beyond their limit
+    unwritten: int = 0  # those of them that are 0
+    not_finite: int = 0  # those of them where one side is NaN or infinite
+    corners: list[tuple[int, ...]] = field(default_factory=list)  # of boxes around them
+    worst: Worst | None = None
+    _pull: float = 0.0  # Σ(actual - expected)·expected / limit²
+    _weight: float = 0.0  # Σ expected² / limit²
+    _drift: float = 0.0
+
+    @property
+    def nmse(self) -> float:
+        if self.not_finite or (self.error and not self.energy):
+            return math.inf
+        return self.error and self.error / self.energy
+
+    @property
+    def residual(self) -> float:
+        """The NMSE that is left after the best constant factor."""
+        return self.nmse - (self.overlap / self.energy) ** 2 if self.energy else self.nmse
+
+    @property
+    def slope(self) -> float:
+        """The factor that best turns the expected result into the actual one."""
+        return 1 + self._pull / self._weight if self._weight else 1.0
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the slope is further from 1 than errors within the limits can make it.
+
+        They average out over many elements, so this sees a factor that is far below the noise.
+        """
+        allowed = self._drift + 1.5 / math.sqrt(self._weight) if self._weight else math.inf
+        return not -allowed - self.arithmetic.shrink <= self.slope - 1 <= allowed
+
+    @property
+    def ok(self) -> bool:
+        return not self.wrong and not self.scaled
+
+
+def fit(pieces: Iterable[Piece], arithmetic: Arithmetic, backend: str, *, whole: bool) -> Fit:
+    """Recompute and compare. Unless `whole`, stop at the first piece with a wrong element."""
+    total = Fit(arithmetic)
+    for piece in pieces:
+        _add(total, piece, backend)
+        if total.wrong and not whole:
+            break
+    return total
+
+
+def _add(total: Fit, piece: Piece, backend: str) -> None:
+    arithmetic = total.arithmetic
+    node = arithmetic.prepare(piece.node)
+    seen = _numbers(node, piece.result)
+    wanted = _numbers(node, node.compute(backend, arithmetic.rounding))
+    if np.array_equal(seen, wanted) and np.isfinite(energy := _dot(wanted, wanted)):
+        total.energy += energy
+        return
+    actual, expected, broken = seen, wanted, None
+    if not np.isfinite(_dot(seen, wanted)):
+        finite = np.isfinite(seen) & np.isfinite(wanted)
+        broken = ~finite & (seen != wanted) & ~(np.isnan(seen) & np.isnan(wanted))
+        actual, expected = np.where(finite, seen, 0), np.where(finite, wanted, 0)
+    difference = actual - expected
+    total.error += _dot(difference, difference)
+    total.energy += _dot(expected, expected)
+    total.overlap += _dot(difference, expected)
+
+    case = Case(node, arithmetic, backend, piece.result.layout.type, expected, actual)
+    for limit in limits(case):
+        signed = difference / limit
+        if signed.max() <= 1 and signed.min() >= -1:
+            break
+    weights = expected / limit
+    total._pull += _dot(signed, weights)
+    total._weight += _dot(weights, weights)
+    total._drift = max(total._drift, drift(node, arithmetic))
+
+    excess = np.abs(signed, out=signed)
+    if broken is not None:
+        excess[broken] = math.inf
+        total.not_finite += int(broken.sum())
+    at = np.unravel_index(excess.argmax(), excess.shape)
+    if total.worst is None or excess[at] > total.worst.excess:
+        total.worst = Worst(excess[at], piece.place(at), seen[at], wanted[at], piece, case, limit)
+    if excess[at] > 1:
+        wrong = excess > 1
+        total.wrong += int(wrong.sum())
+        total.unwritten += int((wrong & (seen == 0)).sum())
+        along = [np.flatnonzero(wrong.any(axis=tuple({0, 1, 2, 3} - {a}))) for a in range(4)]
+        total.corners += [piece.place([indices[end] for indices in along]) for end in (0, -1)]
+
+
+def _numbers(node: Isolated, result: Strided) -> Array:
+    """What is compared of a result, in f64."""
+    values = result.numpy()
+    if node.op in SELECTIONS:
+        return _chosen(node, values)
+    values = values.astype(np.float64, order="C")
+    if unwritten := OPS[node.op].unwritten:
+        values.reshape(-1)[unwritten(node.graph()[-1])] = 0
+    return values
+
+
+def _chosen(node: Isolated, indices: Array) -> Array:
+    """The values that a selection points at, so that a tie may break either way.
+
+    An index that is out of range or repeated gives NaN. A row with a NaN has no order.
+    """
+    rows = node[0].numpy().astype(np.float64)
+    rows = rows.reshape(-1, rows.shape[-1])
+    picks = indices.reshape(len(rows), -1)
+    chosen = np.take_along_axis(rows, picks.clip(0, rows.shape[-1] - 1), axis=-1)
+    order = picks.argsort(axis=-1)
+    repeated = np.zeros(picks.shape, bool)
+    ordered = np.take_along_axis(picks, order, axis=-1)
+    np.put_along_axis(repeated, order[:, 1:], ordered[:, 1:] == ordered[:, :-1], axis=-1)
+    chosen[repeated | (picks < 0) | (picks >= rows.shape[-1])] = np.nan
+    chosen[np.isnan(rows).any(axis=-1)] = 0
+    return (np.sort(chosen, axis=-1) if node.op == "TOP_K" else chosen).reshape(indices.shape)
+
+
+def _dot(a: Array, b: Array) -> float:
+    return float(np.einsum("i,i", a.reshape(-1), b.reshape(-1)))

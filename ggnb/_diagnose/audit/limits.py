@@ -1,0 +1,272 @@
+"""How far each element of a healthy result may lie from its recomputation.
+
+A result made of n terms may be off by (8·unit + 4·sums·√n) · (|result| + spread), where the spread
+is the root of the sum of the terms' squares. So the limit grows where terms cancel, and only there.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ggnb._core.types import Array, ElementType
+from ggnb._diagnose import families
+from ggnb._diagnose.audit.arithmetic import F16, F32, Arithmetic
+from ggnb._diagnose.isolate import Isolated
+from ggnb.ops._op import OPS
+
+_FLUSHED = 2.0**-110  # kernels give 0 once an intermediate value leaves f32's range
+_PROBE = 2.0**-12  # far above f32's noise, and small enough for every op to be linear
+_POOL = 32  # neighbours whose spreads are pooled
+_SEED = 0
+
+
+class Case(NamedTuple):
+    """A node as one arithmetic has it. Arrays have four axes, and are 0 where not finite."""
+
+    node: Isolated
+    arithmetic: Arithmetic
+    backend: str
+    type: ElementType
+    expected: Array
+    actual: Array
+
+    def exact(self, node: Isolated) -> Array:
+        return _finite(node.compute(self.backend, "none").numpy())
+
+    def relative(self, terms: float) -> float:
+        return 8 * self.arithmetic.unit + 4 * self.arithmetic.sums * math.sqrt(terms)
+
+
+def limits(case: Case) -> Iterator[Array]:
+    """Limits for each element: cheap ones that most results meet, and then the full one."""
+    op = case.node.op
+    size = np.abs(case.expected)
+    if case.type.integer or op in families.SELECTIONS:
+        yield np.full_like(size, _FLUSHED)
+        return
+    copied = op in families.MOVES | families.WHOLE_STEPS
+    base = _FLUSHED if copied and case.arithmetic.tight else _FLUSHED + _last_place(case.type, size)
+    if copied:
+        found = _copy(case, size)
+    elif op in families.PRODUCTS:
+        found = _product(case, size)
+    elif op == families.ATTENTION:
+        found = _attention(case, size)
+    elif op == "SOFT_MAX":
+        found = _soft_max(case, size)
+    elif op in families.ROTATIONS:
+        found = _rope(case, size)
+    else:
+        found = _general(case, size)
+    yield from (base + limit for limit in found)
+
+
+def drift(node: Isolated, arithmetic: Arithmetic) -> float:
+    """How far rounding alone may move the fitted slope from 1, in either direction.
+
+    Once an f16 sum is 2,048 times its terms, they are lost whole, and do not average out.
+    """
+    if node.op == families.ATTENTION and arithmetic.sums > F32:
+        return 1e-4 + arithmetic.sums * _cells(node).max() / 128
+    return 1e-4
+
+
+def _copy(case: Case, size: Array) -> Iterator[Array]:
+    node = case.node
+    if case.type.quantised and node.op in families.COPIES | {"SET_ROWS"}:
+        yield _either_side_of_a_tie(case, size)
+    elif node.operands and node[0].layout.type.quantised:  # scale·code + offset may be fused
+        yield 4 * F32 * size.max(axis=-1, keepdims=True) + np.zeros_like(size)
+    else:
+        yield np.zeros_like(size)
+
+
+def _either_side_of_a_tie(case: Case, size: Array) -> Array:
+    """Quantisers may break a tie differently: allow a code as near the source as the expected."""
+    source = case.node[0].numpy().astype(np.float32)
+    if case.node.op == "SET_ROWS":
+        slot = OPS["SET_ROWS"].writes or 0
+        unrounded = case.node.with_operands({0: source, slot: case.node[slot].numpy()})
+        source = case.exact(unrounded)
+    source = _finite(source).reshape(size.shape)
+    ours, theirs = case.expected - source, case.actual - source
+    slack = 4 * F16 * _block_maxima(size, case.type.block)  # the stored scale is rounded too
+    tie = (ours * theirs < 0) & (np.abs(ours + theirs) <= slack)
+    return np.where(tie & (np.abs(ours) > slack / 2), 2 * np.abs(ours) + slack, 0)
+
+
+def _product(case: Case, size: Array) -> Iterator[Array]:
+    node = case.node
+    terms = node[0].layout.ne[0]
+    relative = case.relative(terms)
+    # A typical result of the same row stands in for the spread, which needs decoded weights.
+    yield relative / 2 * (size + np.minimum(size.mean(axis=-1, keepdims=True), _typical(size)))
+    weights, weight_scale = _squares(node[0].numpy())
+    if node[0].layout.type.quantised:  # a weight near 0 may be a difference: scale·code - offset
+        weights += weights.mean(axis=-1, keepdims=True)
+
+    def spread(activations: Array) -> Array:
+        squares, scale = _squares(activations)
+        squared = case.exact(node.with_operands({0: weights, 1: squares}))
+        return np.sqrt(np.abs(squared)) * (weight_scale * scale)
+
+    activations = node[1].numpy()
+    limit = relative * (size + spread(activations))
+    if case.arithmetic.raw_sums:
+        limit += 4 * spread(_block_maxima(np.abs(_finite(activations)), 32) / 127)
+    yield limit
+
+
+def _attention(case: Case, size: Array) -> Iterator[Array]:
+    """Scores that are off by d move the result by up to 2d · Σ p·|v|."""
+    node, arithmetic = case.node, case.arithmetic
+    cells = _cells(node)
+    yield case.relative(1) * (size + size.mean(axis=-1, keepdims=True))
+    queries, keys, values = (_finite(node[slot].numpy()) for slot in range(3))
+    unsigned = np.abs(values).astype(np.float32)
+    weighted = case.exact(node.with_operands({1: keys.astype(np.float32), 2: unsigned}))
+    # The spread of the largest dot product that each query can meet, by head and token.
+    largest = np.square(keys).max(axis=-2, keepdims=True)
+    for axis in (0, 1):
+        largest = largest.repeat(queries.shape[axis] // largest.shape[axis], axis)
+    scores = np.sqrt((np.square(queries) * largest).sum(axis=-1, keepdims=True))
+    scores = abs(node.params["scale"]) * scores.swapaxes(1, 2) + _mask_level(node, 3)
+    score_error = (4 * arithmetic.unit + 4 * F32 * math.sqrt(keys.shape[-1])) * scores
+    sum_error = 2 * arithmetic.sums * (np.sqrt(cells) + cells / 32)
+    underflow = 2.0**-24 * np.sqrt(cells) if arithmetic.sums > F32 else 0
+    yield (8 * arithmetic.unit + score_error + sum_error) * weighted + underflow
+
+
+def _soft_max(case: Case, size: Array) -> Iterator[Array]:
+    """The absolute error of an exponent is the relative error of its probability."""
+    node = case.node
+    scores = np.where(size > 0, np.abs(_finite(node[0].numpy())), 0).max(axis=-1, keepdims=True)
+    exponent = abs(node.params["scale"]) * scores + _mask_level(node, 1) - np.log(size + _FLUSHED)
+    yield size * (case.relative(size.shape[-1]) + 4 * case.arithmetic.unit * exponent)
+
+
+def _rope(case: Case, size: Array) -> Iterator[Array]:
+    """ggml reaches pair i's angle by i multiplications, so the angle's error grows with both."""
+    node, unit = case.node, case.arithmetic.unit
+    rounding = 8 * unit * size.max(axis=-1, keepdims=True) + np.zeros_like(size)
+    yield rounding
+    given = node.get(2)
+    factors = given.numpy() if given else np.ones((1, 1, 1, size.shape[-1] // 2), np.float32)
+    slip = (16 + 3 * np.arange(factors.shape[-1])) * unit
+    turned = (
+        case.exact(node.with_operands({2: (factors * (1 + way * slip)).astype(np.float32)}))
+        for way in (1, -1)
+    )
+    yield rounding + np.maximum(*(np.abs(result - case.expected) for result in turned))
+
+
+def _general(case: Case, size: Array) -> Iterator[Array]:
+    node = case.node
+    operands = [operand.layout for operand in node.operands if operand]
+    elementwise = node.op in families.ELEMENTWISE
+    terms = max((max(layout.size / size.size, *layout.ne) for layout in operands), default=1)
+    relative = case.relative(1 if elementwise else min(terms, 4096))
+    limit = 8 * F32 * size
+    if case.arithmetic.table:
+        gates = np.abs(_finite(node[len(operands) - 1].numpy())).max()
+        limit += 2 * F16 * size + 2.0**-24 * (gates if node.op in families.GATED else 1)
+    yield limit
+    yield limit + relative * (size + _probed(case, pooled=not elementwise) + _hidden(case, size))
+
+
+def _probed(case: Case, pooled: bool) -> Array:
+    """The spread, measured: how far results move when each input moves by a random fraction."""
+    node, random = case.node, np.random.default_rng(_SEED)
+    inputs = {
+        slot: operand.numpy()
+        for slot, operand in enumerate(node.operands)
+        if operand and operand.layout.type.name in ("f32", "f16", "bf16")
+    }
+    centre = case.exact(node)
+    step = max(_PROBE, 4 * _roundoff(case.type))
+    probes = 4 if pooled and centre.size >= _POOL else 12
+    squares = np.zeros_like(centre)
+    for _ in range(probes):
+        moved = {
+            slot: (x * (1 + step * random.standard_normal(x.shape))).astype(x.dtype)
+            for slot, x in inputs.items()
+        }
+        squares += np.square(case.exact(node.with_operands(moved) if moved else node) - centre)
+    if pooled:
+        flat = squares.reshape(-1)
+        starts = np.arange(0, max(flat.size - _POOL, 0) + 1, _POOL)
+        counts = np.diff(starts, append=flat.size)
+        flat += (np.add.reduceat(flat, starts) / counts).repeat(counts)
+        squares = flat.reshape(centre.shape)
+    return np.sqrt(squares / probes) / step
+
+
+def _hidden(case: Case, size: Array) -> Array | float:
+    """The size of terms that cancel inside a formula, as in 1 + tanh(x) and exp(x) - 1."""
+    node = case.node
+    if node.op in ("GELU", "GELU_ERF"):
+        return np.abs(_finite(node[0].numpy()))
+    if node.op in ("GEGLU", "GEGLU_ERF", "SILU_BACK"):
+        both = [np.abs(_finite(operand.numpy())) for operand in node.operands if operand]
+        first, second = both if len(both) == 2 else np.split(both[0], 2, axis=-1)
+        return np.multiply(first, second)
+    if node.op in ("ARANGE", "SIGMOID_BACK", "TIMESTEP_EMBEDDING"):
+        return float(size.max())
+    on_gpus = ("COS", "ELU", "LOG", "SIN", "TANH", "XIELU") * case.arithmetic.simulated
+    return float(node.op in ("EXPM1", "SOFTPLUS", "CROSS_ENTROPY_LOSS", *on_gpus))
+
+
+def _cells(attention: Isolated) -> Array:
+    """The most cache cells that each query sees, shaped to broadcast over the result."""
+    if (mask := attention.get(3)) is None:
+        return np.array(max(attention[1].layout.ne[1], 1))
+    seen = np.isfinite(mask.numpy()[:, :, : attention[0].layout.ne[1]]).sum(axis=-1)
+    return np.maximum(seen.max(axis=(0, 1)), 1)[:, None, None]
+
+
+def _mask_level(node: Isolated, slot: int) -> float:
+    """The magnitude of what the mask adds to the scores that win."""
+    mask = node.get(slot)
+    if mask is None or not mask.layout.size:
+        return 0.0
+    rows = mask.numpy()[:, :, : node[0].layout.ne[1]].astype(np.float32)
+    return float(np.abs(_finite(rows.max(axis=-1))).max())
+
+
+def _last_place(type: ElementType, size: Array) -> Array | float:
+    """One unit in the last place of a result that is stored in fewer bits than f32 has."""
+    if type.quantised:
+        return _block_maxima(size, type.block) * 2.0 ** (2 - 8 * type.size // type.block)
+    if type.size >= 4:
+        return 0.0
+    return 2 * _roundoff(type) * size + float(ml_dtypes.finfo(type.dtype).smallest_subnormal)
+
+
+def _roundoff(type: ElementType) -> float:
+    return F32 if type.quantised else float(ml_dtypes.finfo(type.dtype).eps) / 2
+
+
+def _typical(size: Array) -> Array:
+    """Twice the median of a sample of each row, which a few huge results do not move."""
+    sample = np.sort(size[..., :: max(size.shape[-1] // 32, 1)], axis=-1)
+    return 2 * sample[..., sample.shape[-1] // 2, None]
+
+
+def _block_maxima(size: Array, block: int) -> Array:
+    return size.reshape(-1, block).max(axis=-1).repeat(block).reshape(size.shape)
+
+
+def _squares(values: Array) -> tuple[Array, float]:
+    """The squares of `values / scale` in f32, and a scale that keeps them in its range."""
+    values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+    scale = float(np.abs(values).max(initial=0)) or 1.0
+    return np.square(values / np.float32(scale)), scale
+
+
+def _finite(values: Array) -> Array:
+    values = values.astype(np.float64)
+    finite = np.isfinite(values)
+    return values if finite.all() else np.where(finite, values, 0)

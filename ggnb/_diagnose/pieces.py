@@ -1,0 +1,162 @@
+"""A large node as several small ones, each with its part of the result."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ggnb._core.layout import Four, four
+from ggnb._core.strided import Strided
+from ggnb._core.types import Array
+from ggnb._diagnose import families
+from ggnb._diagnose.isolate import Isolated, dense, part
+from ggnb.ops._op import OPS
+
+BUDGET = 2**21  # elements in the largest array of a piece
+
+
+class Piece(NamedTuple):
+    node: Isolated
+    result: Strided
+    start: Four = (0, 0, 0, 0)  # where `result` lies in the whole result, by ggml's axes
+    rows: Array | None = None  # or, for a write into a cache, which of its rows these are
+
+    def place(self, index: Sequence[int]) -> tuple[int, ...]:
+        """An index into this piece's result as one into the whole, both in NumPy's order."""
+        whole = [int(i) + start for i, start in zip(index, self.start[::-1], strict=True)]
+        if self.rows is not None:
+            whole[2] = int(self.rows[whole[2]])
+        return tuple(whole)
+
+
+class _Cut(NamedTuple):
+    """Along the result's `axis`, and each slot's axis in `slots`, at multiples of `step`."""
+
+    axis: int
+    slots: Mapping[int, int]
+    size: int  # of the largest array that the cut makes smaller
+    step: int = 1
+
+
+def pieces(node: Isolated, result: Strided, budget: int = BUDGET) -> Iterator[Piece]:
+    """Parts that together make up the node, within `budget` where its op can be divided."""
+    whole = Piece(node, result)
+    if node.op == "SET_ROWS":
+        whole = _touched_rows(node, result)
+    elif node.op == "GET_ROWS":
+        whole = Piece(_read_rows(node), result)
+    waiting = [whole]
+    while waiting:
+        piece = waiting.pop()
+        ne = piece.result.layout.ne
+        cut = next((c for c in _cuts(piece) if c.size > budget and ne[c.axis] > c.step), None)
+        if cut is None:
+            yield piece
+            continue
+        length = max(ne[cut.axis] // math.ceil(cut.size / budget) // cut.step, 1) * cut.step
+        starts = reversed(range(0, ne[cut.axis], length))
+        waiting += [_part(piece, cut, start, min(start + length, ne[cut.axis])) for start in starts]
+
+
+def portions(tensor: Strided, budget: int = BUDGET) -> Iterator[tuple[Four, Strided]]:
+    """A tensor in order, a bounded part at a time, each with its start on ggml's axes."""
+    waiting: list[tuple[Four, Strided]] = [((0, 0, 0, 0), tensor)]
+    while waiting:
+        start, piece = waiting.pop()
+        type, ne, _, _ = piece.layout
+        axis = max((axis for axis in range(4) if ne[axis] > 1), default=0)
+        if piece.layout.size <= budget or (axis == 0 and type.quantised):
+            yield start, piece
+            continue
+        half = ne[axis] // 2
+        waiting.append((_moved(start, axis, half), part(piece, axis, half, ne[axis])))
+        waiting.append((start, part(piece, axis, 0, half)))
+
+
+def chunks(tensor: Strided) -> Iterator[tuple[Four, Array]]:
+    """`portions`, decoded."""
+    return ((start, piece.numpy()) for start, piece in portions(tensor))
+
+
+def _moved(start: Four, axis: int, by: int) -> Four:
+    return four([at + by * (a == axis) for a, at in enumerate(start)])
+
+
+def _part(piece: Piece, cut: _Cut, start: int, stop: int) -> Piece:
+    node, length = piece.node, piece.result.layout.ne[cut.axis]
+    parts = {}
+    for slot, axis in cut.slots.items():
+        if operand := node.get(slot):
+            share = max(length // operand.layout.ne[axis], 1)  # query heads to one cache head
+            parts[slot] = part(operand, axis, start // share, stop // share)
+    origin = _moved(piece.start, cut.axis, start)
+    return Piece(node.with_operands(parts), part(piece.result, cut.axis, start, stop), origin)
+
+
+def _cuts(piece: Piece) -> Iterator[_Cut]:
+    node, (_, ne, _, _) = piece.node, piece.result.layout
+    operands = {slot: operand.layout for slot, operand in enumerate(node.operands) if operand}
+    largest = max([math.prod(ne), *(layout.size for layout in operands.values())])
+    if node.op in families.PRODUCTS:
+        yield _Cut(0, {0: 1}, operands[0].size)
+        axis, slots = (1, {1: 1}) if node.op == "MUL_MAT" else (2, {1: 2, 2: 1})
+        yield _Cut(axis, slots, max(math.prod(ne), operands[1].size))
+    elif node.op == families.ATTENTION:
+        cache_heads = operands[1].ne[2]
+        heads_alike = not node.params["max_bias"] and (3 not in operands or operands[3].ne[2] == 1)
+        if heads_alike and cache_heads == operands[2].ne[2]:
+            yield _Cut(1, {0: 2, 1: 2, 2: 2, 4: 0}, operands[1].size, ne[1] // cache_heads)
+        yield _Cut(2, {0: 1, 3: 1}, math.prod(ne[1:]) * max(ne[0], operands[1].ne[1]))
+    elif node.op == "SOFT_MAX":
+        yield _Cut(1, {0: 1, 1: 1}, math.prod(ne))
+    elif node.op in families.ROTATIONS:
+        yield _Cut(1, {0: 1}, math.prod(ne))
+    elif node.op == "GET_ROWS":
+        yield _Cut(1, {1: 0}, math.prod(ne))
+    elif node.op in families.ELEMENTWISE | families.ROW_NORMS | families.SELECTIONS - {"ARGMAX"}:
+        for axis in (3, 2, 1):
+            if all(layout.ne[axis] in (1, ne[axis]) for layout in operands.values()):
+                slots = {slot: axis for slot, layout in operands.items() if layout.ne[axis] > 1}
+                yield _Cut(axis, slots, largest)
+    elif node.op in ("CPY", "DUP") and len(operands) == 2 and operands[0].ne == ne:
+        yield from (_Cut(axis, {0: axis, 1: axis}, largest) for axis in (3, 2, 1))
+
+
+def _read_rows(node: Isolated) -> Isolated:
+    """GET_ROWS from a table of only the rows that it reads."""
+    table, indices = node[0], node[1].elements()
+    if (rows := distinct_rows(node[1], table.layout.ne[1])) is None:
+        return node
+    few = dense(table.elements()[:, :, rows], table.layout.type)
+    return node.with_operands({0: few, 1: np.searchsorted(rows, indices).astype(indices.dtype)})
+
+
+def distinct_rows(indices: Strided, bound: int) -> Array | None:
+    """The distinct indices in order; None if there are none, or any is out of range."""
+    rows = np.unique(indices.elements())
+    return rows if rows.size and rows[0] >= 0 and rows[-1] < bound else None
+
+
+def _touched_rows(node: Isolated, result: Strided) -> Piece:
+    """SET_ROWS into a cache of only the rows that it should have changed, or did."""
+    slot = OPS[node.op].writes or 0
+    before, after, indices = node[slot].elements(), result.elements(), node[1].elements()
+    if (rows := distinct_rows(node[1], result.layout.ne[1])) is None:
+        return Piece(node, result)
+    rows = np.union1d(rows, _changed_rows(before, after))
+    type = result.layout.type
+    renumbered = np.searchsorted(rows, indices).astype(indices.dtype)
+    few = node.with_operands({1: renumbered, slot: dense(before[:, :, rows], type)})
+    return Piece(few, dense(after[:, :, rows], type), rows=rows)
+
+
+def _changed_rows(before: Array, after: Array) -> Array:
+    bits = f"u{before.itemsize}"
+    step = max(BUDGET * before.shape[2] // before.size, 1)
+    changed = [np.empty(0, np.int64)]
+    for start in range(0, before.shape[2], step):
+        old, new = (rows[:, :, start : start + step].view(bits) for rows in (before, after))
+        if (different := old != new).any():
+            changed.append(start + np.unique(np.nonzero(different)[2]))
+    return np.concatenate(changed)

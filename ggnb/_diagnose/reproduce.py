@@ -1,0 +1,198 @@
+"""A finding as a small recording of one node, with a notebook that tests for the fault."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from ggnb._backends.run import BACKENDS, run
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.report import Finding
+from ggnb._core.stats import nmse
+from ggnb._core.store import Store
+from ggnb._core.strided import Strided
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import Array
+from ggnb._diagnose import notebook
+from ggnb._diagnose.audit import audit
+from ggnb._diagnose.audit.explain import AuditKind
+from ggnb._diagnose.check import check
+from ggnb._diagnose.check.causes import CheckKind, read_slots
+from ggnb._diagnose.isolate import Isolated, dense, leaf_of, operands_of
+from ggnb._diagnose.pieces import Piece, pieces, portions
+from ggnb._formats.atomic import replacing
+from ggnb._formats.ggtrace import write_trace
+
+_BUDGET = 2**18  # elements in an operand that can be cut down
+_UNREAD = 2**22  # bytes; a larger table is left out when an index never reached it
+_METADATA = ("ggnb.ggml_version", "ggnb.ggml_commit", "ggnb.machine")
+
+
+class _Excerpt(NamedTuple):
+    trace: Trace  # tensor 0 is the one at fault
+    region: tuple[Any, ...]  # where that lies in the original, as a NumPy key
+
+
+def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
+    """Write `path`, a .ggtrace, and beside it a notebook of the same name."""
+    trace = finding._trace
+    if trace is None or not 0 <= finding.index < len(trace):
+        raise Error(f"The finding about {finding.node!r} has no tensor with values to save.")
+    tensor = trace.graph[finding.index]
+    if tensor.op == "NONE" and finding.kind in ("bad input", "NaN under the mask"):
+        tensor = _first_reader(trace, tensor) or tensor
+    try:
+        expected = finding._expected() if finding._expected else None
+        excerpt, test = _smallest(finding, trace, tensor, expected)
+    except Error as error:
+        raise Error(f"{trace.graph._label(tensor)} cannot be saved: {error}.") from None
+    path = Path(path)
+    value = trace[tensor]
+    twins = trace.find(value.name, op=value.op)
+    again = notebook.Lookup(
+        trace.evaluation, value.name, value.op, twins.index(value) if value in twins else 0
+    )
+    text = notebook.text(finding, path.name, again, test, _live_backend(trace, excerpt, test))
+    with replacing(path.with_suffix(".ipynb")) as file:
+        write_trace(excerpt.trace, path)
+        file.write(text.encode())
+
+
+def _smallest(
+    finding: Finding, trace: Trace, tensor: Tensor, expected: Array | None
+) -> tuple[_Excerpt, notebook.Test]:
+    """A part of the tensor that still shows the fault, and the test that it fails."""
+    if expected is not None:
+        expected = np.asarray(expected)
+        expected = expected.reshape(tensor.shape) if expected.size == tensor.layout.size else None
+    tool = {
+        **dict.fromkeys(get_args(AuditKind), audit),
+        **dict.fromkeys(get_args(CheckKind), check),
+    }
+    diagnose = tool.get(finding.kind)
+    worst: tuple[float, _Excerpt] | None = None
+    for excerpt in _excerpts(trace, tensor, expected):
+        if diagnose and diagnose(excerpt.trace[0]).findings:
+            return excerpt, notebook.Test(diagnose.__name__)
+        error = _error(excerpt.trace)
+        if worst is None or error > worst[0]:
+            worst = error, excerpt
+    assert worst is not None
+    return worst[1], _comparison(worst[1])
+
+
+def _comparison(excerpt: _Excerpt) -> notebook.Test:
+    """For a fault that only a reference shows: the error must fall to a quarter of what it is."""
+    small = excerpt.trace
+    if not small[0].complete:
+        return notebook.Test("finished")
+    if not (error := _error(small)):
+        return notebook.Test("changed", excerpt.region)
+    actual, expected = (small[i].numpy().astype(np.float64) for i in (0, len(small) - 1))
+    with np.errstate(all="ignore"):
+        slope = float(np.vdot(actual, expected) / np.vdot(expected, expected))
+    # A factor on quantised weights can be far smaller than their noise, which no fix removes.
+    if small[0].tensor.layout.type.quantised and error < 0.05 and (slope - 1) ** 2 < error * 0.75:
+        if abs(slope - 1) > 0.003:
+            return notebook.Test("slope", excerpt.region, abs(slope - 1) / 2)
+    return notebook.Test("nmse", excerpt.region, min(error, 1.0) / 4)
+
+
+def _error(small: Trace) -> float:
+    last = small[len(small) - 1]
+    if last.index == 0 or last.name != notebook.EXPECTED or not small[0].complete:
+        return 0.0
+    return nmse(small[0].numpy(), last.numpy())
+
+
+def _excerpts(trace: Trace, tensor: Tensor, expected: Array | None) -> Iterator[_Excerpt]:
+    store = trace._store
+    if tensor.op == "NONE" or tensor.alias:
+        if not store.has(tensor.owner):
+            raise Error(f"it has no values: {store.why_missing(tensor)}")
+        for start, values in portions(store.strided(tensor), _BUDGET):
+            leaf = _named(trace, leaf_of(values), tensor)
+            region = _region(Piece(Isolated("NONE", {}, ()), values, start), tensor)
+            yield _excerpt(trace, Graph._of((), [leaf]), {}, region, expected)
+        return
+    whole = Isolated(tensor.op, tensor.params, operands_of(trace, tensor))
+    if not store.has(tensor):
+        yield _excerpt(trace, _graph(trace, tensor, whole, finished=False), {}, (), expected)
+        return
+    result = store.strided(tensor)
+    for piece in [Piece(whole, result)] if tensor.opaque else pieces(whole, result, _BUDGET):
+        graph = _graph(trace, tensor, piece.node, finished=True)
+        (node,) = graph.nodes
+        buffer = np.zeros(node.capacity, np.uint8)
+        if node.over and node.over.data:
+            buffer[:] = node.over.data()
+        Strided(buffer, node.layout).elements()[...] = piece.result.elements()
+        yield _excerpt(trace, graph, {node: buffer}, _region(piece, tensor), expected)
+
+
+def _graph(trace: Trace, original: Tensor, alone: Isolated, finished: bool) -> Graph:
+    if original.opaque:
+        leaves = tuple(operand and leaf_of(operand) for operand in alone.operands)
+        layout = original.layout.dense(original.layout.type, original.ne)
+        node = Tensor(original.op, layout, leaves, params=original.params, opaque=original.opaque)
+    else:
+        (node,) = alone.graph().nodes
+    node.backend, node.name = original.backend, trace[original].name
+    for leaf, source, owner in zip(node.src, original.src, original.reads, strict=False):
+        if leaf and source and owner:
+            _named(trace, leaf, owner if owner.op == "NONE" else source)
+            if not finished and leaf.capacity > _UNREAD and not leaf.layout.type.integer:
+                leaf.data = None
+    return Graph._of([node], list(filter(None, node.src)))
+
+
+def _named(trace: Trace, leaf: Tensor, original: Tensor) -> Tensor:
+    leaf.flags = original.flags & {"weight"}
+    return leaf.named(trace[original].name)
+
+
+def _excerpt(
+    trace: Trace, graph: Graph, buffers: Any, region: tuple[Any, ...], expected: Array | None
+) -> _Excerpt:
+    if expected is not None:
+        kept = expected[region].astype(np.int32 if expected.dtype.kind in "iu" else np.float32)
+        leaf = leaf_of(dense(kept.reshape(graph[0].shape))).named(notebook.EXPECTED)
+        graph = Graph._of(graph.nodes, [*graph.leaves, leaf])
+    metadata = {key: trace.metadata[key] for key in _METADATA if key in trace.metadata}
+    return _Excerpt(Trace(graph, Store(buffers), title=trace._title, metadata=metadata), region)
+
+
+def _region(piece: Piece, whole: Tensor) -> tuple[Any, ...]:
+    if piece.result.layout.ne == whole.ne:
+        return ()
+    ranges: list[Any] = [
+        slice(at, at + n) for at, n in zip(piece.start, piece.result.layout.ne, strict=True)
+    ]
+    if piece.rows is not None:
+        ranges[1] = piece.rows.tolist()
+    return tuple(ranges[: len(whole.shape)][::-1])
+
+
+def _first_reader(trace: Trace, leaf: Tensor) -> Tensor | None:
+    """The first node that reads values of `leaf` that are not finite."""
+    versions = {leaf}
+    for node in trace.graph.nodes:
+        for slot in [] if node.alias else read_slots(node):
+            operand = trace._store.operand(node, slot) if node.reads[slot] in versions else None
+            if operand and (stats := operand.stats()).nan + stats.inf:
+                return node
+        if node.over in versions:
+            versions.add(node)
+    return None
+
+
+def _live_backend(trace: Trace, excerpt: _Excerpt, test: notebook.Test) -> str | None:
+    """The backend of ggnb's that made the trace, if it makes the same mistake on the excerpt."""
+    if test.kind != "audit" or trace._title not in BACKENDS:
+        return None
+    again = run(excerpt.trace.graph, backend=trace._title)
+    return trace._title if audit(again[0]).findings else None

@@ -1,0 +1,21 @@
+"""Numbers and places as the diagnoses' messages give them."""
+
+from collections.abc import Sequence
+
+from ggnb._core.layout import trimmed
+
+
+def place(index: Sequence[object], ne: Sequence[int]) -> str:
+    """Four indices in NumPy's order, as they would subscript a Value: "[3, 17]"."""
+    return f"[{', '.join(map(str, index[-len(trimmed(ne)) :]))}]"
+
+
+def number(value: float, digits: int = 5) -> str:
+    text = f"{float(value):.{digits}g}"
+    if "e" in text and 1 <= abs(value) < 1e7:
+        text = f"{float(text):.0f}"
+    return {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}.get(text, text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
