@@ -109,7 +109,7 @@ def _mul_mat_id(xp: Namespace, node: Tensor, experts: Packed, b: Any, ids: Any, 
     rows = xp.broadcast_to(tiled(xp, b[0], shape), shape).reshape(pairs, k)
     chosen = xp.maximum(ids.reshape(pairs), 0)
     height = -(-pairs // count)
-    tiles = min(pairs, pairs // height + count - 1)
+    tiles = (pairs + count * (height - 1)) // height
 
     seen = xp.cumsum(chosen[:, None] == xp.arange(count), 0)  # rows so far, for each expert
     spans = -(-seen[-1] // height)
