@@ -1,0 +1,182 @@
+"""The command line's grammar."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+import ggnb as gg
+from ggnb._backends.run import BACKENDS
+from ggnb._cli import commands, demo
+
+Parser = argparse.ArgumentParser
+
+_MAX_RANGE = 1_000_000
+_STATUS = (
+    "Exit status: 0 when clean; 1 on a finding (with --strict, also on anything unchecked); "
+    "2 when the input is unusable or nothing could be checked."
+)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """What follows the first `--` is a program to run, untouched, in `.program`."""
+    cut = argv.index("--") if "--" in argv else len(argv)
+    parser = Parser(prog="ggnb", description="A debugger for ggml compute graphs.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    _add_commands(parser)
+    args = parser.parse_args(argv[:cut])
+    args.program = argv[cut + 1 :]
+    if args.version:
+        args.run = lambda _: print(f"ggnb {gg.__version__}") or 0
+    elif "run" not in args:
+        parser.error("choose a command")
+    elif args.run in (commands.record, commands.diagnose) and not args.program:
+        args.parser.error("give the program to run after --")
+    elif args.run is commands.dot and bool(args.file) == bool(args.program):
+        args.parser.error("give either FILE, or the program to run after --")
+    elif args.run is commands.compare and bool(args.reference) == bool(args.hf):
+        args.parser.error("give either REFERENCE or --hf NAME")
+    elif args.program and "--" not in (args.parser.usage or ""):
+        args.parser.error("this command runs no program, so nothing may follow --")
+    return args
+
+
+def _add_commands(parser: Parser) -> None:
+    subparsers = parser.add_subparsers(metavar="COMMAND", prog="ggnb")
+
+    def command(name: str, run: Callable[..., int], summary: str, usage: str = "") -> Parser:
+        sub = subparsers.add_parser(
+            name, help=summary, description=summary, usage=f"%(prog)s {usage}" if usage else None
+        )
+        sub.set_defaults(run=run, parser=sub)
+        return sub
+
+    sub = command("demo", demo.run, "open JupyterLab on the tour", "[--dir DIR] [-- JUPYTER_OPTION…]")
+    sub.add_argument("--dir", default="ggnb-course", help="where to copy the notebooks")
+
+    sub = command("record", commands.record, "record a ggml program", "[options] -- CMD…")
+    _add_recording(sub)
+
+    sub = command("print", commands.print_, "print tensors, by default as llama-eval-callback does")
+    _add_file(sub)
+    sub.add_argument("names", nargs="*", metavar="NAME", help="names or globs; by default, all")
+    sub.add_argument("--evaluation", type=_evaluation, metavar="N", help="a number, or 'all'")
+    sub.add_argument("--style", default="llama", choices=("llama", "ollama", "ggnb", "graph"))
+    sub.add_argument("--edge", type=int, metavar="N", help="values shown at each end of an axis")
+    sub.add_argument("--precision", type=int, metavar="N", help="digits shown")
+    sub.add_argument("--verbose", action="store_const", const=True, help="ollama: with values")
+
+    sub = command("dot", commands.dot, "draw the graph", "[options] (FILE | -- CMD…)")
+    _add_file(sub, nargs="?")
+    sub.add_argument("-o", "--out", help="a .dot, .svg or .png file; by default, DOT on stdout")
+    sub.add_argument("--evaluation", type=int, metavar="N")
+    _add_layers(sub, "draw only these layers")
+    sub.add_argument("--fold", action="store_const", const=True, help="one box for like layers")
+    sub.add_argument("--direction", default="TB", choices=("TB", "LR"))
+
+    sub = command("html", commands.html, "write an offline page with the graph and its findings")
+    _add_file(sub)
+    sub.add_argument("-o", "--out", required=True)
+    sub.add_argument("--evaluation", type=int, metavar="N")
+
+    sub = command("check", commands.check, "find where an Inf or NaN was born")
+    _add_diagnosis(sub)
+
+    sub = command("audit", commands.audit, "recompute each node from its recorded inputs")
+    _add_diagnosis(sub)
+    sub.add_argument("--backend", default="reference", choices=BACKENDS, help="who recomputes")
+
+    sub = command("compare", commands.compare, "find where a run or model parts from a reference")
+    _add_diagnosis(sub)
+    sub.add_argument("reference", nargs="?", metavar="REFERENCE", help="another run, model or log")
+    _add_reference(sub)
+
+    sub = command(
+        "diagnose", commands.diagnose, "record, check, audit and compare", "[options] -- CMD…"
+    )
+    _add_report(sub)
+    _add_reference(sub)
+    sub.add_argument("-o", "--out", help="keep the recording in this file")
+    sub.add_argument(
+        "--evaluations",
+        type=_evaluations,
+        default=8,
+        metavar="N",
+        help="how many to record, not counting warm-ups (default: 8), or which, as in 3-5",
+    )
+
+
+def _add_file(sub: Parser, nargs: str | None = None) -> None:
+    sub.add_argument("file", nargs=nargs, metavar="FILE", help="anything that gg.load opens")
+    sub.add_argument("--weights", metavar="GGUF", help="where a recording's model now is")
+
+
+def _add_layers(sub: Parser, help: str) -> None:
+    sub.add_argument("--layers", nargs="+", type=_numbers, metavar="N", help=f"{help}, as in 0 3-5")
+
+
+def _add_recording(sub: Parser) -> None:
+    sub.add_argument("-o", "--out", default="run.ggtrace", help="default: %(default)s")
+    sub.add_argument(
+        "--keep", nargs="+", action="extend", metavar="GLOB", help="keep only these nodes' values"
+    )
+    _add_layers(sub, "keep values only for these layers")
+    sub.add_argument(
+        "--evaluations",
+        type=_evaluations,
+        metavar="N",
+        help="how many to record, not counting warm-ups; or which, as in 3-5",
+    )
+    sub.add_argument("--max-size", metavar="SIZE", help="stop recording at this size, as in 500MB")
+    sub.add_argument(
+        "--mode",
+        default="full",
+        choices=("full", "structure", "flight"),
+        help="structure: no values; flight: statistics, and values only where NaN or Inf appears",
+    )
+    sub.add_argument("--embed-weights", action="store_true", help="copy the weights into the file")
+
+
+def _add_diagnosis(sub: Parser) -> None:
+    _add_file(sub)
+    sub.add_argument("--evaluation", type=int, metavar="N", help="by default, all but warm-ups")
+    _add_report(sub)
+
+
+def _add_report(sub: Parser) -> None:
+    sub.epilog = _STATUS
+    sub.add_argument("--json", action="store_true", help="print the report as JSON")
+    sub.add_argument("--strict", action="store_true", help="fail if anything is unchecked")
+    sub.add_argument(
+        "--reproduce", metavar="OUT", help="save the first finding as a .ggtrace, with a notebook"
+    )
+
+
+def _add_reference(sub: Parser) -> None:
+    sub.add_argument("--hf", metavar="NAME", help="a transformers model, by Hub name or folder")
+    sub.add_argument("--prompt", help="with --hf: the text that the program was given")
+    sub.add_argument(
+        "--trust-remote-code", action="store_true", help="with --hf: run the model's own code"
+    )
+
+
+def _numbers(text: str) -> list[int]:
+    """ "3", "0-2" or "0,4-5"."""
+    numbers: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(span) <= _MAX_RANGE:
+            raise argparse.ArgumentTypeError(f"{part!r} is not a number or a range such as 3-5")
+        numbers += span
+    return numbers
+
+
+def _evaluations(text: str) -> int | list[int]:
+    numbers = _numbers(text)
+    return numbers[0] if text.isdecimal() else numbers
+
+
+def _evaluation(text: str) -> int | str:
+    if text != "all" and not re.fullmatch(r"-?\d{1,9}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number or 'all'")
+    return text if text == "all" else int(text)

@@ -1,0 +1,73 @@
+"""`gg.save`: the path's suffix chooses the writer."""
+
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ggnb._core.coerce import trace_of
+from ggnb._core.errors import Error
+from ggnb._core.report import Finding
+from ggnb._core.value import Value
+from ggnb._formats.arrays import write_arrays
+from ggnb._formats.atomic import replacing
+from ggnb._formats.ggtrace import Recording, write_trace
+from ggnb._render.dot import picture
+
+
+def save(obj: Any, path: str | os.PathLike[str], **options: Any) -> None:
+    """Write `obj` in the format that `path` ends in. An older file is replaced only on success.
+
+    .ggtrace: a Graph, Trace or Recording, whole; `embed_weights=True` copies a recording's
+        weights in. A Finding gives a small reproduction, and a notebook beside it.
+    .npy, .npz, .safetensors: a Value, a list or dict of Values, or a Trace's values.
+    .dot, .svg, .png: the graph, with the options of `gg.to_dot`.
+    .html: an offline page.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"save takes the object and then a path, but the path is {type(path).__name__}.")
+    path = Path(os.path.expanduser(path))
+    if (write := _WRITERS.get(path.suffix.lower())) is None:
+        raise Error(f"save: the name must end in one of {', '.join(_WRITERS)}, not {path.name!r}.")
+    known = list(inspect.signature(write).parameters)[2:]
+    if unknown := sorted(options.keys() - set(known)):
+        raise Error(
+            f"save: {path.suffix} has no option {unknown[0]!r}; it has {', '.join(known) or 'none'}."
+        )
+    write(obj, path, **options)
+
+
+def _trace(obj: Any, path: Path, embed_weights: bool = False) -> None:
+    if isinstance(obj, Finding):
+        from ggnb._diagnose.reproduce import save_finding
+
+        save_finding(obj, path)
+    elif isinstance(obj, Value):
+        raise Error("save: a .ggtrace holds a whole Trace. Pass value.trace, or save as .npy.")
+    else:
+        whole = obj if isinstance(obj, Recording) else trace_of(obj, "save")
+        write_trace(whole, path, embed_weights=embed_weights)
+
+
+def _picture(
+    obj: Any, path: Path, layers: Any = None, fold: bool | None = None, direction: str = "TB"
+) -> None:
+    chosen = {} if fold is None else {"fold": fold}
+    content = picture(obj, path.suffix.lower(), layers=layers, direction=direction, **chosen)
+    with replacing(path) as file:
+        file.write(content)
+
+
+def _page(obj: Any, path: Path) -> None:
+    from ggnb._widgets.page import write_page
+
+    write_page(obj, path)
+
+
+_WRITERS: dict[str, Callable[..., None]] = {
+    ".ggtrace": _trace,
+    **dict.fromkeys((".npy", ".npz", ".safetensors"), write_arrays),
+    **dict.fromkeys((".dot", ".svg", ".png"), _picture),
+    ".html": _page,
+}
