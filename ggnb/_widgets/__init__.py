@@ -1,0 +1,40 @@
+"""The debugger widget: `widget` is the Python side, and `handlers` answers the browser."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ggnb._widgets.widget import Debugger
+
+
+def show(
+    obj: Any,
+    *,
+    select: Any = None,
+    colour: Any = None,
+    reference: Any = None,
+    inputs: Mapping[Any, Any] | None = None,
+    backend: str = "native",
+    height: int | None = None,
+) -> "Debugger":
+    """The debugger for a Graph, Tensor, Trace, Recording, Value or Report, as a widget.
+
+    select: the tensor that is open at the start, by index, name, Tensor or Value.
+    colour: "op", "largest", "headroom", "nonfinite", "error", "time" or "backend"; or your own
+        numbers, as a dict by index, name or glob, or as a function of a Value.
+    reference: a Trace or Report to show differences from; for a Value, a Value or an array.
+    inputs: arrays for the leaves of a Graph that is to be stepped through.
+    backend: computes steps and edits.
+    height: in pixels.
+    """
+    from ggnb._widgets.widget import Debugger
+
+    return Debugger(
+        obj,
+        select=select,
+        colour=colour,
+        reference=reference,
+        inputs=inputs,
+        backend=backend,
+        height=height,
+    )

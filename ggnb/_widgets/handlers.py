@@ -1,0 +1,256 @@
+"""Answers the browser's requests. Each handler takes a Session and the request's arguments."""
+
+import ast
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.errors import Error, printable
+from ggnb._core.types import Array
+from ggnb._render.field import EVERY, Field, Plane
+from ggnb._widgets import details, scene
+from ggnb._widgets.scene import Json, number
+from ggnb._widgets.session import Session
+
+TILE_BYTES = 240_000
+_GRID_CELLS = 8192
+_SLICE = 0.1  # seconds of work before a long job answers, so that clicks get in between
+
+_HANDLERS: dict[str, Callable[..., Json | None]] = {}
+
+
+def answer(session: Session, request: Any) -> tuple[Json, list[bytes]]:
+    """The reply to a request, and its binary part. A failure is a reply too, never an exception."""
+    reply: Json = {"id": request.get("id") if isinstance(request, Mapping) else None}
+    try:
+        result = _HANDLERS[request["method"]](session, **request.get("args", {})) or {}
+    except Error as error:
+        return reply | {"error": printable(str(error))}, []
+    except (Exception, KeyboardInterrupt) as error:
+        return reply | {"error": printable(f"{type(error).__name__}: {error}")}, []
+    data: Array | None = result.pop("data", None)
+    if data is None:
+        return reply | {"result": result}, []
+    return reply | {"result": result, "width": data.itemsize}, [data.tobytes()]
+
+
+def _handler(function: Callable[..., Json | None]) -> Callable[..., Json | None]:
+    _HANDLERS[function.__name__] = function
+    return function
+
+
+@_handler
+def view(session: Session, known: str | None = None) -> Json:
+    """The state, and the structure unless the browser has it already."""
+    structure = scene.structure(session.trace.graph)
+    return {
+        "state": scene.state(session),
+        "structure": None if structure["id"] == known else structure,
+    }
+
+
+@_handler
+def metric(session: Session, name: str, start: int = 0) -> Json:
+    numbers, following = measure(session, name, start, _SLICE)
+    return {"data": numbers, "next": following}
+
+
+def measure(session: Session, name: str, start: int, seconds: float) -> tuple[Array, int | None]:
+    """A number or NaN for each tensor from `start` on, as time allows, and where to go on from."""
+    function, trace = session.metric(name), session.trace
+    everything = name == "own" or not trace.graph.nodes
+    stop = len(trace) if everything or (name == "error" and session.report) else session.measured
+    deadline = time.monotonic() + seconds
+    numbers = []
+    for index in range(start, stop):
+        value = trace[index]
+        numbers.append(function(value) if value.tensor.layout.type.id >= 0 else None)
+        if time.monotonic() > deadline:
+            break
+    end = start + len(numbers)
+    return np.array(numbers, np.float64), end if end < stop else None
+
+
+@_handler
+def describe(session: Session, index: int) -> Json:
+    return details.describe(session, index)
+
+
+@_handler
+def tokens(session: Session) -> Json:
+    return {"texts": details.tokens(session)}
+
+
+@_handler
+def tile(
+    session: Session,
+    index: int,
+    mode: str,
+    plane: Json,
+    rows: Sequence[int],
+    columns: Sequence[int],
+) -> Json:
+    """Part of a heatmap. `rows` and `columns` are each a start, a stop and a step."""
+    field, shown = _field(session, index, mode), _plane(session, index, plane)
+    spans = [
+        range(max(start, 0), min(stop, field.shape[axis]), max(step, 1))
+        for (start, stop, step), axis in ((rows, shown.y), (columns, shown.x))
+    ]
+    cells = len(spans[0]) * len(spans[1])
+    if cells * 4 > TILE_BYTES:
+        raise Error(f"A tile has at most {TILE_BYTES // 4} cells, but {cells} were asked for.")
+    data = field.tile(shown, *spans)
+    if cells * 8 > TILE_BYTES or session.trace[index].type not in ("f64", "i32", "i64"):
+        data = narrowed(data)
+    y, x = ([span.start, span.stop, span.step] for span in spans)
+    return {"data": data, "rows": y, "columns": x}
+
+
+def narrowed(data: Array) -> Array:
+    """As f32, with finite numbers kept finite."""
+    limit = np.finfo(np.float32).max
+    return np.where(np.isfinite(data), data.clip(-limit, limit), data).astype(np.float32)
+
+
+@_handler
+def grid(
+    session: Session,
+    index: int,
+    mode: str,
+    plane: Json,
+    rows: Sequence[int],
+    columns: Sequence[int],
+) -> Json:
+    """The exact numbers at some rows and columns, as text."""
+    if len(rows) * len(columns) > _GRID_CELLS:
+        raise Error(f"A grid shows at most {_GRID_CELLS} numbers; zoom the heatmap to see more.")
+    shown = _plane(session, index, plane)
+    numbers = _field(session, index, mode).take(details.grid_indices(shown, rows, columns))
+    return {"values": details.texts(np.moveaxis(numbers, (shown.y, shown.x), (2, 3)))}
+
+
+@_handler
+def locate(
+    session: Session, index: int, mode: str, target: str, box: Sequence[Sequence[int]] = ()
+) -> Json:
+    field = _field(session, index, mode)
+    within = tuple(range(n)[slice(*span)] for n, span in zip(field.shape, box, strict=False))
+    return {"at": field.locate(target, within)}
+
+
+@_handler
+def histogram(session: Session, index: int, mode: str) -> Json:
+    return counted(_field(session, index, mode))
+
+
+def counted(field: Field) -> Json:
+    low, high, counts = field.histogram() or (math.nan, math.nan, [])
+    return {"low": number(low), "high": number(high), "counts": counts}
+
+
+@_handler
+def block(session: Session, index: int, at: Sequence[int]) -> Json:
+    return details.block(session.trace[index], at)
+
+
+@_handler
+def colour(session: Session, name: str) -> None:
+    session.colour = name
+
+
+@_handler
+def evaluation(session: Session, number: int) -> None:
+    session.open_evaluation(number)
+
+
+@_handler
+def refresh(session: Session) -> None:
+    session.refresh()
+
+
+@_handler
+def finding(session: Session, number: int) -> None:
+    session.open_finding(number)
+
+
+@_handler
+def row(session: Session, index: int) -> None:
+    """Select the tensor that a row of one of the report's tables is about."""
+    session.open_in(session.report and session.report._trace, index)
+
+
+@_handler
+def step(session: Session, count: int) -> None:
+    session.step(count)
+
+
+@_handler
+def run_to(session: Session, index: int) -> None:
+    session.run_to(index)
+
+
+@_handler
+def resume(session: Session) -> Json:
+    return {"stopped": session.resume(_SLICE)}
+
+
+@_handler
+def breakpoints(session: Session, points: Sequence[str]) -> None:
+    session.breakpoints = [str(point) for point in points]
+    session.revision += 1
+
+
+@_handler
+def reset(session: Session) -> None:
+    session.load(session.source)
+
+
+@_handler
+def edit_param(session: Session, index: int, name: str, text: str, everywhere: bool) -> None:
+    """Set a parameter of one node, or of every node that has the same op and setting."""
+    try:
+        setting = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        setting = float(text) if text.strip().lstrip("+-") in ("inf", "nan") else text.strip()
+    node = session.trace.graph[index]
+    alike = [
+        i
+        for i, other in enumerate(session.trace.graph.nodes)
+        if other.op == node.op and other.params.get(name) == node.params[name]
+    ]
+    session.edit({i: {name: setting} for i in (alike if everywhere else [index])})
+
+
+@_handler
+def edit_value(session: Session, index: int, box: Sequence[Sequence[int]], text: str) -> None:
+    """Set every element in a box to one number."""
+    value = session.trace[index]
+    integer = value.tensor.layout.type.integer
+    try:
+        setting = int(text) if integer else float(text)
+    except ValueError:
+        raise Error(f"{text!r} is not a {'whole ' * integer}number.") from None
+    wide = np.int64 if integer else np.float64 if value.type == "f64" else np.float32
+    array = value.numpy().astype(wide).reshape(value.ne[::-1])
+    with np.errstate(over="ignore"):
+        array[tuple(slice(start, stop) for start, stop in box)] = setting
+    session.edit({index: array})
+
+
+def _field(session: Session, index: int, mode: str) -> Field:
+    if (field := session.field(index, mode)) is None:
+        value = session.trace[index]
+        raise Error(f"{value._label} has no {mode}.") if value.complete else value._missing()
+    return field
+
+
+def _plane(session: Session, index: int, plane: Json) -> Plane:
+    y, x, shape = plane["y"], plane["x"], session.trace[index].ne[::-1]
+    fixed = tuple(0 if axis in (y, x) else at for axis, at in enumerate(plane["fixed"]))
+    inside = all(EVERY <= at < max(n, 1) for at, n in zip(fixed, shape, strict=True))
+    if y == x or not {y, x} <= {0, 1, 2, 3} or not inside:
+        raise Error(f"Shape {shape} has no plane with axes {y} and {x} at {fixed}.")
+    return Plane(y, x, fixed)

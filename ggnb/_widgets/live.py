@@ -1,0 +1,145 @@
+"""Stepping through a graph: each node is computed once, when a step first reaches it."""
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakSet
+
+from ggnb._backends.run import run
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.stats import Stats
+from ggnb._core.store import Corners, Store
+from ggnb._core.strided import Strided
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import Array, Bytes
+from ggnb._widgets.metrics import unexpected
+
+
+def run_quietly(graph: Graph, inputs: Mapping[Any, Any] | None = None, **options: Any) -> Trace:
+    """`gg.run`, unseen by the displays that follow this graph."""
+    followers = graph._followers
+    graph = graph._with(graph._store, graph._metadata)
+    graph._followers = WeakSet()
+    trace = run(graph, inputs, **options)
+    trace.graph._followers = followers
+    return trace
+
+
+class Stepper:
+    """A trace, and what stepping has computed beyond its last known node, `reached`."""
+
+    def __init__(self, trace: Trace, backend: str) -> None:
+        self.trace, self.backend = trace, backend
+        self.buffers: dict[Tensor, Bytes] = {}
+        self.seconds: dict[Tensor, float | None] = {}
+        self.stats: dict[Tensor, Stats | None] = {}
+        self.last = len(trace.graph.nodes) - 1
+        self.reached = self.last
+        while self.reached >= 0 and not self._ran(trace.graph.nodes[self.reached]):
+            self.reached -= 1
+
+    def _ran(self, node: Tensor) -> bool:
+        store = self.trace._store
+        if node.op == "NONE" or (node.alias and node is not self.trace.graph.nodes[-1]):
+            return False
+        if node.alias and node.alias.op == "NONE":
+            return False
+        return store.has(node.owner) or bool(store.corners(node) or store.stats(node))
+
+    def at(self, position: int) -> Trace:
+        """The trace as it stood after node `position`."""
+        self.reach(position)
+        source = self.trace
+        return Trace(
+            source.graph,
+            _Until(self, position),
+            title=source._title,
+            metadata=source.metadata,
+            notes=source._notes,
+            evaluation=source.evaluation,
+            warmup=source.warmup,
+            recording=source._recording,
+        )
+
+    def reach(self, position: int) -> None:
+        if position <= self.reached:
+            return
+        new = self.trace.graph.nodes[self.reached + 1 : position + 1]
+        owners = [node for node in new if not node.alias and node.op != "NONE"]
+        if owners:
+            graph = self.trace.graph._with(_Until(self, self.reached), self.trace.metadata)
+            store = run_quietly(graph, until=position, patch={}, backend=self.backend)._store
+            for node in filter(store.has, owners):
+                self.buffers[node], self.seconds[node] = store.buffer(node), store.seconds(node)
+        self.reached = position
+
+    def next_break(self, start: int, stop: int, breakpoints: Sequence[str]) -> int | None:
+        """The first node from `start` to `stop` that a breakpoint matches."""
+        try:
+            self.reach(stop)
+        except Error:
+            if start == stop:
+                raise
+            for index in range(start, stop + 1):  # a breakpoint may come before the failure
+                if self.next_break(index, index, breakpoints) is not None:
+                    return index
+        trace = self.at(stop)
+        for index in range(start, stop + 1):
+            value = trace[index]
+            for point in breakpoints:
+                if point == "nonfinite":
+                    if unexpected(value):
+                        return index
+                elif point in (value.op, value.name) or fnmatch.fnmatchcase(value.name, point):
+                    return index
+        return None
+
+
+class _Until(Store):
+    """What a Stepper knows, without the nodes after `position`."""
+
+    def __init__(self, stepper: Stepper, position: int) -> None:
+        super().__init__(stepper.buffers)
+        self.stepper, self.base, self.position = stepper, stepper.trace._store, position
+
+    def _later(self, tensor: Tensor) -> bool:
+        return tensor.op != "NONE" and self.stepper.trace.graph._indices[tensor] > self.position
+
+    def has(self, owner: Tensor) -> bool:
+        return not self._later(owner) and (owner in self.stepper.buffers or self.base.has(owner))
+
+    def buffer(self, owner: Tensor) -> Bytes:
+        buffers = self.stepper.buffers
+        return buffers[owner] if owner in buffers else self.base.buffer(owner)
+
+    def strided(self, tensor: Tensor) -> Strided:
+        stepped = tensor.owner in self.stepper.buffers
+        return super().strided(tensor) if stepped else self.base.strided(tensor)
+
+    def take(self, tensor: Tensor, indices: Sequence[Array]) -> Array:
+        stepped = tensor.owner in self.stepper.buffers
+        return super().take(tensor, indices) if stepped else self.base.take(tensor, indices)
+
+    def stats(self, tensor: Tensor) -> Stats | None:
+        if self._later(tensor.owner):
+            return None
+        if tensor.owner not in self.stepper.buffers:
+            return self.stepper.trace[tensor]._known_stats()
+        if tensor not in self.stepper.stats:
+            self.stepper.stats[tensor] = super().stats(tensor)
+        return self.stepper.stats[tensor]
+
+    def corners(self, tensor: Tensor) -> Corners | None:
+        return None if self._later(tensor) else self.base.corners(tensor)
+
+    def seconds(self, node: Tensor) -> float | None:
+        if self._later(node):
+            return None
+        return self.stepper.seconds.get(node) or self.base.seconds(node)
+
+    def why_missing(self, tensor: Tensor) -> str:
+        if self._later(tensor):
+            return "stepping has not reached it yet"
+        return self.base.why_missing(tensor)

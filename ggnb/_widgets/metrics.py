@@ -1,0 +1,97 @@
+"""The numbers that boxes are coloured by."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.errors import Error, suggestion
+from ggnb._core.graph import Graph
+from ggnb._core.value import Value
+
+Metric = Callable[[Value], float | None]
+
+NAMES = ("op", "largest", "headroom", "nonfinite", "error", "time", "backend")
+_F16_MAX = 65504.0
+_MAKE_MASKS = ("DIAG_MASK_INF", "FILL")
+
+
+def _counts(value: Value) -> tuple[int, int] | None:
+    """How many elements are known to be NaN or +Inf, and how many -Inf."""
+    if stats := value._known_stats():
+        return stats.nan + stats.pos_inf, stats.neg_inf
+    if corners := value.trace._store.corners(value.tensor):
+        low = int((corners.values == -np.inf).sum())
+        other = int((~np.isfinite(corners.values)).sum()) - low
+        hidden = corners.sum is not None and not low and not math.isfinite(corners.sum)
+        return other or int(hidden), low
+    return None
+
+
+def unexpected(value: Value) -> int | None:
+    """The number of non-finite elements, without the -Inf of masks and of what they flow into."""
+    if (counts := _counts(value)) is None:
+        return None
+    other, low = counts
+    if low and value.op not in _MAKE_MASKS:
+        stats = value._known_stats()
+        mask = not stats or not (stats.min < 0 or stats.max > 0) or "mask" in value.name.lower()
+        sources = (_counts(source) for source in value.src if source is not None)
+        if not mask and not any(counts and counts[1] for counts in sources):
+            return other + low
+    return other
+
+
+def largest(value: Value) -> float | None:
+    """The largest magnitude; infinite if anything is unexpectedly not finite."""
+    if unexpected(value):
+        return math.inf
+    stats = value._known_stats()
+    if stats is None or value.tensor.layout.type.integer:
+        return None
+    return max(abs(stats.min), abs(stats.max))
+
+
+def headroom(value: Value) -> float | None:
+    """The factor by which the values could grow before they overflow f16."""
+    peak = largest(value)
+    return _F16_MAX / peak if peak else None
+
+
+def seconds(value: Value) -> float | None:
+    return value.trace._store.seconds(value.tensor)
+
+
+BUILT_IN: dict[str, Metric] = {
+    "largest": largest,
+    "headroom": headroom,
+    "nonfinite": unexpected,
+    "time": seconds,
+}
+
+
+def users(colour: Any, graph: Graph) -> Metric:
+    """A user's dict, sequence or function as a Metric; a mistake in the first two raises now."""
+    if callable(colour):
+        return lambda value: _number(colour(value))
+    if isinstance(colour, str):
+        hint = suggestion(colour, NAMES) or f" They are {', '.join(NAMES)}."
+        raise Error(f"show: no colouring is called {colour!r}.{hint}")
+    if isinstance(colour, list | tuple | np.ndarray):
+        colour = dict(enumerate(colour))
+    if not isinstance(colour, Mapping):
+        kind = type(colour).__name__
+        raise Error(f"show: colour is a name, a dict of numbers or a function, but got {kind}.")
+    table: dict[int, float | None] = {}
+    for key, number in colour.items():
+        matches = graph._matching(key) if isinstance(key, str) else []
+        table |= dict.fromkeys(matches or [graph._index(key)], _number(number))
+    return lambda value: table.get(value.index)
+
+
+def _number(number: Any) -> float | None:
+    if number is not None and not isinstance(number, numbers.Real | np.bool_ | np.number):
+        raise Error(f"show: colours come from numbers or None, but got {type(number).__name__}.")
+    return None if number is None else float(number)

@@ -1,0 +1,124 @@
+"""The other side of a difference view."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.encode import _numbers
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.report import Report
+from ggnb._core.trace import Trace
+from ggnb._core.value import Value
+from ggnb._render.field import Field
+
+
+class Reference:
+    """For a tensor's index, what it is compared with. `errors` has those already known."""
+
+    def __init__(
+        self, other: Callable[[int], Any], errors: Mapping[int, float] | None = None
+    ) -> None:
+        self._other = other
+        self._given = errors is not None
+        self._errors = dict(errors or {})
+
+    @staticmethod
+    def of(reference: Any, trace: Trace, selected: int | None) -> "Reference":
+        if isinstance(reference, Report):
+            return _of_report(reference, trace)
+        if isinstance(reference, Trace):
+            return _of_trace(reference, trace)
+        if selected is None:
+            raise Error("show: a Value or array is the reference of one tensor; select it first.")
+        other = reference if isinstance(reference, Value) else _numbers("show", reference)
+        value = trace[selected]
+        if _squeezed(other.shape) != _squeezed(value.shape):
+            raise Error(
+                f"show: {value._label} has shape {value.shape}, "
+                f"but the reference has shape {other.shape}."
+            )
+        return Reference({selected: other}.get)
+
+    def field(self, value: Value) -> Field | None:
+        other = self._other(value.index)
+        if isinstance(other, Value):
+            if not other.complete:
+                return None
+            if other.ne == value.ne:
+                return Field.of_value(other)
+        if other is None or math.prod(other.shape) != value.tensor.layout.size:
+            return None
+        return Field.of_array(np.asarray(other).reshape(value.ne[::-1]))
+
+    def error(self, value: Value) -> float | None:
+        """The NMSE, in the sense of `_core.stats.nmse`, summed a piece at a time."""
+        if self._given or (value.complete and value.index in self._errors):
+            return self._errors.get(value.index)
+        if not value.complete or (other := self.field(value)) is None:
+            return None
+        twin = self._other(value.index)
+        if isinstance(twin, Value) and _same_memory(value, twin):
+            return 0.0
+        error = energy = 0.0
+        with np.errstate(all="ignore"):
+            for piece, difference in Field.of_value(value).minus(other).pieces():
+                numbers = other.read(piece).astype(np.float64)
+                error += float(np.square(difference).sum())
+                energy += float(np.square(numbers[np.isfinite(numbers)]).sum())
+        ratio = error / energy if energy and math.isfinite(error) else math.inf
+        self._errors[value.index] = 0.0 if error == 0 else ratio
+        return self._errors[value.index]
+
+
+def same_evaluation(a: Trace | None, b: Trace) -> bool:
+    if a is None or a._recording is None:
+        return a is b
+    return a._recording is b._recording and a.evaluation == b.evaluation
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1)
+
+
+def _same_memory(a: Value, b: Value) -> bool:
+    """Whether an edit left this tensor alone, in which case nothing need be read."""
+    first, second = a._strided(), b._strided()
+    return first.layout == second.layout and first.buffer.ctypes.data == second.buffer.ctypes.data
+
+
+def _of_report(report: Report, trace: Trace) -> Reference:
+    own = [f for f in report.findings if same_evaluation(f._trace or report._trace, trace)]
+    expected = {finding.index: finding._expected for finding in own if finding._expected}
+    about = same_evaluation(report._trace, trace)
+
+    def other(index: int) -> Any:
+        found = report._reference(index) if about and report._reference else None
+        return expected[index]() if found is None and index in expected else found
+
+    return Reference(other, report._errors if about else {})
+
+
+def _of_trace(reference: Trace, trace: Trace) -> Reference:
+    """Pair by name where the two are runs of one graph; otherwise as `gg.compare` pairs them."""
+    theirs = {key: index for index, key in enumerate(_keys(reference.graph))}
+    pairs = {i: theirs[key] for i, key in enumerate(_keys(trace.graph)) if key in theirs}
+    own = len(trace.graph.nodes) or len(trace)
+    if 2 * sum(index < own for index in pairs) >= own:
+        return Reference(lambda index: reference[pairs[index]] if index in pairs else None)
+    from ggnb._diagnose.compare import compare
+
+    return _of_report(compare(trace, reference), trace)
+
+
+def _keys(graph: Graph) -> list[tuple[Any, ...]]:
+    seen: Counter[tuple[Any, ...]] = Counter()
+    keys = []
+    for name, tensor in zip(graph._names, graph, strict=True):
+        key = (name, tensor.op, tensor.ne)
+        keys.append((*key, seen[key]))
+        seen[key] += 1
+    return keys

@@ -1,0 +1,160 @@
+"""A session as the plain data that the browser draws. js/src/types.ts has the same shapes."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.errors import printable
+from ggnb._core.graph import Graph
+from ggnb._core.layout import trimmed
+from ggnb._core.report import Report, Table
+from ggnb._core.tensor import Tensor
+from ggnb._core.value import Value
+from ggnb._formats.ggtrace import Recording
+from ggnb._render.fold import source_indices
+from ggnb._render.groups import tree
+from ggnb._widgets.reference import same_evaluation
+from ggnb._widgets.session import Session
+
+Json = dict[str, Any]
+
+_ROWS = 500  # of each of a report's tables
+_VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
+
+
+def number(x: Any) -> Any:
+    """JSON has no NaN or Inf, so those travel as the words that JavaScript's `Number` reads."""
+    x = float(x)
+    return x if math.isfinite(x) else json.dumps(x)
+
+
+def structure(graph: Graph) -> Json:
+    """All that is drawn without values. `id` is the same for graphs that look the same."""
+    if "structure" not in graph._cache:
+        groups, parents = tree(graph)
+        gradients = set(graph._gradients.values())
+        kinds: dict[tuple[Any, ...], int] = {}
+        keys = (
+            (t.op, t.type, t.ne, _role(t), t.backend, i in gradients, i in graph._gradients)
+            for i, t in enumerate(graph)
+        )
+        found = {
+            "nodes": len(graph.nodes),
+            "names": [printable(name) for name in graph._names],
+            "kind": [kinds.setdefault(key, len(kinds)) for key in keys],
+            "kinds": [
+                {
+                    "op": printable(op),
+                    "type": printable(type),
+                    "ne": list(trimmed(ne)),
+                    "role": role,
+                    "backend": backend and printable(backend),
+                    "gradient": gradient,
+                    "differentiated": differentiated,
+                }
+                for op, type, ne, role, backend, gradient, differentiated in kinds
+            ],
+            "sources": source_indices(graph),
+            "parents": parents,
+            "groups": [vars(group) for group in groups],
+        }
+        found["id"] = hashlib.sha1(json.dumps(found).encode(), usedforsecurity=False).hexdigest()
+        graph._cache["structure"] = found
+    cached: Json = graph._cache["structure"]
+    return cached
+
+
+def _role(tensor: Tensor) -> str:
+    if "param" in tensor.flags:
+        return "param"
+    if tensor.op != "NONE":
+        return "view" if tensor.op in _VIEWS else "node"
+    named = tensor.name.endswith((".weight", ".bias"))
+    constant = tensor.data is not None and tensor.origin is not None
+    weight = "weight" in tensor.flags or named or (constant and not tensor.layout.type.integer)
+    return "weight" if weight and "input" not in tensor.flags else "input"
+
+
+def state(session: Session) -> Json:
+    """All that can change while the graph stays the same."""
+    trace, source, recording = session.trace, session.source, session.recording
+    graph = trace.graph
+    colours = ["op", "largest", "headroom", "nonfinite"]
+    colours += ["error"] * bool(session.reference)
+    colours += ["time"] * any(trace._store.seconds(node) for node in graph.nodes[:200])
+    colours += ["backend"] * any(node.backend for node in graph.nodes)
+    colours += ["own"] * bool(session._own)
+    overall = session.obj._notes if isinstance(session.obj, Recording) else ()
+    notes = [*trace._notes, *(note for note in overall if not note.endswith(trace._notes))]
+    findings = session.report.findings if session.report else ()
+    return {
+        "revision": session.revision,
+        "title": printable(trace._title),
+        "notes": [printable(note) for note in notes],
+        "single": isinstance(session.obj, Value),
+        "selected": session.selected,
+        "evaluation": None
+        if recording is None
+        else {"number": source.evaluation, "count": len(recording), "warmup": source.warmup},
+        "colour": session.colour,
+        "colours": list(dict.fromkeys([*colours, session.colour])),
+        "position": session.position,
+        "breakpoints": session.breakpoints,
+        "edits": len(session.edits),
+        "report": session.report and _report(session.report),
+        "finding": session.finding,
+        "flagged": [
+            finding.index
+            for finding in findings
+            if session.report and same_evaluation(finding._trace or session.report._trace, source)
+        ],
+    }
+
+
+def _report(report: Report) -> Json:
+    unchecked = Counter(entry.reason for entry in report.unchecked)
+    first = {entry.reason: entry for entry in reversed(report.unchecked)}
+    findings = [
+        {"node": f.node, "op": f.op, "kind": f.kind, "message": f.message, "fix": f.fix or ""}
+        for f in report.findings[:_ROWS]
+    ]
+    left_out = [
+        {"first node": first[reason].node, "op": first[reason].op, "nodes": n, "reason": reason}
+        for reason, n in unchecked.items()
+    ]
+    tables = [*report.tables.values(), Table("Unchecked", left_out)]
+    return {
+        "title": printable(report._title),
+        "checked": report.checked,
+        "unchecked": len(report.unchecked),
+        "count": len(report.findings),
+        "findings": [
+            {key: printable(text) for key, text in row.items()}
+            | {"index": finding.index, "evaluation": finding.evaluation}
+            for row, finding in zip(findings, report.findings, strict=False)
+        ],
+        "notes": [printable(note) for note in report.notes],
+        "tables": [_table(table) for table in tables if table.rows],
+    }
+
+
+def _table(table: Table) -> Json:
+    rows = table.rows[:_ROWS]
+    columns = list(dict.fromkeys(key for row in rows for key in row if key != "index"))
+    return {
+        "title": printable(table.title),
+        "count": len(table.rows),
+        "columns": [printable(column) for column in columns],
+        "rows": [[_cell(row.get(column)) for column in columns] for row in rows],
+        "indices": [None if row.get("index") is None else int(row["index"]) for row in rows],
+    }
+
+
+def _cell(content: Any) -> str:
+    if isinstance(content, float | np.floating):
+        return f"{content:.4g}"
+    return "" if content is None else printable(str(content))

@@ -1,0 +1,260 @@
+"""The widget that `gg.show` returns."""
+
+import base64
+import contextlib
+import math
+import operator
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import anywidget
+import traitlets
+
+from ggnb._core.errors import Error
+from ggnb._core.graph import Graph
+from ggnb._core.trace import Trace
+from ggnb._core.value import Value
+from ggnb._formats.ggtrace import Recording
+from ggnb._render.picture import picture
+from ggnb._widgets.bundle import asset
+from ggnb._widgets.handlers import answer
+from ggnb._widgets.saving import MARK
+from ggnb._widgets.session import Session
+
+
+class Debugger(anywidget.AnyWidget):
+    """A graph beside its selected tensor. It is an ipywidget: put it in a box, or observe it.
+
+    `selection` is the selected Value or None; set it by index, name, Tensor or Value.
+    """
+
+    selection = traitlets.Any(None, allow_none=True).tag(
+        sync=True, to_json=lambda value, widget: None if value is None else value.index
+    )
+    _box = traitlets.Any(None, allow_none=True).tag(sync=True)  # [start, stop] on four axes
+    _revision = traitlets.Int(0).tag(sync=True)
+    _height = traitlets.Int(None, allow_none=True).tag(sync=True)
+    _picture = traitlets.Unicode("").tag(sync=True)  # shown until the kernel answers
+
+    def __init__(
+        self,
+        obj: Any,
+        *,
+        select: Any = None,
+        colour: Any = None,
+        reference: Any = None,
+        inputs: Mapping[Any, Any] | None = None,
+        backend: str = "native",
+        height: int | None = None,
+    ) -> None:
+        if height is not None and not (isinstance(height, int) and height >= 200):
+            raise Error(f"show: height is a whole number of pixels from 200, but got {height!r}.")
+        session = Session(obj, inputs=inputs, backend=backend)
+        if select is not None:
+            session.selected = session.trace.graph._index(select)
+        session.colour = colour
+        session.set_reference(reference)
+        self._session = session
+        # JupyterLab can deliver the browser's requests on a thread of their own.
+        self._lock = threading.RLock()
+        self._watched: Recording | None = None
+        self._esm, self._css = asset("widget.js"), asset("style.css")
+        super().__init__(selection=session.selected, _height=height, _revision=session.revision)
+        self._follow_runs()
+        self.on_msg(self._on_request)
+
+    @property
+    def trace(self) -> Trace:
+        """The values on display, after any steps and edits. Set it to anything `gg.show` takes."""
+        return self._session.trace
+
+    @trace.setter
+    def trace(self, obj: Any) -> None:
+        with self._changing() as session:
+            before = session.obj
+            session.open(obj)
+            if isinstance(before, Graph):
+                before._followers.discard(self)
+            self._follow_runs()
+
+    @property
+    def slice(self) -> tuple[Any, ...] | None:
+        """The selected elements as a NumPy index, so `view.selection[view.slice]` gives them."""
+        if self._box is None or self.selection is None:
+            return None
+        spans = self._box[4 - len(self.selection.shape) :]
+        return tuple(start if stop == start + 1 else slice(start, stop) for start, stop in spans)
+
+    @slice.setter
+    def slice(self, key: Any) -> None:
+        self._box = None if key is None else _box_of(self.selection, key)
+
+    @property
+    def colour(self) -> Any:
+        """What the boxes are coloured by; see `gg.show`."""
+        session = self._session
+        return session._own[0] if session._own and session.colour == "own" else session.colour
+
+    @colour.setter
+    def colour(self, colour: Any) -> None:
+        with self._changing() as session:
+            session.colour = colour
+
+    @property
+    def reference(self) -> Any:
+        """What differences are taken from; see `gg.show`."""
+        return self._session._given
+
+    @reference.setter
+    def reference(self, reference: Any) -> None:
+        with self._changing() as session:
+            session.set_reference(reference)
+
+    @property
+    def breakpoints(self) -> tuple[str, ...]:
+        """Where `resume` stops: names or globs, ops such as "ROPE", and "nonfinite"."""
+        return tuple(self._session.breakpoints)
+
+    @breakpoints.setter
+    def breakpoints(self, points: str | Iterable[str]) -> None:
+        single = isinstance(points, str) or not isinstance(points, Iterable)
+        listed: list[Any] = [points] if single else list(points)
+        if not all(isinstance(point, str) for point in listed):
+            raise Error(f"Breakpoints are names, globs, ops or 'nonfinite', but got {points!r}.")
+        with self._changing() as session:
+            session.breakpoints = listed
+            session.revision += 1
+
+    @property
+    def position(self) -> int | None:
+        """The last node stepped to: -1 before the first, and None when not stepping."""
+        return self._session.position
+
+    def step(self, count: int = 1) -> None:
+        """Go forward by `count` nodes, and select the last of them."""
+        with self._changing() as session:
+            session.step(operator.index(count))
+
+    def back(self, count: int = 1) -> None:
+        """Go back by `count` nodes."""
+        self.step(-count)
+
+    def run_to(self, node: Any) -> None:
+        """Go forward or back to a node, given by index, name, Tensor or Value."""
+        with self._changing() as session:
+            session.run_to(node)
+
+    def resume(self) -> None:
+        """Go forward to the next node that a breakpoint matches, or to the end."""
+        with self._changing() as session:
+            session.resume(math.inf)
+
+    def edit(self, patch: Mapping[Any, Any]) -> None:
+        """Change values or parameters as `gg.run`'s `patch` does, and show what that changes."""
+        with self._changing() as session:
+            session.edit(patch)
+
+    def reset(self) -> None:
+        """Undo all edits and stop stepping."""
+        with self._changing() as session:
+            session.load(session.source)
+
+    def follow(self, trace: Trace) -> None:
+        """Show a new run of the graph on display. `gg.run` calls this."""
+        with self._changing() as session:
+            session.load(trace)
+
+    def _follow_runs(self) -> None:
+        if isinstance(self._session.obj, Graph):
+            self._session.obj._followers.add(self)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Session]:
+        with self._lock:
+            try:
+                yield self._session
+            finally:
+                with self.hold_sync():
+                    self._revision = self._session.revision
+                    self.selection = self._session.selected
+
+    @traitlets.validate("selection")
+    def _validate_selection(self, proposal: Any) -> Value | None:
+        key, trace = proposal["value"], self._session.trace
+        if isinstance(key, Value) and key.tensor not in trace.graph._indices:
+            twin = key.index < len(trace) and trace[key.index].name == key.name
+            key = key.index if twin else key.name  # a Value from before an edit, or another run
+        if "selection" in self._property_lock and key is not None and key >= len(trace):
+            key = None  # clicked just as the kernel replaced the graph
+        value = None if key is None else trace[key]
+        self._session.selected = None if value is None else value.index
+        return value
+
+    @traitlets.observe("selection")
+    def _on_selection(self, change: Any) -> None:
+        old, new = change["old"], change["new"]
+        same = isinstance(old, Value) and new and (old.index, old.ne) == (new.index, new.ne)
+        if not same and "_box" not in self._property_lock:
+            self._box = None
+
+    def _on_request(self, _: Any, request: Any, buffers: Any) -> None:
+        with self._changing() as session:
+            reply = answer(session, request)
+            self._watch(session.recording)
+        self.send(*reply)
+
+    def _watch(self, recording: Any) -> None:
+        if isinstance(recording, Recording) and recording is not self._watched:
+            self._watched = recording
+            threading.Thread(target=self._tell_of_growth, args=[recording], daemon=True).start()
+
+    def _tell_of_growth(self, recording: Recording) -> None:
+        """Tell the browser when a recording has grown. It then asks for a refresh."""
+        before = None
+        while self.comm and self._watched is recording:
+            now = [len(recording), getattr(recording, "running", False)]
+            for path in (recording.path, recording._reader.path):  # the same, once it is finished
+                with contextlib.suppress(OSError):
+                    now.append(os.path.getsize(path))
+            if before != (before := now):
+                self.send({"event": "grown"})
+            if recording.returncode is not None:
+                return
+            time.sleep(0.5)
+
+    def __repr__(self) -> str:
+        session = self._session
+        replaced = isinstance(session.obj, Trace) and session.trace is not session.obj
+        return repr(session.trace if replaced else session.obj)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        with self._lock:
+            session = self._session
+            png = picture(session.obj, session.trace, session.selected)
+        self._picture = data["image/png"] = base64.b64encode(png).decode()
+        return data, metadata | {MARK: {}}
+
+
+def _box_of(value: Value | None, key: Any) -> list[list[int]]:
+    if value is None:
+        raise Error("Select a tensor before choosing a slice of it.")
+    parts = key if isinstance(key, tuple) else (key,)
+    box = [[0, 1]] * (4 - len(value.shape))
+    try:
+        padded = parts + (slice(None),) * (len(value.shape) - len(parts))
+        for length, part in zip(value.shape, padded, strict=True):
+            chosen = range(length)[part]
+            span = range(chosen, chosen + 1) if isinstance(chosen, int) else chosen
+            if span.step != 1 or not span:
+                raise ValueError
+            box.append([span.start, span.stop])
+    except (IndexError, TypeError, ValueError):
+        raise Error(
+            f"{value._label} has shape {value.shape}, and {key!r} is no slice of it. "
+            "Use integers, and ranges without a step."
+        ) from None
+    return box

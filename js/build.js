@@ -1,0 +1,23 @@
+// Usage: node build.js [OUTDIR]
+import { mkdir, rename, writeFile } from "node:fs/promises";
+import { dirname, resolve } from "node:path";
+import { fileURLToPath } from "node:url";
+import { build } from "esbuild";
+
+const here = dirname(fileURLToPath(import.meta.url));
+const outdir = process.argv[2] ? resolve(process.argv[2]) : resolve(here, "../ggnb/_static");
+const { outputFiles } = await build({
+  absWorkingDir: here,
+  entryPoints: { widget: "src/widget.ts", page: "src/page.ts", style: "src/style/index.css" },
+  bundle: true,
+  minify: true,
+  format: "esm",
+  target: ["es2022", "chrome111", "firefox113", "safari16.4"],
+  outdir,
+  write: false,
+});
+await mkdir(outdir, { recursive: true });
+for (const { path, contents } of outputFiles) {
+  await writeFile(`${path}.new`, contents);
+  await rename(`${path}.new`, path);
+}

@@ -1,0 +1,180 @@
+/** The elements that stand for tensors and for folded groups, and their colours. */
+
+import type { App } from "../app";
+import { button, div, fill, h, icon, span } from "../dom";
+import { clamp, groupLabel, opLabel, plural, typeLabel } from "../format";
+import { css, ink } from "../palette";
+import { type Kind, ROOT } from "../types";
+import type { Item } from "./folding";
+import type { Size } from "./layout";
+
+const CHIP = 26;
+const PER_ROW = 10;
+
+const mark = (kind: Kind) => (kind.role === "param" ? "θ" : kind.gradient ? "∇" : "");
+
+export function sizeOf(app: App, { tensor, groups = [] }: Item): Size {
+  if (tensor === undefined) {
+    if (groups.length === 1) return { width: 220, height: 52 };
+    const width = Math.max(220, Math.min(groups.length, PER_ROW) * chipWidth(app, groups) + 22);
+    return { width, height: 58 + Math.ceil(groups.length / PER_ROW) * CHIP };
+  }
+  const kind = app.kind(tensor);
+  const first =
+    app.structure.names[tensor].length * 6.9 +
+    (mark(kind) ? 18 : 0) +
+    (kind.op === "NONE" ? 30 : 46);
+  const second = opLabel(kind).length * 6.9 + typeLabel(kind).length * 5.9 + 8;
+  return { width: Math.round(clamp(Math.max(first, second) + 22, 110, 260)), height: 40 };
+}
+
+function chipWidth(app: App, groups: number[]): number {
+  const { first } = app.structure.groups[groups[groups.length - 1]];
+  return Math.max(CHIP, `${first}`.length * 7 + 10);
+}
+
+export function tensorBox(app: App, index: number): HTMLElement {
+  const kind = app.kind(index);
+  const name = app.structure.names[index];
+  const role = kind.role === "param" ? "parameter" : kind.gradient ? "gradient" : "";
+  return h(
+    "div",
+    {
+      class: `gg-box gg-${kind.role}${kind.gradient ? " gg-gradient" : ""}`,
+      role: "button",
+      "data-index": index,
+      title: `${name}\n${opLabel(kind)} ${typeLabel(kind)}${role && ` (${role})`}`,
+      onclick: () => app.select(index),
+    },
+    div(
+      "gg-line",
+      mark(kind) && h("span", { class: "gg-mark", "aria-label": role }, mark(kind)),
+      span("gg-name", name),
+      span("gg-badge"),
+    ),
+    div("gg-line gg-small", span("gg-op", opLabel(kind)), span("gg-type", typeLabel(kind))),
+  );
+}
+
+export function stackBox(app: App, groups: number[], unfold: (group: number) => void): HTMLElement {
+  const all = groups.map((g) => app.structure.groups[g]);
+  const label = groupLabel({ ...all[0], last: all[all.length - 1].last });
+  const single = groups.length === 1;
+  const opener = (g: number) => ({
+    "aria-label": `Open ${groupLabel(app.structure.groups[g])}`,
+    "data-group": g,
+  });
+  const heading = div("gg-line", icon("right"), span("gg-name", label), span("gg-muted gg-size"));
+  const head = button(heading, () => unfold(groups[0]), {
+    class: "gg-stack-head",
+    ...(single ? opener(groups[0]) : {}),
+  });
+  const chips = div(
+    "gg-chips",
+    ...groups.map((g, i) =>
+      button(`${all[i].first}`, () => unfold(g), { class: "gg-chip", ...opener(g) }),
+    ),
+  );
+  chips.style.gridTemplateColumns = `repeat(${Math.min(groups.length, PER_ROW)}, 1fr)`;
+  return div("gg-stack", head, !single && chips, div("gg-line gg-small gg-worst"));
+}
+
+interface Summary {
+  size: number;
+  worst: number;
+  flagged: boolean;
+  matched: boolean;
+  reached: boolean;
+  selected: boolean;
+}
+
+function summarise(app: App): Summary[] {
+  const { groups, parents, nodes } = app.structure;
+  const { position } = app.state;
+  const flagged = new Set(app.state.flagged);
+  const all = groups.map(() => ({
+    size: 0,
+    worst: -1,
+    flagged: false,
+    matched: false,
+    reached: false,
+    selected: false,
+  }));
+  parents.forEach((parent, index) => {
+    for (let g = parent; g !== ROOT; g = groups[g].parent) {
+      const summary = all[g];
+      summary.size += index < nodes || !nodes ? 1 : 0;
+      summary.worst = app.colouring.worse(summary.worst, index);
+      summary.flagged ||= flagged.has(index);
+      summary.matched ||= app.matches.has(index);
+      summary.reached ||= position === null || index <= position;
+      summary.selected ||= index === app.selection;
+    }
+  });
+  return all;
+}
+
+function tint(app: App, element: HTMLElement, index: number): void {
+  const colour = index < 0 ? null : app.colouring.colour(index, app.palette);
+  element.style.setProperty("--gg-tint", colour && css(colour));
+  element.style.setProperty("--gg-ink", colour && ink(colour));
+}
+
+function badge(app: App, index: number): string {
+  const { colouring } = app;
+  const x = colouring.numbers[index];
+  return colouring.name === "op" || (colouring.name === "nonfinite" && !x)
+    ? ""
+    : colouring.label(x);
+}
+
+function classes(element: Element, states: Record<string, boolean>): void {
+  for (const [name, on] of Object.entries(states)) element.classList.toggle(`gg-${name}`, on);
+}
+
+/** Brings colours, numbers and marks up to date, without moving anything. */
+export function paint(app: App, boxes: Map<Item, HTMLElement>): void {
+  const summaries = summarise(app);
+  const { position, flagged } = app.state;
+  const { names, nodes, groups: allGroups } = app.structure;
+  for (const [{ tensor, groups = [] }, element] of boxes) {
+    if (tensor !== undefined) {
+      tint(app, element, tensor);
+      fill(element.querySelector(".gg-badge") as Element, badge(app, tensor));
+      classes(element, {
+        selected: tensor === app.selection,
+        flagged: flagged.includes(tensor),
+        matched: app.matches.has(tensor),
+        later: position !== null && tensor > position && tensor < nodes,
+        current: tensor === position,
+      });
+      continue;
+    }
+    for (const chip of element.querySelectorAll<HTMLElement>("[data-group]")) {
+      const group = Number(chip.dataset.group);
+      const { worst, flagged, matched, reached, selected } = summaries[group];
+      tint(app, chip, worst);
+      classes(groups.length > 1 ? chip : element, { flagged, matched, later: !reached, selected });
+      chip.title =
+        groupLabel(allGroups[group]) +
+        (worst < 0 ? "" : `\nworst: ${names[worst]} ${badge(app, worst)}`);
+    }
+    const size = groups.reduce((sum, g) => sum + summaries[g].size, 0);
+    const worst = groups.reduce((found, g) => app.colouring.worse(found, summaries[g].worst), -1);
+    fill(element.querySelector(".gg-size") as Element, plural(size, nodes ? "node" : "tensor"));
+    const line = element.querySelector(".gg-worst") as HTMLElement;
+    tint(app, line, worst);
+    if (worst < 0 || !badge(app, worst))
+      fill(
+        line,
+        span("gg-muted", groups.length > 1 ? "Click a number to open it" : "Click to open"),
+      );
+    else
+      fill(
+        line,
+        span("gg-muted", "worst"),
+        button(names[worst], () => app.select(worst), { class: "gg-link gg-name" }),
+        span("gg-badge", badge(app, worst)),
+      );
+  }
+}

@@ -1,0 +1,139 @@
+/** Which groups are open, and the boxes and edges that are left to draw. */
+
+import type { App } from "../app";
+import { groupLabel } from "../format";
+import { ROOT } from "../types";
+
+/** Laying out takes time that grows faster than the number of boxes. */
+const MOST_BOXES = 220;
+
+export interface Item {
+  key: string;
+  parent: number;
+  /** Either one tensor, or a run of folded groups. */
+  tensor?: number;
+  groups?: number[];
+}
+
+export interface Visible {
+  items: Item[];
+  open: number[];
+  edges: [string, string][];
+}
+
+export class Folding {
+  /** Oldest first. */
+  private open = new Set<number>();
+  /** Those that were opened only to show the selection, and close when it moves on. */
+  private readonly borrowed = new Set<number>();
+  private labels: string[] = [];
+  private children = new Map<number, number[]>();
+
+  constructor(private readonly app: App) {}
+
+  /** Takes up a new graph, keeping open the groups that it shares with the last one. */
+  rebuild(): void {
+    const { groups } = this.app.structure;
+    const kept = new Set(
+      [...this.open].filter((g) => !this.borrowed.has(g)).map((g) => this.labels[g]),
+    );
+    this.labels = groups.map(groupLabel);
+    this.children = new Map([ROOT, ...groups.keys()].map((g) => [g, []]));
+    for (const [g, group] of groups.entries()) this.children.get(group.parent)?.push(g);
+    for (const own of this.children.values()) {
+      own.sort((a, b) => groups[a].series - groups[b].series || groups[a].first - groups[b].first);
+    }
+    this.closeAll();
+    for (const g of groups.keys()) if (kept.has(this.labels[g])) this.unfold(g);
+    const top = this.children.get(ROOT) ?? [];
+    if (top.length === 1) this.unfold(top[0]);
+  }
+
+  ancestors(group: number): number[] {
+    const found = [];
+    for (let g = group; g !== ROOT; g = this.app.structure.groups[g].parent) found.unshift(g);
+    return found;
+  }
+
+  unfold(group: number): void {
+    const path = this.ancestors(group);
+    for (const g of path) {
+      this.open.delete(g);
+      this.open.add(g);
+      this.borrowed.delete(g);
+    }
+    const sizes = new Map<number, number>();
+    for (const parent of this.app.structure.parents)
+      sizes.set(parent, (sizes.get(parent) ?? 0) + 1);
+    const boxes = () => [...this.open].reduce((sum, g) => sum + (sizes.get(g) ?? 2), 0);
+    for (const g of [...this.open]) if (!path.includes(g) && boxes() > MOST_BOXES) this.fold(g);
+  }
+
+  fold(group: number): void {
+    for (const g of [...this.open]) if (this.ancestors(g).includes(group)) this.open.delete(g);
+  }
+
+  closeAll(): void {
+    this.open = new Set();
+    this.borrowed.clear();
+  }
+
+  /** Opens what hides a tensor; false if nothing did. */
+  reveal(index: number): boolean {
+    const home = this.app.structure.parents[index];
+    const path = this.ancestors(home);
+    const closed = path.filter((g) => !this.open.has(g));
+    if (!closed.length) return false;
+    const stillBorrowed = path.filter((g) => this.borrowed.has(g));
+    for (const g of this.borrowed) if (!path.includes(g)) this.fold(g);
+    this.borrowed.clear();
+    this.unfold(home);
+    for (const g of [...closed, ...stillBorrowed]) this.borrowed.add(g);
+    return true;
+  }
+
+  visible(): Visible {
+    const { app } = this;
+    const { groups, parents, sources, nodes } = app.structure;
+    const items: Item[] = [];
+    const keyOfFolded = new Map<number, string>();
+    for (const parent of [ROOT, ...this.open]) {
+      let run: Item | null = null;
+      for (const g of this.children.get(parent) ?? []) {
+        if (this.open.has(g)) {
+          run = null;
+          continue;
+        }
+        if (!run?.groups || groups[run.groups[0]].series !== groups[g].series) {
+          run = { key: `s${g}`, parent, groups: [] };
+          items.push(run);
+        }
+        run.groups?.push(g);
+        keyOfFolded.set(g, run.key);
+      }
+    }
+    const stacks = groups.map((_, g) =>
+      this.ancestors(g)
+        .map((a) => keyOfFolded.get(a))
+        .find(Boolean),
+    );
+
+    // For each tensor, the boxes that stand for it: a hidden one passes on those of its sources.
+    const standing: string[][] = new Array(parents.length);
+    const edges = new Map<string, [string, string]>();
+    for (let step = 0; step < parents.length; step++) {
+      const index = (step + nodes) % parents.length; // leaves first, then nodes in order
+      const from = sources[index].flatMap((source) => standing[source] ?? []);
+      if (app.isHidden(index)) {
+        standing[index] = [...new Set(from)];
+        continue;
+      }
+      const key = stacks[parents[index]] ?? `t${index}`;
+      if (key[0] === "t") items.push({ key, parent: parents[index], tensor: index });
+      standing[index] = [key];
+      for (const source of from) if (source !== key) edges.set(`${source} ${key}`, [source, key]);
+    }
+    const filled = new Set(items.flatMap((item) => this.ancestors(item.parent)));
+    return { items, open: [...this.open].filter((g) => filled.has(g)), edges: [...edges.values()] };
+  }
+}

@@ -1,0 +1,142 @@
+/** A Report as tables whose rows select their node. */
+
+import type { App } from "./app";
+import { div, fill, h, icon, keepingFocus, span, tabs } from "./dom";
+import { count, plural } from "./format";
+import type { Report, Table } from "./types";
+
+export function reportPane(app: App): HTMLElement {
+  const element = div("gg-report");
+  const rows = div("gg-report-rows");
+  let tab = "findings";
+  let shown = "";
+
+  const draw = () => {
+    const { report } = app.state;
+    if (!report) return fill(element);
+    const choices: [string, string][] = [
+      ...(report.count ? [["findings", "Findings"] as [string, string]] : []),
+      ...(report.notes.length ? [["notes", "Notes"] as [string, string]] : []),
+      ...report.tables.map((table, i): [string, string] => [`${i}`, table.title]),
+    ];
+    if (!choices.some(([key]) => key === tab)) tab = choices[0]?.[0] ?? "";
+    const pick = (key: string) => {
+      tab = key;
+      keepingFocus(element, draw);
+    };
+    if (tab === "findings")
+      fill(rows, findings(app, report), more(report.count, report.findings.length));
+    else if (tab === "notes") fill(rows, ...report.notes.map((note) => h("p", {}, note)));
+    else if (tab) fill(rows, ...table(app, report.tables[Number(tab)]));
+    fill(
+      element,
+      div("gg-report-head", verdict(report), tabs("gg-tabs", choices, tab, pick)),
+      tab && rows,
+    );
+    mark();
+  };
+  const mark = () => {
+    const { finding, report } = app.state;
+    const open = finding !== null && report?.findings[finding]?.index === app.selection;
+    for (const row of rows.querySelectorAll<HTMLElement>("tr[tabindex]")) {
+      const { number, index } = row.dataset;
+      row.setAttribute(
+        "aria-selected",
+        `${number ? open && Number(number) === finding : Number(index) === app.selection}`,
+      );
+    }
+  };
+  app.on(["state", "selection"], () => {
+    const report = JSON.stringify(app.state.report);
+    if (report === shown) return mark();
+    shown = report;
+    draw();
+  });
+  return element;
+}
+
+function verdict(report: Report): HTMLElement {
+  const good = !report.count && report.checked > 0;
+  const text = report.count
+    ? plural(report.count, "finding")
+    : good
+      ? "No findings"
+      : "Nothing could be checked";
+  const totals = `${report.title} · ${count(report.checked)} checked, ${count(report.unchecked)} unchecked`;
+  return div(
+    "gg-verdict",
+    span(good ? "gg-good" : "gg-bad", icon(good ? "check" : "alert"), text),
+    h("span", { class: "gg-muted", title: totals }, totals),
+  );
+}
+
+function row(
+  data: Record<string, number>,
+  open: () => unknown,
+  ...cells: HTMLElement[]
+): HTMLElement {
+  const onkeydown = (event: KeyboardEvent) => {
+    const other = {
+      ArrowDown: element.nextElementSibling,
+      ArrowUp: element.previousElementSibling,
+    }[event.key];
+    if (other instanceof HTMLElement) other.focus();
+    else if (event.key === "Enter" || event.key === " ") open();
+    else return;
+    event.preventDefault();
+  };
+  const element = h("tr", { tabindex: 0, onclick: open, onkeydown, ...data }, ...cells);
+  return element;
+}
+
+function findings(app: App, report: Report): HTMLElement {
+  const several = new Set(report.findings.map((finding) => finding.evaluation)).size > 1;
+  const body = report.findings.map((finding, number) =>
+    row(
+      { "data-number": number },
+      () => app.command("finding", { number }),
+      h("td", { class: "gg-muted" }, `${number + 1}`),
+      h(
+        "td",
+        { class: "gg-finding-node" },
+        h("b", {}, finding.node),
+        div(
+          "gg-muted",
+          [
+            finding.op !== "NONE" && finding.op,
+            finding.kind,
+            several && `evaluation ${finding.evaluation}`,
+          ]
+            .filter(Boolean)
+            .join(" · "),
+        ),
+      ),
+      h(
+        "td",
+        { class: "gg-finding-text" },
+        finding.message,
+        finding.fix && div("gg-fix", finding.fix),
+      ),
+    ),
+  );
+  return h("table", { class: "gg-table" }, h("tbody", {}, ...body));
+}
+
+function table(app: App, { columns, rows, indices, count }: Table): (HTMLElement | false)[] {
+  const body = rows.map((texts, i) => {
+    const cells = texts.map((text) => h("td", {}, text));
+    const index = indices[i];
+    return index === null
+      ? h("tr", {}, ...cells)
+      : row({ "data-index": index }, () => app.command("row", { index }), ...cells);
+  });
+  const head = h("thead", {}, h("tr", {}, ...columns.map((name) => h("th", {}, name))));
+  return [
+    h("table", { class: "gg-table" }, head, h("tbody", {}, ...body)),
+    more(count, rows.length),
+  ];
+}
+
+const more = (all: number, shown: number) =>
+  all > shown &&
+  h("p", { class: "gg-muted" }, `… and ${count(all - shown)} more, in the Report itself.`);
