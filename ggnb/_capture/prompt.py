@@ -1,0 +1,105 @@
+"""The tokens that a run should have had, from its prompt and the reference's tokenizer."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from ggnb._capture.tokens import Passage, common_prefix
+
+# The programs whose -p is the text that they evaluate. In llama-bench, say, it is a count.
+_PROMPTED = {
+    f"llama-{name}" for name in ("cli", "completion", "debug", "embedding", "eval-callback")
+}
+_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
+
+
+class Prompt(NamedTuple):
+    text: str
+    system: str | None = None
+    certain: bool = True  # if not, it counts only when the run's tokens spell it
+
+
+def prompt_of(command: Any) -> Prompt | None:
+    """What a llama.cpp command line asks to evaluate."""
+    words = [str(word) for word in command] if isinstance(command, list | tuple) else []
+    texts: dict[str, str] = {}
+    certain = any(PurePath(word).name in _PROMPTED for word in words)
+    for flag, word in zip(words, words[1:], strict=False):
+        if flag in ("-p", "--prompt"):
+            texts["user"] = word
+        elif flag in ("-sys", "--system-prompt"):
+            texts["system"] = word
+        elif flag in ("-f", "--file") and certain:
+            texts["user"] = _read(Path(word))
+            certain = False  # the file may have changed since
+    if "--no-escape" not in words:
+        texts = {role: _unescaped(text) for role, text in texts.items()}
+    return Prompt(texts["user"], texts.get("system"), certain) if texts.get("user") else None
+
+
+def readings(tokenizer: Any, prompt: Prompt) -> list[list[int]]:
+    """The ways to tokenise a prompt rightly: plain first, and last as a chat if there is one."""
+    found = [tokenizer(prompt.text, split_special_tokens=s)["input_ids"] for s in (False, True)]
+    if tokenizer.chat_template:
+        roles = {"system": prompt.system, "user": prompt.text}
+        chat = [{"role": role, "content": text} for role, text in roles.items() if text]
+        try:
+            text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        except Exception:  # a template is a program, and may refuse a role or a plain string
+            return found
+        found.append(tokenizer(text, add_special_tokens=False)["input_ids"])
+    return found
+
+
+def retokenised(tokenizer: Any, prompt: Prompt, run: Passage) -> tuple[list[int], int] | None:
+    """The run's tokens with the prompt tokenised again, and how many of them are the prompt."""
+    ways = readings(tokenizer, prompt)
+    for way in ways:
+        if way and run.ids[: len(way)] == way:
+            end = run.batch_end(len(way))
+            if set(run.ids[len(way) : end]) <= set(tokenizer.all_special_ids):
+                return way + run.ids[end:], len(way)
+            return run.ids, end
+    given, generated = run.ids[: run.prompt_length], run.ids[run.prompt_length :]
+    body = given[_leading(given, tokenizer.bos_token_id) :]
+    text = tokenizer.decode([id for id in body if 0 <= id < len(tokenizer)])
+    before, found, _ = text.partition(prompt.text.strip())
+    if found and _without_special(tokenizer, before).strip():
+        # Some template wraps the prompt. llama.cpp has its own, so only the words are judged.
+        words = tokenizer(prompt.text.strip(), add_special_tokens=False)["input_ids"][1:-1]
+        if not any(body[i : i + len(words)] == words for i in range(len(body))):
+            body = tokenizer(text, add_special_tokens=False)["input_ids"]
+        ids = [tokenizer.bos_token_id] * _leading(ways[-1], tokenizer.bos_token_id) + body
+    elif found or prompt.certain:
+        ids = min(ways, key=lambda way: len(set(way) ^ set(given)))
+        if common_prefix(ids, run.ids) == len(run.ids):
+            generated = []  # the run stopped within the prompt
+    else:
+        return None
+    return ids + generated, len(ids)
+
+
+def _leading(ids: Sequence[int], token: int | None) -> int:
+    return next((place for place, id in enumerate(ids) if id != token), len(ids))
+
+
+def _without_special(tokenizer: Any, text: str) -> str:
+    for token in filter(None, (tokenizer.bos_token, tokenizer.eos_token)):
+        text = text.replace(token, "")
+    return text
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8").removesuffix("\n") if path.is_file() else ""
+    except (OSError, UnicodeError):
+        return ""
+
+
+def _unescaped(text: str) -> str:
+    def replace(match: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(match[1].decode()) if match[1] else _ESCAPES.get(match[2], match[0])
+
+    raw = text.encode(errors="surrogateescape")
+    return re.sub(rb"(?s)\\(?:x([0-9a-fA-F]{2})|(.))", replace, raw).decode(errors="replace")

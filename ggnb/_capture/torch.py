@@ -1,0 +1,220 @@
+"""`gg.from_torch`: what goes into and comes out of each module, as a Trace.
+
+Weights and inputs are leaves under their PyTorch names. What a module returns is an opaque node
+under the module's name, and what it is given is named "module:input" unless a module returned it.
+The metadata ties them together by name, so that a saved reference needs no torch to be used.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ggnb._core.errors import Error, require
+from ggnb._core.graph import Graph
+from ggnb._core.layout import Layout
+from ggnb._core.store import Store
+from ggnb._core.strided import as_bytes
+from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.trace import Trace
+from ggnb._core.types import TYPES, Array, Bytes
+
+CALLS = "ggnb.calls"  # for each call: module, kind, inputs, outputs, weights, and whether innermost
+BUFFERS = "ggnb.buffers"  # the weights that are not parameters
+
+_MAX_SOURCES = 10  # as in ggml
+
+
+def from_torch(module: Any, /, *inputs: Any, **keywords: Any) -> Trace:
+    """Run `module(*inputs, **keywords)` in f32, as a reference for `gg.compare`.
+
+    A copy runs, on the CPU and in evaluation mode, so `module` and the inputs stay as they are.
+    Inputs may be tensors, NumPy arrays or Values.
+    """
+    torch = require("torch", "gg.from_torch", "torch")
+    if not isinstance(module, torch.nn.Module):
+        raise Error(f"from_torch takes a torch.nn.Module, but got {type(module).__name__}.")
+    return capture(working_copy(module), inputs, keywords, title=type(module).__name__)
+
+
+def working_copy(module: Any) -> Any:
+    import torch
+
+    # Tensors derived from parameters, such as weight_norm's, refuse to be copied deeply.
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    derived = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and t.grad_fn}
+    try:
+        return copy.deepcopy(module, derived).to("cpu").float().eval()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"Cannot make an f32 copy of the module on the CPU: {error}") from error
+
+
+def capture(
+    module: Any,
+    inputs: tuple[Any, ...],
+    keywords: Mapping[str, Any],
+    *,
+    title: str,
+    metadata: Mapping[str, Any] | None = None,
+    notes: tuple[str, ...] = (),
+) -> Trace:
+    """Run a module that nobody else holds: it keeps its hooks, and lends its weights."""
+    import torch
+
+    tape = _Tape()
+    for name, weight in (*module.named_parameters(), *module.named_buffers()):
+        if weight.is_floating_point():
+            tape.add(weight, name, flag="weight")
+    buffers = [name for name, weight in module.named_buffers() if weight.is_floating_point()]
+    inputs, keywords = _as_torch(inputs), _as_torch(dict(keywords))
+    for name, tensor in (*_tensors(inputs, "input"), *_tensors(keywords, "")):
+        tape.add(tensor, name, flag="input")
+    for name, part in module.named_modules():
+        if not isinstance(part, torch.jit.ScriptModule):
+            tape.watch(part, name)
+
+    class Flow(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = f(*args, **kwargs or {})
+            tape.derive(result, (args, kwargs))
+            return result
+
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Error("from_torch: a TorchScript module takes no hooks. Pass the original module.")
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]), Flow():
+            module(*inputs, **keywords)
+    except Exception as error:  # the user's code may raise anything
+        raise Error(f"{title} failed on these inputs: {type(error).__name__}: {error}") from error
+    if not tape.calls[-1]["outputs"]:
+        raise Error(f"{title} returned no tensor, so there is nothing to compare with.")
+    nodes = [tensor for tensor in tape.buffers if tensor.op != "NONE"]
+    leaves = [tensor for tensor in tape.buffers if tensor.op == "NONE"]
+    described = {**_config(module), **(metadata or {}), CALLS: tape.calls, BUFFERS: buffers}
+    graph = Graph._of(nodes, leaves)
+    return Trace(graph, Store(tape.buffers), title=title, metadata=described, notes=notes)
+
+
+class _Tape:
+    """The tensors and calls of one forward pass."""
+
+    def __init__(self) -> None:
+        from torch.utils.weak import WeakIdKeyDictionary
+
+        self.buffers: dict[Tensor, Bytes] = {}
+        self.calls: list[dict[str, Any]] = []  # in the order in which they returned
+        self._open: list[dict[str, Any]] = []
+        self._names: Counter[str] = Counter()
+        self._kept = WeakIdKeyDictionary()  # a torch tensor -> its version, and its copy here
+        self._sources = WeakIdKeyDictionary()  # a torch tensor -> the kept ones that it comes from
+
+    def add(self, value: Any, name: str, op: str = "NONE", flag: Flag | None = None) -> str:
+        """Keep a tensor, unless it is kept and unchanged, and give its name."""
+        import torch
+
+        with torch._C.DisableTorchFunction():
+            version = value._version
+            if (kept := self._kept.get(value)) and kept[0] == version:
+                return str(kept[1].name)
+            array = _as_numpy(value, copy=flag != "weight")
+        self._names[name] += 1
+        name += f"#{self._names[name]}" * (self._names[name] > 1)
+        shape = array.shape if array.ndim <= 4 else (array[..., 0, 0, 0].size, *array.shape[-3:])
+        tensor = Tensor(
+            op,
+            Layout.dense(TYPES["f32" if array.dtype.kind == "f" else "i64"], shape[::-1]),
+            () if flag else self._sources.get(value, ()),
+            name=name,
+            flags=frozenset([flag] if flag else []),
+            opaque=None if flag else "PyTorch computed it",
+        )
+        self.buffers[tensor] = as_bytes(array)
+        self._kept[value], self._sources[value] = (version, tensor), (tensor,)
+        return name
+
+    def derive(self, results: Any, operands: Any) -> None:
+        """Note the data flow through one torch function, for the graph's edges."""
+        if made := [tensor for _, tensor in _tensors(results, "")]:
+            used = (self._sources.get(tensor, ()) for _, tensor in _tensors(operands, ""))
+            sources = tuple(dict.fromkeys(source for some in used for source in some))
+            for tensor in made:
+                self._sources[tensor] = sources[:_MAX_SOURCES]
+
+    def watch(self, module: Any, name: str) -> None:
+        kind = type(module).__name__
+
+        def enter(_: Any, args: Any, kwargs: Any) -> None:
+            given = (*_tensors(args, f"{name}:input"), *_tensors(kwargs, f"{name}:"))
+            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            if self._open:
+                self._open[-1]["innermost"] = False
+            self._open.append(
+                {
+                    "module": name,
+                    "kind": kind,
+                    "inputs": [self.add(tensor, key, "torch") for key, tensor in given],
+                    "weights": [self._kept[w][1].name for w in own if w in self._kept],
+                    "innermost": True,
+                }
+            )
+
+        def leave(_: Any, args: Any, result: Any) -> None:
+            returned = _tensors(result, name or "output")
+            outputs = [self.add(tensor, key, f"nn.{kind}") for key, tensor in returned]
+            self.calls.append({**self._open.pop(), "outputs": outputs})
+
+        module.register_forward_pre_hook(enter, with_kwargs=True)
+        module.register_forward_hook(leave)
+
+
+def _tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The real, dense tensors in nested containers, each with a name that starts with `name`."""
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        if not value.is_complex() and value.layout == torch.strided:
+            yield name, value
+    elif isinstance(value, list | tuple):
+        for place, item in enumerate(value):
+            yield from _tensors(item, f"{name}:{place}" if place else name)
+    elif isinstance(value, Mapping) or hasattr(value, "__dataclass_fields__"):
+        fields = getattr(value, "__dataclass_fields__", ())
+        items = value if isinstance(value, Mapping) else {f: getattr(value, f) for f in fields}
+        for key, item in items.items():
+            yield from _tensors(item, f"{name.removesuffix(':')}:{key}" if name else str(key))
+
+
+def _as_torch(value: Any) -> Any:
+    """A private copy of an input, with its floats in f32."""
+    import torch
+
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_torch, value))
+    if type(value) is dict:
+        return {key: _as_torch(item) for key, item in value.items()}
+    if not torch.is_tensor(value) and hasattr(value, "__array__") and not np.isscalar(value):
+        array = np.array(value)
+        value = torch.from_numpy(array if array.dtype.kind in "biuc" else array.astype(np.float32))
+    if not torch.is_tensor(value):
+        return value
+    with torch.inference_mode(False):
+        return (
+            value.detach().to("cpu", torch.float32 if value.is_floating_point() else None).clone()
+        )
+
+
+def _as_numpy(tensor: Any, copy: bool) -> Array:
+    plain = tensor.detach().float() if tensor.is_floating_point() else tensor.detach().long()
+    return np.array(plain.numpy(), order="C", copy=copy or None)
+
+
+def _config(module: Any) -> dict[str, Any]:
+    """A transformers configuration as config.json has it, without where it came from."""
+    import json
+
+    if not hasattr(getattr(module, "config", None), "to_json_string"):
+        return {}
+    config = json.loads(module.config.to_json_string(use_diff=False))
+    return {key: value for key, value in config.items() if not key.startswith("_")}

@@ -1,0 +1,173 @@
+"""`gg.from_transformers`: a Hugging Face model, run on the tokens of a ggml run."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ggnb._capture.prompt import Prompt, prompt_of, readings, retokenised
+from ggnb._capture.tokens import Passage, history, nearest, passages
+from ggnb._capture.torch import capture, working_copy
+from ggnb._core.errors import Error, printable, require
+from ggnb._core.trace import Trace
+from ggnb._formats.load import load
+
+PROMPT_LENGTH = "ggnb.prompt_length"  # how many of the input ids were not generated
+TOKEN_TEXTS = "ggnb.token_texts"
+
+
+def from_transformers(
+    name_or_model: Any,
+    *,
+    like: Any = None,
+    prompt: str | Sequence[int] | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+) -> Trace:
+    """Run a transformers model in f32, as a reference for `gg.compare`.
+
+    name_or_model: a name on the Hub, a folder, or a loaded model, which stays as it is.
+    like: a Trace or Recording whose tokens to run on, generated ones included.
+    prompt: text or token ids. With `like`, it defaults to the recorded command line's prompt,
+        and is tokenised again, so that `gg.compare` notices a run that was given wrong tokens.
+    tokenizer: by default, the one that is stored with the model.
+    trust_remote_code: allow the model's own Python code to be fetched and run.
+    """
+    torch = require("torch", "gg.from_transformers", "torch")
+    transformers = require("transformers", "gg.from_transformers", "torch")
+    if like is None and prompt is None:
+        raise Error("from_transformers needs something to run on: like=a_trace or prompt='…'.")
+    runs = [] if like is None else _passages(like)
+    with _quiet(transformers):
+        model, source = _model(transformers, name_or_model, trust_remote_code)
+        tokenizer = tokenizer or _tokenizer(transformers, source, trust_remote_code)
+        ids, length, note = _tokens(runs, prompt, tokenizer)
+        size = model.get_input_embeddings().weight.shape[0]
+        if not ids or not all(0 <= id < size for id in ids):
+            wrong = next((f"id {id}" for id in ids if not 0 <= id < size), "no tokens")
+            raise Error(f"from_transformers: got {wrong}, but the model's ids are 0 to {size - 1}.")
+        metadata: dict[str, Any] = {PROMPT_LENGTH: length}
+        if tokenizer is not None:
+            metadata[TOKEN_TEXTS] = [tokenizer.decode([id]) for id in ids]
+        return capture(
+            model,
+            (),
+            {"input_ids": torch.tensor([ids])},
+            title=Path(source).name
+            if source and not Path(source).exists()
+            else type(model).__name__,
+            metadata=metadata,
+            notes=note,
+        )
+
+
+def _passages(like: Any) -> list[Passage]:
+    if isinstance(like, str | os.PathLike):
+        trace = load(like)
+        like = trace._recording or trace
+    if isinstance(like, Trace):
+        later = like._recording or ()
+        rest = (later[number] for number in range((like.evaluation or 0) + 1, len(later)))
+        found = passages([*history(like), *(trace for trace in rest if not trace.warmup)])
+        found = [run for run in found if any(step.trace is like for step in run.steps)]
+    elif isinstance(like, Sequence) and all(isinstance(trace, Trace) for trace in like):
+        found = passages(trace for trace in like if not trace.warmup)
+    else:
+        raise Error(f"from_transformers: like= is a Trace or Recording, not {type(like).__name__}.")
+    if not found:
+        raise Error("from_transformers: like= holds no token ids. Give prompt= in its place.")
+    return found
+
+
+def _tokens(
+    runs: list[Passage], prompt: str | Sequence[int] | None, tokenizer: Any
+) -> tuple[list[int], int, tuple[str, ...]]:
+    """The ids to run on, how many of them are the prompt, and a note if they are taken on trust."""
+    if prompt is not None and not isinstance(prompt, str):
+        try:
+            ids = [operator.index(id) for id in prompt]
+        except TypeError:
+            raise Error("from_transformers: prompt= is text, or a list of token ids.") from None
+        run = nearest(runs, ids).ids if runs else []
+        return run if run[: len(ids)] == ids else ids, len(ids), ()
+    if prompt is not None and tokenizer is None:
+        raise Error(
+            "from_transformers: the model has no tokenizer to read the prompt with. "
+            "Pass tokenizer=, or give the prompt as token ids."
+        )
+    if not runs:
+        ids = tokenizer(prompt)["input_ids"]
+        return ids, len(ids), ()
+    command = runs[0].steps[0].trace.metadata.get("ggnb.command")
+    known = prompt_of(command) if prompt is None else Prompt(prompt)
+    if known and tokenizer is not None:
+        passage = nearest(runs, readings(tokenizer, known)[0])
+        if found := retokenised(tokenizer, known, passage):
+            return *found, ()
+    passage = nearest(runs, [])
+    lacking = "prompt" if tokenizer is not None else "tokenizer"
+    note = f"The run's token ids are taken on trust, since the {lacking} is not known."
+    return passage.ids, passage.prompt_length, (note,)
+
+
+def _model(transformers: Any, given: Any, trust_remote_code: bool) -> tuple[Any, str]:
+    """A private f32 model with eager attention, the only kind that honours every option."""
+    import torch
+
+    if isinstance(given, transformers.PreTrainedModel):
+        model, source = working_copy(given), str(given.name_or_path)
+        model.set_attn_implementation("eager")
+        for name, part in given.named_modules():
+            # `.half()` also rounds RoPE's frequencies, which no checkpoint holds.
+            if getattr(getattr(part, "inv_freq", None), "itemsize", 4) < 4:
+                model.set_submodule(name, type(part)(part.config))
+    elif isinstance(given, str | os.PathLike):
+        source = os.fspath(given).removeprefix("hf://")
+        try:
+            config = transformers.AutoConfig.from_pretrained(
+                source, trust_remote_code=trust_remote_code
+            )
+            named = getattr(transformers, (config.architectures or [""])[0], None)
+            is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+            loader: Any = named if is_model else transformers.AutoModelForCausalLM
+            options = {} if is_model else {"trust_remote_code": trust_remote_code}
+            model = loader.from_pretrained(
+                source, dtype=torch.float32, attn_implementation="eager", **options
+            ).eval()
+        except Exception as error:  # the Hub, the files and the model's code each have their own
+            raise Error(printable(f"from_transformers cannot load {source}: {error}")) from error
+    else:
+        raise Error(
+            "from_transformers takes a name, a folder or a transformers model, "
+            f"but got {type(given).__name__}. For any other module, use gg.from_torch."
+        )
+    model.config.use_cache = False
+    return model, source
+
+
+def _tokenizer(transformers: Any, source: str, trust_remote_code: bool) -> Any:
+    if not source:
+        return None
+    try:
+        found = transformers.AutoTokenizer.from_pretrained(
+            source, trust_remote_code=trust_remote_code
+        )
+    except Exception:  # the model is usable without one
+        return None
+    # Without its files, a tokenizer is made up of its special tokens alone.
+    return found if len(found) > len(found.all_special_ids) + 1 else None
+
+
+@contextlib.contextmanager
+def _quiet(transformers: Any) -> Iterator[None]:
+    """No progress bars: they would end up in a notebook's output, different on each run."""
+    logging = transformers.utils.logging
+    enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            logging.enable_progress_bar()

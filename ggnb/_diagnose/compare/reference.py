@@ -1,0 +1,130 @@
+"""A Trace from `gg.from_torch`, read as the calls of its modules."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggnb._capture.torch import BUFFERS, CALLS
+from ggnb._core.errors import Error
+from ggnb._core.stats import nmse
+from ggnb._core.trace import Trace
+from ggnb._core.types import Array
+from ggnb._diagnose.compare.rows import Catalogue, values_of
+
+
+class Call(NamedTuple):
+    module: str
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    weights: list[str]
+    innermost: bool
+
+
+class Reference:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        try:
+            self.calls = [Call(**call) for call in trace.metadata[CALLS]]
+            self.whole = self.calls[-1]
+            self.buffers = list(trace.metadata[BUFFERS])
+            self.users: dict[str, list[Call]] = {}
+            for call in self.calls:
+                for name in call.weights:
+                    self.users.setdefault(name, []).append(call)
+        except (TypeError, KeyError, IndexError):
+            raise Error("compare: the reference's list of module calls is damaged.") from None
+        weights = [value.name for value in trace if "weight" in value.tensor.flags]
+        names = dict.fromkeys([*self.users, *weights])
+        self.catalogue = Catalogue(trace[name] for name in names if trace[name].tensor.layout.size)
+
+    def __getitem__(self, name: str) -> Array:
+        return values_of(self.trace[name])
+
+    def floats(self, names: list[str]) -> list[str]:
+        values = (self.trace[name] for name in names)
+        return [v.name for v in values if v.tensor.layout.size and not v.tensor.layout.type.integer]
+
+    @functools.cached_property
+    def tokens(self) -> list[int] | None:
+        """The one sequence of ids that the module was given, if it was."""
+        names = [name for name in self.whole.inputs if name not in self.floats(self.whole.inputs)]
+        names = ["input_ids"] if "input_ids" in names else names
+        if len(names) != 1 or self[names[0]].ndim != 1:
+            return None
+        return list(self[names[0]].tolist())
+
+    @functools.cached_property
+    def numbers(self) -> list[float]:
+        """The numbers in the configuration: likely values for a parameter."""
+        settings = dict(self.settings()).values()
+        found = (float(v) for v in settings if type(v) in (int, float) and math.isfinite(v))
+        return list(dict.fromkeys(found))
+
+    def settings(self) -> Iterator[tuple[str, Any]]:
+        return flattened(
+            {k: v for k, v in self.trace.metadata.items() if not k.startswith("ggnb.")}
+        )
+
+    def product(self, call: Call, weight: str) -> tuple[str, str] | None:
+        """The input and the output of a call that multiplies by `weight` and adds any bias."""
+        matrix = self[weight]
+        for given in self.floats(call.inputs) if matrix.ndim == 2 else ():
+            for made in self.floats(call.outputs):
+                x, y = _last_row(self[given]), _last_row(self[made])
+                biases = [self[n][:32] for n in call.weights if self[n].shape == y.shape]
+                for rows in (m[:32] for m in (matrix, matrix.T) if m.shape == (len(y), len(x))):
+                    if any(nmse(rows @ x + bias, y[:32]) < 1e-6 for bias in (0, *biases)):
+                        return given, made
+        return None
+
+    def scaling(self, call: Call, weight: str) -> tuple[str, str] | None:
+        """The input and the output of a call that normalises rows and scales them by `weight`."""
+        given, made = self.floats(call.inputs), self.floats(call.outputs)
+        if not call.innermost or len(given) != 1 or len(made) != 1:
+            return None
+        x, y, gain = _last_row(self[given[0]]), _last_row(self[made[0]]), self[weight].reshape(-1)
+        if not len(x) == len(y) == len(gain):
+            return None
+        biases = [self[name] for name in call.weights if self[name].shape == y.shape]
+        for factor in (gain, gain + 1) if np.isfinite([x, y, gain]).all() else ():
+            basis = np.stack([factor * x, factor], axis=1).astype(float)
+            for rest in (y - bias for bias in (0, *biases)):
+                if nmse(basis @ np.linalg.lstsq(basis, rest)[0], rest) < 1e-8:
+                    return given[0], made[0]
+        return None
+
+    def lookup(self, values: Array, limit: float) -> str | None:
+        """The activation that holds these very values, if one does."""
+        flat = values.reshape(-1)
+        for name in self._by_size.get(flat.size, ()) if flat.size > 3 and np.ptp(flat) else ():
+            other = self[name].reshape(-1)
+            if nmse(flat[-16:], other[-16:]) < 1e-6 and nmse(flat, other) <= limit:
+                return name
+        return None
+
+    @functools.cached_property
+    def _by_size(self) -> dict[int, list[str]]:
+        sizes: dict[int, list[str]] = {}
+        for value in self.trace:
+            if value.op != "NONE":
+                sizes.setdefault(value.tensor.layout.size, []).append(value.name)
+        return sizes
+
+
+def flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The entries of nested settings, each under its own key."""
+    stack = [settings]
+    while stack:
+        for key, value in stack.pop().items():
+            if isinstance(value, Mapping):
+                stack.append(value)
+            else:
+                yield str(key), value
+
+
+def _last_row(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])[-1]
