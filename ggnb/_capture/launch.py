@@ -17,6 +17,9 @@ from ggnb._core.assets import built
 from ggnb._core.errors import Error, printable
 
 OUTPUTS = ("capture", "inherit", "stderr")
+# A Ctrl-C has usually reached the whole process group, and programs take a second one to mean "at
+# once". So it is passed on only to a program that is still there after this many seconds.
+GRACE = 1.0
 
 _LIBRARY = "libggnb_recorder.so"
 _SEPARATORS = re.compile(r"[\s:$]")  # the loader splits LD_PRELOAD at these, or expands them
@@ -34,6 +37,7 @@ class Program:
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], cwd: Any, output: str) -> None:
         self.name = printable(os.path.basename(argv[0]))
+        self.asked = False  # whether it has been told to stop
         self._cleanup = contextlib.ExitStack()
         self._streams: dict[str, IO[bytes]] = {}
         self._texts: dict[str, str] = {}
@@ -41,8 +45,7 @@ class Program:
         streams: dict[str, Any] = {"close_fds": False, "stdout": 2 if output == "stderr" else None}
         try:
             if output == "capture":
-                for name in ("stdout", "stderr"):
-                    self._streams[name] = self._cleanup.enter_context(tempfile.TemporaryFile())
+                self._streams = {"stdout": self._scratch_file(), "stderr": self._scratch_file()}
                 streams = {"stdin": subprocess.DEVNULL, **self._streams}
             # Last in the list, so that a library which wraps the same functions still sees them.
             preload = " ".join(filter(None, (env.get("LD_PRELOAD"), self._plain_path(library()))))
@@ -61,6 +64,9 @@ class Program:
         self._executable = shutil.which(
             os.path.join(cwd or "", argv[0]) if os.sep in argv[0] else argv[0], path=env.get("PATH")
         )
+
+    def _scratch_file(self) -> IO[bytes]:
+        return self._cleanup.enter_context(tempfile.TemporaryFile())
 
     def _plain_path(self, path: Path) -> str:
         """`path`, or a link to it that LD_PRELOAD can name."""
@@ -84,8 +90,10 @@ class Program:
             self._texts, self._streams = texts, {}
             self._cleanup.close()
 
-    def stop(self, ended: threading.Event) -> None:
+    def stop(self, ended: threading.Event, *, grace: float = 0) -> None:
         """Interrupt it as Ctrl-C would, and insist if it stays."""
+        self.asked = True
+        ended.wait(grace)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
             self.process.send_signal(number)
             if ended.wait(_PATIENCE):
@@ -99,8 +107,7 @@ class Program:
             if number != signal.SIGINT:
                 self.process.send_signal(number)
             elif not _in_foreground():  # a terminal has told the program itself
-                # So has whoever signalled the whole group, and a second Ctrl-C means "at once".
-                later = threading.Timer(1.0, self.process.send_signal, [number])
+                later = threading.Timer(GRACE, self.process.send_signal, [number])
                 later.daemon = True
                 later.start()
 

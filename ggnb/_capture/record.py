@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ggnb._capture import record_options
-from ggnb._capture.launch import OUTPUTS, Program, library
+from ggnb._capture.launch import GRACE, OUTPUTS, Program, library
 from ggnb._core.errors import Error, printable
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.ggtrace.ending import signal_name
@@ -73,8 +73,13 @@ def record(
     if not isinstance(env, Mapping | None):
         raise Error(f"record: env is a dict of variables, but got {type(env).__name__}.")
     library()
-    info = {"command": argv, "machine": platform.machine(), "mode": mode, "keep": globs}
-    info["some"] = isinstance(evaluations, Iterable)  # type: ignore[assignment]
+    info = {
+        "command": argv,
+        "machine": platform.machine(),
+        "mode": mode,
+        "keep": globs,
+        "sampled": isinstance(evaluations, Iterable),
+    }
     path, draft = _start_file(out, info, argv)
     try:
         prefix = record_options.PREFIX
@@ -94,7 +99,7 @@ def record(
     try:
         return recording.wait()
     except KeyboardInterrupt:
-        recording._stop()
+        recording._program.stop(recording._ended, grace=GRACE)
         raise
 
 
@@ -169,7 +174,7 @@ class LiveRecording(Recording):
         return grown
 
     def wait(self, timeout: float | None = None) -> "LiveRecording":
-        """Wait for the program to end, or for `timeout` seconds, and take in what it has written."""
+        """Wait until the program ends or `timeout` seconds pass, and then `refresh`."""
         ended = self._ended.wait(timeout)
         self.refresh()
         if ended and not self:
@@ -188,21 +193,28 @@ class LiveRecording(Recording):
 
     def _finish(self) -> None:
         code = self._program.process.wait()
-        note = self._last_note = {"returncode": code, "signal": signal_name(code)}
+        note = {"returncode": code, "signal": signal_name(code), "asked": self._program.asked}
+        self._last_note = note
         try:
-            with self._file as file:
-                os.lockf(file.fileno(), os.F_LOCK, 0)  # its children may still be recording
-                reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), self.path.name)
-                file.truncate(file.seek(reader.end))
-                Appender(file, reader.last).append(b"NOTE", as_json(note))
+            self._append(note)
         except (OSError, Error) as error:
-            note["stopped"] = f"writing failed ({getattr(error, 'strerror', error)})"
+            self._last_note["stopped"] = f"writing failed ({getattr(error, 'strerror', error)})"
         finally:
-            with contextlib.suppress(OSError):
-                self._draft.unlink()
             self._program.close()
             atexit.unregister(self._stop)
             self._ended.set()
+
+    def _append(self, note: Mapping[str, Any]) -> None:
+        with self._file as file:
+            with contextlib.suppress(OSError):  # where a file system has no locks, do without
+                os.lockf(file.fileno(), os.F_LOCK, 0)  # its children may still be recording
+            reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), self.path.name)
+            if not reader.count():
+                self._draft.unlink(missing_ok=True)
+            elif self._draft.exists():  # the program was killed just before renaming it
+                self._draft.replace(self.path)
+            file.truncate(file.seek(reader.end))
+            Appender(file, reader.last).append(b"NOTE", as_json(note))
 
     def _why_nothing(self) -> str:
         name = self._program.name
@@ -214,7 +226,7 @@ class LiveRecording(Recording):
             last = [line for line in (self.stderr or "").splitlines() if line.strip()][-8:]
             failure = f"{name} {self._ending.outcome} before it computed any graph."
             return "\n".join([failure, *(f"  {printable(line[:300])}" for line in last)])
-        chosen = " that evaluations= chooses" if self._info["some"] else ""
+        chosen = " that evaluations= chooses" if self._info["sampled"] else ""
         return (
             f"{name} computed no graph{chosen} through a shared ggml. If it does compute graphs, "
             f"its ggml is linked in statically, or is loaded with RTLD_DEEPBIND. {_REBUILD}"

@@ -80,6 +80,7 @@ std::vector<size_t> Evaluation::find_weights() {
     Entry& entry = table_[i];
     if (entry.op != "NONE" || entry.root != i || entry.original >= 0) continue;
     std::optional<size_t> model = weights.model_of(entry.tensor);
+    if (api_.ggml_nbytes(entry.tensor) == 0) continue;
     const bool fixed = usage(api_, entry.tensor) == kWeightsBuffer ||
                        (entry.tensor->data && !memory_.can_read(entry.tensor));
     entry.weight = fixed || model;
@@ -130,7 +131,7 @@ void Evaluation::save(int index, const Ranges& ranges, Span bytes) {
     const Entry& entry = table_[index];
     const std::vector<Piece> pieces =
         entry.computes ? session_.values.save(ranges, bytes)
-                       : session_.values.save_changes(entry.tensor->data, ranges, bytes);
+                       : session_.values.save_changes(place_of(entry.tensor), ranges, bytes);
     const uint64_t patches = entry.root != index;
     session_.file.append("VALU", {{&patches, 8}, pieces}, record_, index);
   };

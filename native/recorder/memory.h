@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "ggml.h"
@@ -40,6 +41,10 @@ class Memory {
   const Api& api_;
   std::vector<uint8_t> packed_, fetched_;
 };
+
+// Where a root's bytes are. Some devices count the addresses of each buffer from the same base.
+using Place = std::pair<const Buffer*, const uint8_t*>;
+inline Place place_of(const Tensor* root) { return {root->buffer, root->data}; }
 
 inline const Tensor* root_of(const Tensor* tensor) {
   return tensor->view_src ? tensor->view_src : tensor;

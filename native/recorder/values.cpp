@@ -44,10 +44,9 @@ std::vector<Piece> Values::save(const Ranges& ranges, Span bytes) {
   return pieces;
 }
 
-std::vector<Piece> Values::save_changes(const void* address, const Ranges& ranges, Span bytes) {
-  auto known = [&](uint64_t start) -> Piece& {
-    return pages_[reinterpret_cast<uintptr_t>(address) + start];
-  };
+std::vector<Piece> Values::save_changes(Place place, const Ranges& ranges, Span bytes) {
+  auto& by_address = pages_[place.first];
+  auto known = [&](uint64_t start) -> Piece& { return by_address[place.second + start]; };
   std::vector<Piece> pages;  // those without a record are new
   std::vector<Span> fresh;
   uint64_t fresh_size = 0;

@@ -17,12 +17,12 @@ class Values {
   // `bytes` are those of `ranges`, end to end.
   std::vector<Piece> save(const Ranges& ranges, Span bytes);
   // For leaves, which mostly are as the last evaluation left them. Zeros are left out, and so are
-  // the pages that were saved from the same `address` before and have not changed.
-  std::vector<Piece> save_changes(const void* address, const Ranges& ranges, Span bytes);
+  // the pages that were saved from the same `place` before and have not changed.
+  std::vector<Piece> save_changes(Place place, const Ranges& ranges, Span bytes);
 
  private:
   File& file_;
-  std::unordered_map<uintptr_t, Piece> pages_;
+  std::unordered_map<const Buffer*, std::unordered_map<const uint8_t*, Piece>> pages_;
 };
 
 // Holds bytes in a nameless file beside the recording, until it is known whether they are wanted.

@@ -45,17 +45,16 @@ void Weights::setting(const Api& api, const Tensor* tensor, Span bytes) {
       bytes.size != api.ggml_nbytes(tensor)) {
     return;
   }
-  Constant constant = {tensor->buffer, match(tensor, bytes.size, crc32(bytes.data, bytes.size)), 0};
+  Constant constant = {match(tensor, bytes.size, crc32(bytes.data, bytes.size)), 0};
   if (!constant.reference || options_.embed_weights) {
     constant.record = file_.append("DATA", {bytes});
   }
-  constants_[tensor->data] = constant;
+  constants_[place_of(tensor)] = constant;
 }
 
 void Weights::forget(const Buffer* buffer) {
-  for (auto entry = constants_.begin(); entry != constants_.end();) {
-    entry = entry->second.buffer == buffer ? constants_.erase(entry) : std::next(entry);
-  }
+  auto entry = constants_.lower_bound({buffer, nullptr});
+  while (entry != constants_.end() && entry->first.first == buffer) entry = constants_.erase(entry);
 }
 
 std::optional<size_t> Weights::model_of(const Tensor* root) const {
@@ -82,7 +81,7 @@ std::optional<Reference> Weights::match(const Tensor* root, uint64_t size,
 std::optional<Reference> Weights::find(const Api& api, Memory& memory, const Tensor* root,
                                        bool constant) {
   if (!constant) forget(root);
-  if (auto known = constants_.find(root->data); known != constants_.end()) {
+  if (auto known = constants_.find(place_of(root)); known != constants_.end()) {
     return known->second.reference;
   }
   std::optional<Reference> reference;
@@ -94,12 +93,12 @@ std::optional<Reference> Weights::find(const Api& api, Memory& memory, const Ten
     }
     reference = match(root, api.ggml_nbytes(root), crc);
   }
-  if (constant) constants_[root->data] = {root->buffer, reference, 0};
+  if (constant) constants_[place_of(root)] = {reference, 0};
   return reference;
 }
 
 uint64_t Weights::embed(Memory& memory, const Tensor* root) {
-  auto known = constants_.find(root->data);
+  auto known = constants_.find(place_of(root));
   if (known == constants_.end()) return 0;
   if (!known->second.record && memory.can_read(root)) {
     known->second.record = file_.append("DATA", {memory.read(root, memory.whole(root))});

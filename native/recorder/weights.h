@@ -4,7 +4,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "file.h"
@@ -28,7 +27,7 @@ class Weights {
   // The program is about to set `tensor`. For a repacked weight this is the only sight of its
   // bytes in their stored layout.
   void setting(const Api& api, const Tensor* tensor, Span bytes);
-  void forget(const Tensor* root) { constants_.erase(root->data); }
+  void forget(const Tensor* root) { constants_.erase(place_of(root)); }
   void forget(const Buffer* buffer);
 
   // The latest file that has a tensor of this name and type.
@@ -55,7 +54,6 @@ class Weights {
     uint64_t header_record;
   };
   struct Constant {
-    const Buffer* buffer;
     std::optional<Reference> reference;
     uint64_t record;
   };
@@ -65,7 +63,7 @@ class Weights {
   const Options& options_;
   File& file_;
   std::vector<Model> models_;
-  std::unordered_map<const void*, Constant> constants_;  // by the address of their data
+  std::map<Place, Constant> constants_;
 };
 
 }  // namespace ggnb

@@ -39,6 +39,7 @@ class Ending(NamedTuple):
 
     returncode: int | None = None
     signal: str | None = None
+    asked: bool = False  # whether its user told it to stop
     stopped: str | None = None  # why the recorder gave up before the program ended
     caught: int | None = None  # the evaluation whose values the flight recorder kept
 
@@ -47,6 +48,7 @@ class Ending(NamedTuple):
         readers: dict[str, Any] = {
             "returncode": lambda value: expect(value, int),
             "signal": text,
+            "asked": bool,
             "stopped": text,
             "caught": natural,
         }
@@ -71,5 +73,5 @@ class Ending(NamedTuple):
             return Interruption(nodes, self.stopped, False)
         if self.returncode is None:
             return Interruption(nodes, "the file ends", False)
-        crashed = self.returncode != 0 and self.signal not in _ASKED_TO_STOP
+        crashed = self.returncode != 0 and not self.asked and self.signal not in _ASKED_TO_STOP
         return Interruption(nodes, f"the program {self.outcome}", crashed)

@@ -128,9 +128,11 @@ class Recording(Sequence[Trace]):
         return bool(self._fields(number)[3] & WARMUP)
 
     def _all_models(self) -> Iterator[Model]:
-        """The files of the first and the last graphs; a program opens its models before it runs."""
-        numbers = range(len(self))
-        for offset in {self._fields(number)[2] for number in (*numbers[:8], *numbers[-2:])}:
+        seen = set()
+        for number in range(len(self)):
+            if (offset := self._fields(number)[2]) in seen:
+                continue
+            seen.add(offset)
             content = self._reader.json(self._reader.header(offset, b"GRPH"))
             with self._reader.parsing("a graph's list of files"):
                 yield from map(Model.of, content.get("files", ()))
@@ -149,7 +151,7 @@ class Recording(Sequence[Trace]):
             running = store.running() if isinstance(table, RecordedTable) else ()
             store.interruption = self._ending.interruption(running, store.status)
         notes = [*map(text, details.get("notes", ())), *self._remarks(store)]
-        if natural(ordinal := details.get("ordinal", number)) != number and self._info.get("some"):
+        if natural(ordinal := details.get("ordinal", number)) != number and self._info.get("sampled"):
             notes.append(f"This is the program's evaluation {ordinal}.")
         return Trace(
             store.graph,

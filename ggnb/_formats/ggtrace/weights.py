@@ -28,8 +28,9 @@ class Model(NamedTuple):
 
     @staticmethod
     def of(entry: Mapping[str, Any]) -> "Model":
-        numbers = (natural(entry[key]) for key in ("size", "header_size", "header_crc"))
-        return Model(expect(entry["path"], str), *numbers, natural(entry.get("header", 0)))
+        size, header_size, crc = (natural(entry[key]) for key in Model._fields[1:4])
+        path = expect(entry["path"], str)
+        return Model(path, size, header_size, crc, natural(entry.get("header", 0)))
 
     @property
     def name(self) -> str:
@@ -82,17 +83,22 @@ class Models:
 
     def check_given(self, models: Iterable[Model]) -> None:
         """Refuse a file or folder that `weights=` names, if none of `models` is there."""
-        wanted = list(models)
-        found = [file.path for file in map(self.find, wanted) if file]
-        for path in self.given if wanted else ():
-            if not any(path in (file, file.parent) for file in found):
-                raise Error(
-                    f"weights={printable(path.name)} does not match {wanted[0].name}, the model "
-                    "that was recorded: the size or the header differs."
-                )
+        unmatched, first = self.given, None
+        for model in models:
+            first = first or model
+            if file := self.find(model):
+                unmatched = [p for p in unmatched if p not in (file.path, file.path.parent)]
+            if not unmatched:
+                return
+        if first:
+            raise Error(
+                f"weights={printable(unmatched[0].name)} does not match {first.name}, the model "
+                "that was recorded: the size or the header differs."
+            )
 
     def why_missing(self, model: Model) -> str:
-        if any(map(os.path.isfile, (model.path, self._folder / os.path.basename(model.path)))):
+        beside = self._folder / os.path.basename(model.path)
+        if os.path.isfile(model.path) or os.path.isfile(beside):
             return f"{model.name} has changed since it was recorded; weights= can name the original"
         return f"{model.name} was not found; weights= can say where it is"
 
@@ -101,7 +107,7 @@ class Models:
             raise Error(f"{label} has no values: {self.why_missing(stored.model)}.")
         data = file.region(stored.offset, size, label)()
         if (stored, size) not in self._verified:
-            if zlib.crc32(data) != stored.crc:
+            if zlib.crc32(data.data) != stored.crc:
                 raise Error(
                     f"{file.name} has changed since it was recorded: {label} holds other bytes. "
                     "weights= can name the original."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import math
 from typing import Any, BinaryIO
 
@@ -98,8 +99,6 @@ class _Writer:
         return details
 
     def _graph(self, trace: Trace, referred: dict[Tensor, Stored]) -> int:
-        if len(trace) > records.MAX_TENSORS:
-            raise Error(f"A graph in a .ggtrace has at most {records.MAX_TENSORS:,} tensors.")
         store, content = trace._store, pure.describe(trace.graph)
         models = list(dict.fromkeys(stored.model for stored in referred.values()))
         content["files"] = [_file(store, model) for model in models]
@@ -109,7 +108,12 @@ class _Writer:
             elif tensor.owner not in referred and not store.has(tensor.owner):
                 entry["missing"] = store.why_missing(tensor)
         payload = _limited(content)
-        return self._shared(hashlib.sha256(payload).digest(), b"GRPH", payload)
+        if (key := hashlib.sha256(payload).digest()) not in self._written:
+            try:  # better to refuse now than to replace a file with one that will not open
+                pure.PureTable(json.loads(payload))
+            except ValueError as error:
+                raise Error(f"A .ggtrace cannot hold this graph: {error}.") from None
+        return self._shared(key, b"GRPH", payload)
 
     def _value(self, store: Store, owner: Tensor, stored: Stored | None) -> bytes:
         """The payload of a VALU record, once its DATA is written."""
