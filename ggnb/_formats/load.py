@@ -24,7 +24,7 @@ _FOREIGN = {
     rb"lmgg|fmgg|tjgg|algg": "a model from before GGUF; record the program that runs it instead",
     rb"\x80[\x02-\x05]": "a pickle, which can run code, so ggnb does not open it",
     rb"(?i)\s*<(!doctype html|html)": "a web page, perhaps from a download that failed",
-    rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b": "compressed, and only gzipped text is read as it is",
+    rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b": "a compressed file; unpack it first",
 }
 
 

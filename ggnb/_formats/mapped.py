@@ -4,8 +4,8 @@ import mmap
 import os
 import stat
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,8 @@ class MappedFile:
         return Region(self, offset if size else 0, size)
 
 
-class Region(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Region:
     """Part of a file. Calling it gives the bytes, so it serves as a leaf's `data`."""
 
     file: MappedFile

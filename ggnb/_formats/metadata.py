@@ -15,8 +15,11 @@ class Deferred(NamedTuple):
 
 
 class Metadata(Mapping[str, Any]):
+    _entries: dict[str, Any]
+
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        self._entries = dict(entries._entries if isinstance(entries, Metadata) else entries)
+        own = entries._entries if isinstance(entries, Metadata) else entries
+        self._entries = dict(own)
 
     def __getitem__(self, key: str) -> Any:
         if isinstance(entry := self._entries[key], Deferred):

@@ -84,13 +84,15 @@ def is_raw(path: Path, head: bytes) -> bool:
 def read_raw(path: Path) -> Trace:
     """`llama-debug --save-logits` writes logits or embeddings, and the tokens beside them."""
     file, leaves = MappedFile(path), Leaves(path.name)
-    name, dtype = "result_output", np.dtype("<f4")
+    name, dtype = "result_output", "float32"
     if path.name.endswith("-tokens.bin"):
-        name, dtype = "inp_tokens", np.dtype("<i4")
+        name, dtype = "inp_tokens", "int32"
     elif path.name.endswith("-embeddings.bin"):
         name = "result_embd"
-    leaves.add_array(name, dtype, [file.size // 4], lambda: np.frombuffer(file.view(), dtype))
-    return leaves.trace({}, [f"The file has no header. It is read as raw {dtype.name} values."])
+    leaves.add_array(
+        name, np.dtype(dtype), [file.size // 4], lambda: np.frombuffer(file.view(), dtype)
+    )
+    return leaves.trace({}, [f"The file has no header. It is read as raw {dtype} values."])
 
 
 def _add(

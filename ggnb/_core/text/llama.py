@@ -22,7 +22,7 @@ def text(value: "Value", *, edge: int = 3, precision: int = 4) -> str:
         return _header(value)
     grid = grid_of(value, (MAX_PRINTED, edge, edge, edge))
     corners = value.trace._store.corners(value.tensor)
-    total = corners and corners.sum
+    total = corners.sum if corners else None
     if grid and value.complete:
         total = _sequential_sum(value._strided())
     footer = [] if total is None else [f"    sum = {like_printf(total, 6)}"]

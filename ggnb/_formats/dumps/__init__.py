@@ -15,5 +15,6 @@ def read_dump(path: Path) -> Sequence[Trace] | None:
             for reader in (log, dot, ollama, table):
                 if reader.starts(line):
                     lines.again(line)
-                    return reader.read(lines)
+                    traces: Sequence[Trace] = reader.read(lines)
+                    return traces
     return None

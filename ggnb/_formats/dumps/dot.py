@@ -83,7 +83,7 @@ def read(lines: Lines) -> Sequence[Trace]:
         if (box := _BOX.search(text)) and (label := _LABEL.match(box[3])):
             lines.found_tensor()
             name, type, leaf, number, ne, symbol, gradient = label.groups()
-            layout = layout_of(lines, type, [int(length) for length in ne.split(",")])
+            layout = layout_of(lines, type, ne)
             op = None if leaf else _op(symbol or "?")
             param = box[2] == "yellow"
             boxes[box[1]] = _Box(own_name(name), layout, int(number), op, _op(gradient), param)
@@ -133,7 +133,7 @@ def _assemble(boxes: dict[str, _Box], edges: dict[_Node, list[_Edge]], lines: Li
         src: list[Tensor | None] = [None] * max((edge.slot + 1 for edge in incoming), default=0)
         for edge in incoming:
             if edge.box not in boxes and (edge.box, False) not in made:  # a scheduler's copy
-                made[edge.box, False] = outline.leaf("", layout_of(lines, UNSTATED, (1,)))
+                made[edge.box, False] = outline.leaf("", layout_of(lines, UNSTATED, "1"))
             src[edge.slot] = made.get((edge.box, edge.port == "g"))
             if src[edge.slot] is None:
                 raise lines.error("this edge starts at a node that is computed later", edge.line)
@@ -144,10 +144,7 @@ def _assemble(boxes: dict[str, _Box], edges: dict[_Node, list[_Edge]], lines: Li
                 src[unclear[-1].slot] = made[unclear[-1].box, True]
         op = _product((box.gradient if is_gradient else box.op) or "?", box.layout, src)
         name = "" if is_gradient else box.name
-        if box.param and not is_gradient:
-            made[node] = outline.node(name, op, box.layout, src, "param")
-        else:
-            made[node] = outline.node(name, op, box.layout, src)
+        made[node] = outline.node(name, op, box.layout, src, param=box.param and not is_gradient)
         if is_gradient or not backward.isdisjoint(src):
             backward.add(made[node])
     outline.gradients = {made[id, False]: t for (id, gradient), t in made.items() if gradient}

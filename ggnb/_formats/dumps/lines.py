@@ -12,7 +12,7 @@ from typing import Any, Self
 from ggnb._core.errors import Error, printable
 
 MAX_CHARACTERS = 2**31
-MAX_TENSORS = 2**21
+MAX_TENSORS = 2**20
 MAX_LINE = 2**16  # a longer line is read in pieces
 # From the start to the first tensor, and from one tensor to the next:
 MAX_IDLE_LINES = 2**19
@@ -88,7 +88,7 @@ class Lines:
         self._limits = self.number + MAX_IDLE_LINES, characters
 
     def error(self, cause: str, line: int | None = None) -> Error:
-        return Error(printable(f"{self.title}, line {line or self.number}: {cause}."))
+        return Error(printable(f"{self.title}, line {line or self.number}: {cause.rstrip('.')}."))
 
     def note(self, cause: str, line: int | None = None) -> None:
         if len(self._notes) < _MAX_NOTES:

@@ -15,25 +15,24 @@ from ggnb._core.text.grid import ends
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._formats.dumps.lines import Lines
-from ggnb._formats.dumps.log_parser import MARKER, TORCH_OP, TYPE_AND_OP, Entry, Parser, Reference
+from ggnb._formats.dumps.log_header import MARKER, TORCH_OP, TYPE_AND_OP, Reference
+from ggnb._formats.dumps.log_parser import EDGE, Entry, Parser
 from ggnb._formats.dumps.outline import Outline, own_name
 
-_EDGE = 3
 _SAMPLE = 2000  # the entries that tell which generation printed a log
 _BACKEND_COPY = re.compile(r"[^#]+#(.*)#\d+")  # the scheduler's copy of a tensor to a backend
 _WRONG_VALUES = "before 10 May 2024, llama.cpp printed wrong values, as it did in this log"
 
 
 def starts(line: str) -> bool:
-    return ":" in line and bool(
-        MARKER.search(line) or ("}) = {" in line and TYPE_AND_OP.search(line))
-    )
+    return ":" in line and bool(MARKER.search(line) or ("})" in line and TYPE_AND_OP.search(line)))
 
 
 def read(lines: Lines) -> Sequence[Trace]:
+    first = lines.number
     entries = Parser(lines).parse()
     if not entries:
-        raise lines.error(f"no tensor's header could be read. {' '.join(lines.notes)[:-1]}")
+        raise lines.error("this header cannot be read, nor can any other", first)
     bodies = any(entry.rows for entry in entries)  # people cut a log down to headers and sums
     for entry in entries:
         _check_body(entry, lines, last=entry is entries[-1], bodies=bodies)
@@ -133,13 +132,16 @@ def _check_body(entry: Entry, lines: Lines, *, last: bool, bodies: bool) -> None
     """Note a tensor whose rows are not those that its shape calls for."""
     layout = entry.header.layout
     finished = entry.sums >= layout.ne[3]
-    if not entry.rows and not entry.damage:
+    if not entry.rows and not entry.unread:
         unprinted = layout.type.quantised or layout.type.id < 0 or not layout.size
-        if unprinted or not bodies:
+        if unprinted or not (bodies or (last and not finished)):
             return
     if not entry.damage and _printed_indices(entry) is None:
-        cut = last and not finished
-        entry.damage = "the log is cut off in it" if cut else "its rows do not fit its shape"
+        entry.damage = "its rows do not fit its shape"
+        if entry.unread:
+            entry.damage = f"line {entry.unread} is no row of numbers"
+        elif last and not finished:
+            entry.damage = "the log is cut off in it"
     if entry.damage:
         lines.note(f"{entry.header.name} has no values: {entry.damage}", entry.line)
     elif not finished:
@@ -150,13 +152,12 @@ def _check_body(entry: Entry, lines: Lines, *, last: bool, bodies: bool) -> None
 def _printed_indices(entry: Entry) -> tuple[Array, Array, Array, Array] | None:
     """Where the entry's values lie, if they are as many as its shape calls for."""
     shape = entry.header.layout.ne, entry.header.op == TORCH_OP
-    return _indices(*shape, entry.rows, entry.width, entry.elided) if entry.rows else None
+    return _indices(*shape, entry.rows, entry.width, entry.edge) if entry.rows else None
 
 
 @functools.lru_cache(1024)
-def _indices(ne: Four, torch: bool, rows: int, width: int, elided: bool) -> Any:
-    # People raise the edge count in llama.cpp's source, or print everything.
-    for edge in (_EDGE,) if torch else (width // 2,) if elided else (_EDGE, max(ne)):
+def _indices(ne: Four, torch: bool, rows: int, width: int, stated: int) -> Any:
+    for edge in (EDGE,) if torch else (stated, max(ne)):  # some people print everything
         counts = [ne[3], *(min(n, 2 * edge) for n in ne[2::-1])]
         printed = counts[3]
         if torch:  # only the first of a batch, and always both ends of a row

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,70 +13,71 @@ from ggnb._core.text.grid import ends
 from ggnb._core.text.ollama import body
 from ggnb._core.trace import Trace
 from ggnb._formats.dumps.lines import Lines, undecorated
-from ggnb._formats.dumps.outline import NUMBER, Outline, layout_of, number, own_name
+from ggnb._formats.dumps.outline import NOT_FINITE, Outline, layout_of, number, own_name
 
+_MAX_HEADER = 512
 _HEADER = re.compile(
-    r"(>>>|\?\?)\s(?!>>>)(.{0,256})\s([A-Z]\w{0,63})\s\((\w{1,32})\):\s\[([\d\s]{7,80})\]"
+    r"(>>>|\?\?)\s(?!>>>)(.{0,256})\s([A-Z]\w{0,63})\s\((\w{1,32})\):"
+    r"\s\[(\d{1,19}(?:\s\d{1,19}){3})\]"
 )
 _BODY = re.compile(r"[>|\s]*+((?:\[|\.\.\.\s\().*)")
-_VALUE = re.compile(rf"(?<![(\d])({NUMBER})(?=[,\]])")
+_VALUE = re.compile(rf"(?<![(\d])(-?(?:\d++(?:\.\d++)?+|{NOT_FINITE}))(?=[,\]])")
+
+
+class _Print(NamedTuple):
+    key: tuple[str, str, Layout]  # name, op and layout
+    line: int
+    body: list[str]
 
 
 def starts(line: str) -> bool:
-    return ">>>" in line and _HEADER.search(undecorated(line)) is not None
+    return ">>>" in line and _HEADER.search(undecorated(line)[:_MAX_HEADER]) is not None
 
 
 def read(lines: Lines) -> Sequence[Trace]:
     outline = Outline("ollama's debug print", "shows only corners")
     known: dict[tuple[str, str, Layout], Tensor] = {}
-    bodies: dict[Tensor, tuple[int, list[str]]] = {}
-    sources: list[Tensor] = []
-    group: list[tuple[tuple[str, str, Layout], int, list[str]]] = []
 
-    def close() -> None:
-        """A node is printed before its sources, but is made after them."""
-        sources.clear()
-        for place, (key, line, text) in [*enumerate(group)][1:] + [*enumerate(group)][:1]:
-            name, op, layout = key
-            tensor = known.get(key)
-            again = place == 0 and op != "NONE" and tensor is not None
-            if tensor is None or (again and (tensor in bodies or tensor.src != tuple(sources))):
-                src = () if place else sources
-                tensor = (
-                    outline.leaf(name, layout)
-                    if op == "NONE"
-                    else outline.node(name, op, layout, src)
-                )
-            known[key] = tensor
-            sources.append(tensor)
-            if text:
-                bodies.setdefault(tensor, (line, text))
-        group.clear()
+    def tensor_of(printed: _Print, src: tuple[Tensor, ...] | None) -> Tensor:
+        """`src` is None for a source, whose own sources are not printed."""
+        name, op, layout = printed.key
+        tensor = known.get(printed.key)
+        if tensor is None or (src and (tensor in outline.printed or tensor.src != src)):
+            new = (
+                outline.leaf(name, layout)
+                if op == "NONE"
+                else outline.node(name, op, layout, src or ())
+            )
+            tensor = known[printed.key] = new
+            outline.reasons[tensor] = "it was printed without them"
+        if printed.body and layout.size and tensor not in outline.printed:
+            if corners := _corners(layout, "".join(printed.body)):
+                outline.printed[tensor] = corners
+                del outline.reasons[tensor]
+            else:  # the original nests the axes in the wrong order, which shows if they differ
+                outline.reasons[tensor] = "its rows are cut off, or do not fit its shape"
+                lines.note(f"{name} has no values: {outline.reasons[tensor]}", printed.line)
+        return tensor
 
+    for node, *sources in _groups(lines):
+        tensor_of(node, tuple(tensor_of(source, None) for source in sources))
+    return [outline.trace(lines.title, lines.notes)]
+
+
+def _groups(lines: Lines) -> list[list[_Print]]:
+    """Each tensor that was printed, followed by its sources."""
+    groups: list[list[_Print]] = []
     for line in lines:
         text = undecorated(line)
-        if (header := _HEADER.search(text)) and len(ne := header[5].split()) == 4:
+        if header := _HEADER.search(text[:_MAX_HEADER]):
             lines.found_tensor()
-            if header[1] == ">>>":
-                close()
-            layout = layout_of(lines, header[4], [int(length) for length in ne])
-            group.append(((own_name(header[2]), header[3], layout), lines.number, []))
-        elif group and (part := _BODY.match(text)):
-            group[-1][2].append(part[1])
-    close()
-    if not known:
-        raise lines.error("no tensor's header could be read")
-    for tensor in known.values():
-        outline.reasons[tensor] = "it was printed without them"
-    for tensor, (start, parts) in bodies.items():
-        outline.reasons.pop(tensor, None)
-        if corners := _corners(tensor.layout, "".join(parts)):
-            outline.printed[tensor] = corners
-        elif tensor.layout.size:
-            # The original nests the axes in the wrong order, which shows when they are unequal.
-            outline.reasons[tensor] = "its rows are cut off, or do not fit its shape"
-            lines.note(f"{tensor.name} has no values: {outline.reasons[tensor]}", start)
-    return [outline.trace(lines.title, lines.notes)]
+            if header[1] == ">>>" or not groups:
+                groups.append([])
+            key = own_name(header[2]), header[3], layout_of(lines, header[4], header[5])
+            groups[-1].append(_Print(key, lines.number, []))
+        elif groups and (part := _BODY.match(text)):
+            groups[-1][-1].body.append(part[1])
+    return groups
 
 
 def _corners(layout: Layout, text: str) -> Corners | None:

@@ -1,5 +1,6 @@
 """A graph rebuilt from text, and the little that the text says of its values."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, unknown_type
 from ggnb._formats.dumps.lines import Lines
 
-NUMBER = r"-?(?:\d++(?:\.\d++)?+|inf|nan(?:\([a-z]{1,5}\))?+)"  # MSVC prints "-nan(ind)"
+NOT_FINITE = r"inf|nan(?:\([a-z]{1,5}\))?+"  # MSVC prints "-nan(ind)"
 UNSTATED = "?"  # the type of a tensor that is only named
 
 
@@ -20,13 +21,19 @@ def number(text: str) -> float:
     return float(text.partition("(")[0])
 
 
-def layout_of(lines: Lines, type: str, ne: Sequence[int]) -> Layout:
+@functools.lru_cache(4096)
+def dense_layout(type: str, ne: tuple[int, ...]) -> Layout:
     layout = Layout.dense(TYPES.get(type) or unknown_type(type), ne)
-    try:
-        layout.check("the tensor")
-    except Error as error:
-        raise lines.error(str(error).rstrip(".")) from None
+    layout.check("the tensor")
     return layout
+
+
+def layout_of(lines: Lines, type: str, ne: str) -> Layout:
+    """The layout that the current line states, with `ne` as it is printed there."""
+    try:
+        return dense_layout(type, tuple(map(int, ne.replace(",", " ").split())))
+    except Error as error:
+        raise lines.error(str(error)) from None
 
 
 def own_name(printed: str) -> str:
@@ -49,10 +56,17 @@ class Outline(Store):
         self._lack = f"{source} {lack}"
 
     def node(
-        self, name: str, op: str, layout: Layout, src: Sequence[Tensor | None] = (), *flags: Flag
+        self,
+        name: str,
+        op: str,
+        layout: Layout,
+        src: Sequence[Tensor | None] = (),
+        *,
+        param: bool = False,
     ) -> Tensor:
         opaque = None if op == "NONE" else self._opaque
-        node = Tensor(op, layout, tuple(src), name=name, flags=frozenset(flags), opaque=opaque)
+        flags: frozenset[Flag] = frozenset(["param"] if param else [])
+        node = Tensor(op, layout, tuple(src), name=name, flags=flags, opaque=opaque)
         self.nodes.append(node)
         return node
 

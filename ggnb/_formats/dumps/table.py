@@ -13,7 +13,7 @@ _NOTE = "ggml_graph_print gives no edges, types or last axes."
 
 
 def starts(line: str) -> bool:
-    return "=== GRAPH ===" in line
+    return "GRAPH" in line and re.search(r"===\sGRAPH\s===", line) is not None
 
 
 def read(lines: Lines) -> Sequence[Trace]:
@@ -28,14 +28,11 @@ def read(lines: Lines) -> Sequence[Trace]:
             promised += int(count[1])
         elif row := _ROW.search(text):
             lines.found_tensor()
-            ne = [int(length) for length in row[1].split(",")]
-            layout = layout_of(lines, UNSTATED, ne)
-            if len(ne) == 2:
+            layout = layout_of(lines, UNSTATED, row[1])
+            if row[1].count(",") == 1:
                 outlines[-1].leaf(own_name(row[3]), layout)
-            elif row[3].split()[:1] == ["x"]:
-                outlines[-1].node("", row[2], layout, (), "param")
             else:
-                outlines[-1].node("", row[2], layout)
+                outlines[-1].node("", row[2], layout, param=row[3].split()[:1] == ["x"])
     outlines = [outline for outline in outlines if outline.nodes or outline.leaves]
     found = sum(len(outline.nodes) + len(outline.leaves) for outline in outlines)
     if not found:

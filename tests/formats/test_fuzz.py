@@ -1,0 +1,21 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from formats.fuzzing import SEEDS
+
+from support import needs
+
+
+@pytest.mark.parametrize("kind", SEEDS)
+def test_a_damaged_file_gives_a_result_or_an_error(kind, tmp_path, exhaustive):
+    count = 20_000 if exhaustive else 500
+    command = [sys.executable, "-m", "formats.fuzzing", kind, str(count), tmp_path]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    tests = needs.ROOT / "tests"
+    done = subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, f"{tmp_path / 'case'}:\n{done.stderr}"
+    opened, refused = map(int, done.stdout.split())
+    print(f"{kind}: {opened} opened, {refused} refused")
+    assert min(opened, refused) > count / 100  # the damage reaches both outcomes
