@@ -181,12 +181,3 @@ def test_running_out_of_memory_is_an_error():
     column = ops.tensor(np.ones((2**19, 1)))
     with pytest.raises(gg.Error, match="keep="):
         run(ops.mul_mat(column, column))
-
-
-@pytest.mark.gpu
-def test_runs_on_the_accelerator():
-    if jax.default_backend() == "cpu":
-        pytest.skip("needs an accelerator")
-    trace = run(layer(ops.tensor(normal(8, 64), type="q8_0")), {"x": normal(3, 64)})
-    devices = {d for array in trace._store.computed.arrays.values() for d in array.devices()}
-    assert devices == {jax.local_devices()[0]}

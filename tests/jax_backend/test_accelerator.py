@@ -1,0 +1,37 @@
+"""Every op on JAX's default device against the reference backend, for a machine without ggml."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+
+import ggnb as gg
+from ggnb import ops
+from support import oracle
+from support.draw import Draw
+from support.op_table_layers import CASES
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def accelerator():
+    if jax.default_backend() == "cpu" and not os.environ.get("GGNB_GPU_TESTS"):
+        pytest.skip("needs an accelerator, or scripts/gpu")
+
+
+def test_results_stay_on_the_default_device():
+    weights = ops.tensor(np.ones((8, 64)), type="q8_0")
+    trace = gg.run(ops.mul_mat(weights, ops.tensor(np.ones((3, 64)))), backend="jax")
+    (array,) = trace._store.computed.arrays.values()
+    assert array.devices() == {jax.local_devices()[0]}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_op_agrees_with_the_reference(name, exhaustive):
+    for seed in range(10 if exhaustive else 1):
+        made = CASES[name].build(Draw([seed, *name.encode()]))
+        node = made[0] if isinstance(made, tuple) else made
+        actual, expected = (gg.run(node, backend=b)[node].numpy() for b in ("jax", "reference"))
+        oracle.assert_close(actual, expected, node.type, CASES[name].tolerance)
