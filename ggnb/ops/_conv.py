@@ -14,9 +14,10 @@ from ggnb.ops._im2col import im2col, im2col_3d
 from ggnb.ops._matmul import mul_mat
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op, building
-from ggnb.ops._params import COUNT, POSITIVE, Int, Param
+from ggnb.ops._params import COUNT, Int, Param
 from ggnb.ops._rules import floats, has_ne, need, result, typed
 from ggnb.ops._sliding import (
+    STRIDE,
     Slide,
     checked_places,
     columns,
@@ -135,7 +136,7 @@ CONV_TRANSPOSE_1D = Op(
     "CONV_TRANSPOSE_1D",
     _transpose_1d_shape,
     lambda xp, node, a, b, s0, **_: _transposed(xp, node, a, b, 1, s0),
-    params=[Param("s0", 0, POSITIVE), Param("p0", 1, Int(0, 0)), Param("d0", 2, Int(1, 1))],
+    params=[Param("s0", 0, STRIDE), Param("p0", 1, Int(0, 0)), Param("d0", 2, Int(1, 1))],
     packed=(0,),
 )
 
@@ -149,7 +150,7 @@ CONV_TRANSPOSE_2D = Op(
     "CONV_TRANSPOSE_2D",
     lambda a, b, *, stride: _transposed_shape(a, b, 2, stride),
     lambda xp, node, a, b, stride: _transposed(xp, node, a, b, 2, stride),
-    params=[Param("stride", 0, POSITIVE)],
+    params=[Param("stride", 0, STRIDE)],
     packed=(0,),
 )
 

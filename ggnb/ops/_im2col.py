@@ -12,6 +12,7 @@ from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param
 from ggnb.ops._rules import floats, has_ne, need, result
 from ggnb.ops._sliding import (
     EXTENT,
+    STRIDE,
     Slide,
     checked_places,
     columns,
@@ -152,7 +153,7 @@ COL2IM_1D = Op(
     "COL2IM_1D",
     _col2im_shape,
     _col2im,
-    params=[Param("s0", 0, POSITIVE), Param("oc", 1, POSITIVE), Param("p0", 2, EXTENT, 0)],
+    params=[Param("s0", 0, STRIDE), Param("oc", 1, POSITIVE), Param("p0", 2, EXTENT, 0)],
 )
 
 

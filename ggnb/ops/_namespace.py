@@ -32,7 +32,7 @@ class Namespace(ABC):
     """NumPy's functions, by way of `module`, and the few that the libraries spell differently."""
 
     rule = "x86"  # which of ggml's quantisers rounds to 8 bits; see `blocks.RULES`
-    tables: tuple[str, ...] = ("gelu",)  # the functions that ggml looks up in an f16 table
+    tables: tuple[str, ...] = ("gelu",)  # the f32 functions that ggml looks up in an f16 table
 
     def __init__(self, module: ModuleType, float: Any, rounding: str) -> None:
         self.module = module

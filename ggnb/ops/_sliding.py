@@ -10,6 +10,7 @@ from ggnb.ops._params import Int, Param
 from ggnb.ops._rules import need
 
 EXTENT = Int(0, 2**20)  # of a stride, a padding, a dilation or a pooling window
+STRIDE = Int(1, EXTENT.high)
 
 
 class Slide(NamedTuple):
@@ -42,7 +43,7 @@ def slides(taps: Sequence[int], params: Mapping[str, Any]) -> list[Slide]:
 
 def checked_places(axes: Sequence[Slide], ne: Sequence[int], *shown: Tensor) -> list[int]:
     """How many places the window has along each axis of a tensor with `ne`."""
-    need(all(s.taps and s.stride for s in axes), "no window or stride can be 0", *shown)
+    need(all(s.taps * s.stride * s.dilation for s in axes), "no window or step can be 0", *shown)
     places = [slide.places(n) for slide, n in zip(axes, ne, strict=False)]
     fits = all(count or not n for count, n in zip(places, ne, strict=False))
     need(fits, "the window must fit in the padded input", *shown)

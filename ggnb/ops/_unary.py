@@ -45,7 +45,8 @@ def looked_up(
     xp: Namespace, node: Tensor, name: str, formula: Callable[[Namespace, Any], Any], x: Any
 ) -> Any:
     """`formula(x)`, by way of f16 where ggml has a table for it."""
-    if xp.rounding == "none" or name not in xp.tables or node.type not in ("f32", "f16"):
+    tables = {"f32": xp.tables, "f16": ("gelu", "gelu_quick")}.get(node.type, ())
+    if xp.rounding == "none" or name not in tables:
         return formula(xp, x)
     entry = xp.round_to(formula(xp, xp.round_to(x, "f16")), "f16")
     return xp.where(x <= -10, 0, xp.where(x >= 10, x, entry)) if name == "gelu" else entry

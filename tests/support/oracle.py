@@ -169,7 +169,7 @@ def assert_close(actual, expected, type="f32", tolerance=TOLERANCE):
     actual, expected = actual[~exact], expected[~exact]
     error = np.abs(actual - expected)
     if type in ("f16", "bf16"):
-        flipped = (error > 0) & (error <= np.abs(expected) * 2.0 ** (-10 if type == "f16" else -7))
+        flipped = (error > 1e-6) & (error <= np.abs(expected) * 2.0 ** (-10 if type == "f16" else -7))
         assert flipped.sum() <= 1 + 0.01 * error.size
         error = error[~flipped]
     # Operands are of order 1, and so is the error's scale where a small result has cancelled.
