@@ -73,8 +73,12 @@ def history(trace: Trace) -> list[Trace]:
     """The evaluations of a trace's recording up to itself, without the warm-ups."""
     if trace._recording is None or trace.evaluation is None or trace.warmup:
         return [trace]
-    earlier = (trace._recording[number] for number in range(trace.evaluation))
-    return [*(other for other in earlier if not other.warmup), trace]
+    return [*without_warmups(trace._recording, range(trace.evaluation)), trace]
+
+
+def without_warmups(recording: Sequence[Trace], numbers: Iterable[int]) -> list[Trace]:
+    warmup = getattr(recording, "_warmup", lambda number: recording[number].warmup)
+    return [recording[number] for number in numbers if not warmup(number)]
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

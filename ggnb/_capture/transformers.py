@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ggnb._capture.prompt import Prompt, prompt_of, readings, retokenised
-from ggnb._capture.tokens import Passage, history, nearest, passages
+from ggnb._capture.tokens import Passage, history, nearest, passages, without_warmups
 from ggnb._capture.torch import capture, working_copy
 from ggnb._core.errors import Error, printable, require
 from ggnb._core.trace import Trace
@@ -69,11 +69,11 @@ def _passages(like: Any) -> list[Passage]:
         like = trace._recording or trace
     if isinstance(like, Trace):
         later = like._recording or ()
-        rest = (later[number] for number in range((like.evaluation or 0) + 1, len(later)))
-        found = passages([*history(like), *(trace for trace in rest if not trace.warmup)])
+        rest = without_warmups(later, range((like.evaluation or 0) + 1, len(later)))
+        found = passages([*history(like), *rest])
         found = [run for run in found if any(step.trace is like for step in run.steps)]
-    elif isinstance(like, Sequence) and all(isinstance(trace, Trace) for trace in like):
-        found = passages(trace for trace in like if not trace.warmup)
+    elif isinstance(like, Sequence) and all(isinstance(t, Trace) for t in like[-1:]):
+        found = passages(without_warmups(like, range(len(like))))
     else:
         raise Error(f"from_transformers: like= is a Trace or Recording, not {type(like).__name__}.")
     if not found:

@@ -16,14 +16,15 @@ from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.value import Value
 from ggnb._diagnose.compare import inputs, keys, verdicts
-from ggnb._diagnose.compare.inquiry import Inquiry, Knowledge, with_views
+from ggnb._diagnose.compare.inquiry import Inquiry, Knowledge
 from ggnb._diagnose.compare.ledger import Ledger
 from ggnb._diagnose.compare.pairing import Pairing
 from ggnb._diagnose.compare.points import Locator, consumers_of, leaf_behind
 from ggnb._diagnose.compare.reference import Reference
-from ggnb._diagnose.compare.replay import Key, Replay, computed, keys_of, root
+from ggnb._diagnose.compare.replay import Key, Replay, computed, keys_of, root, with_views
 from ggnb._diagnose.compare.rows import values_of
-from ggnb._diagnose.compare.wording import counted, listed, rounded
+from ggnb._diagnose.compare.wording import listed, rounded
+from ggnb._diagnose.wording import counted
 from ggnb.ops._op import OPS
 
 
@@ -104,7 +105,7 @@ class _Comparison:
             value = replay.trace[leaf]
             error = rounded(nmse(values_of(value), right))
             self.input_rows.append(_row(value, name, error))
-            if fault := inputs.input_fault(replay.trace, leaf, name, right):
+            if fault := inputs.input_fault(replay.trace, leaf, name, right, leaf.layout.type):
                 self.ledger.add(("input", name), fault)
             _give(replay, leaf, right)
 

@@ -9,12 +9,13 @@ from ggnb._capture.tokens import Passage, Step, position_leaf, token_leaf
 from ggnb._core.stats import nmse
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
-from ggnb._core.types import Array
+from ggnb._core.types import Array, ElementType
 from ggnb._diagnose.compare.keys import override
 from ggnb._diagnose.compare.ledger import Fault
 from ggnb._diagnose.compare.rows import row_sums, values_of
 from ggnb._diagnose.compare.weights import Fit, deviation, type_noise
-from ggnb._diagnose.compare.wording import counted, error_text, listed, ranges
+from ggnb._diagnose.compare.wording import error_text, listed, ranges
+from ggnb._diagnose.wording import counted
 from ggnb._formats.vocabulary import texts_of
 
 FIRST = (-1.0,)  # the rank of a wrong input
@@ -118,10 +119,12 @@ def paired_inputs(
             options.pop(0)
 
 
-def input_fault(trace: Trace, leaf: Tensor, name: str, right: Array) -> Fault | None:
+def input_fault(
+    trace: Trace, leaf: Tensor, name: str, right: Array, their_type: ElementType
+) -> Fault | None:
     values = values_of(trace[leaf])
     sides = [side.reshape(-1, leaf.ne[0]).astype(np.float32) for side in (values, right)]
-    fit = Fit.of(row_sums(*sides), max(type_noise(leaf.layout.type), 1e-13))
+    fit = Fit.of(row_sums(*sides), max(type_noise(leaf.layout.type), type_noise(their_type), 1e-13))
     found = deviation(sides[0], sides[1], fit, leaf.type, f"the reference's {name}")
     if np.array_equal(values, right) if leaf.layout.type.integer else found is None:
         return None

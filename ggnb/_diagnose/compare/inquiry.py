@@ -10,7 +10,7 @@ import numpy as np
 
 from ggnb._core.errors import Error
 from ggnb._core.stats import nmse
-from ggnb._core.tensor import Tensor, dependencies
+from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._diagnose.compare.changes import Change, Scene
 from ggnb._diagnose.compare.explain import Explainer, Outcome
@@ -284,14 +284,3 @@ class Inquiry:
 
     def _place(self, point: Point) -> int:
         return self.replay.graph._indices[point.node]
-
-
-def with_views(covered: set[Tensor], nodes: list[Tensor]) -> set[Tensor]:
-    """The covered nodes, and the views through which they read or are read."""
-    found = set(covered)
-    for node in nodes[::-1]:
-        if node in found:
-            found.update(source for source in dependencies(node) if source.alias)
-        elif node.alias in covered:
-            found.add(node)
-    return found

@@ -8,7 +8,8 @@ from ggnb._core.report import Finding
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._diagnose.compare.wording import counted, listed, ranges
+from ggnb._diagnose.compare.wording import listed, ranges
+from ggnb._diagnose.wording import counted
 from ggnb._render.fold import layers
 
 _LONGEST_PATCH = 400

@@ -18,6 +18,7 @@ from ggnb._diagnose.compare.weights import Deviation, Fit, deviation, type_noise
 from ggnb._diagnose.compare.wording import listed, rounded
 
 _LAYER = re.compile(r"(?:^|(?<=\.))\d{1,9}(?=\.)")
+_NUMBERED = re.compile(r"leaf_\d+")  # ggml's name for a tensor without one
 _NARROW = 8  # shorter rows, such as a convolution's, do not tell where they came from
 
 
@@ -260,7 +261,11 @@ class Pairing:
 
 def _named_partners(weights: Sequence[Value], catalogue: Catalogue) -> dict[str, str | None]:
     """Partners of the same name, or of the name that gguf's tables give. Only ever a hint."""
-    found: dict[str, str | None] = {w.name: w.name for w in weights if w.name in catalogue.values}
+    found: dict[str, str | None] = {
+        w.name: w.name
+        for w in weights
+        if w.tensor.name and w.name in catalogue.values and not _NUMBERED.fullmatch(w.name)
+    }
     mine = [weight.name for weight in weights if weight.name not in found]
     theirs = [name for name in catalogue.values if name not in found]
     if not mine or not theirs:

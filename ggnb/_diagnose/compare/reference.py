@@ -27,6 +27,7 @@ class Call(NamedTuple):
 class Reference:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self._activations: dict[str, Array] = {}
         try:
             self.calls = [Call(**call) for call in trace.metadata[CALLS]]
             self.whole = self.calls[-1]
@@ -42,7 +43,11 @@ class Reference:
         self.catalogue = Catalogue(trace[name] for name in names if trace[name].tensor.layout.size)
 
     def __getitem__(self, name: str) -> Array:
-        return values_of(self.trace[name])
+        if name in self.catalogue.values:
+            return values_of(self.trace[name])
+        if name not in self._activations:
+            self._activations[name] = values_of(self.trace[name])
+        return self._activations[name]
 
     def floats(self, names: list[str]) -> list[str]:
         values = (self.trace[name] for name in names)
@@ -100,19 +105,23 @@ class Reference:
     def lookup(self, values: Array, limit: float) -> str | None:
         """The activation that holds these very values, if one does."""
         flat = values.reshape(-1)
-        for name in self._by_size.get(flat.size, ()) if flat.size > 3 and np.ptp(flat) else ():
-            other = self[name].reshape(-1)
-            if nmse(flat[-16:], other[-16:]) < 1e-6 and nmse(flat, other) <= limit:
-                return name
-        return None
+        if flat.size < 4 or flat.size not in self._by_size or not np.ptp(flat):
+            return None
+        names, ends = self._by_size[flat.size]
+        near = np.flatnonzero(np.isclose(ends, flat[-4:], 1e-2, 1e-3 * np.ptp(flat)).all(axis=1))
+        return next((names[i] for i in near if nmse(flat, self[names[i]]) <= limit), None)
 
     @functools.cached_property
-    def _by_size(self) -> dict[int, list[str]]:
+    def _by_size(self) -> dict[int, tuple[list[str], Array]]:
+        """The activations of each size, and their last values."""
         sizes: dict[int, list[str]] = {}
         for value in self.trace:
-            if value.op != "NONE":
+            if value.op != "NONE" and value.tensor.layout.size >= 4:
                 sizes.setdefault(value.tensor.layout.size, []).append(value.name)
-        return sizes
+        return {
+            size: (names, np.array([self[name].reshape(-1)[-4:] for name in names]))
+            for size, names in sizes.items()
+        }
 
 
 def flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

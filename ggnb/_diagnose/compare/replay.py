@@ -16,7 +16,7 @@ from ggnb._backends.reference import NumPy, evaluate
 from ggnb._core.errors import Error
 from ggnb._core.layout import Layout
 from ggnb._core.strided import Strided
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import Tensor, dependencies
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb.ops._op import OPS
@@ -55,6 +55,17 @@ def computed(trace: Trace) -> list[Tensor]:
     """The nodes that did something, views included."""
     nodes = (node for node in trace.graph.nodes if node.op != "NONE" and node.layout.size)
     return [node for node in nodes if "skipped" not in node.flags]
+
+
+def with_views(covered: set[Tensor], nodes: list[Tensor]) -> set[Tensor]:
+    """The covered nodes, and the views through which they read or are read."""
+    found = set(covered)
+    for node in nodes[::-1]:
+        if node in found:
+            found.update(source for source in dependencies(node) if source.alias)
+        elif node.alias in covered:
+            found.add(node)
+    return found
 
 
 def root(owner: Tensor) -> Tensor:

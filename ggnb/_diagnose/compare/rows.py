@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.value import Value
 

@@ -31,9 +31,13 @@ _FAMILIES = (
     ("DIAG_MASK_INF", "DIAG_MASK_ZERO"),
 )
 _GLOSSES = {"GELU": " (the tanh form)", "GEGLU": " (the tanh form)"}
-_HINTS = ("prec", "src_prec", "hint", "type", "n_kv_max")  # these change no result
+HINTS = ("prec", "src_prec", "hint", "type", "n_kv_max")  # these change no result
 
 Sight = Callable[[Array, Array], Array]  # whether a query's position may see a key's
+
+
+def are_variants(a: str, b: str) -> bool:
+    return any(a in family and b in family for family in _FAMILIES)
 
 
 def choices(scene: Scene) -> Iterator[Change]:
@@ -42,7 +46,7 @@ def choices(scene: Scene) -> Iterator[Change]:
         node = nodes[0]
         for param in OPS[node.op].params:
             old = node.params.get(param.name)
-            for new in _alternatives(node, param.kind, old) if param.name not in _HINTS else ():
+            for new in _alternatives(node, param.kind, old) if param.name not in HINTS else ():
                 if new != old and all(_accepts(n, param.name, new) for n in nodes):
                     yield _set(nodes, param.name, old, new)
         for new in (op for family in _FAMILIES if node.op in family for op in family):

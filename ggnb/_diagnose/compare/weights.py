@@ -7,7 +7,8 @@ import numpy as np
 
 from ggnb._core.stats import nmse
 from ggnb._core.types import TYPES, Array, ElementType
-from ggnb._diagnose.compare.wording import counted, error_text, number, ranges, simplest
+from ggnb._diagnose.compare.wording import error_text, number, ranges, simplest
+from ggnb._diagnose.wording import counted
 
 _MARGIN = 8  # a block with one outlier is about six times as noisy as a normal one
 _ROW_MARGIN = 40

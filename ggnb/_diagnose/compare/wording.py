@@ -41,10 +41,6 @@ def listed(items: Iterable[object], most: int = 3) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def ranges(numbers: Sequence[int]) -> str:
     """As in "0 to 3, 7 and 9"."""
     runs: list[list[int]] = []

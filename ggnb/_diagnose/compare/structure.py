@@ -1,0 +1,119 @@
+"""Pairs the nodes of two graphs by what they compute from what."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb._diagnose.compare.replay import computed
+from ggnb._diagnose.compare.settings import are_variants
+from ggnb._diagnose.families import COPIES
+
+VIEWS = frozenset(["RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE"])
+
+_CROWD = 16  # a tensor with more consumers, such as a mask, says little about any of them
+
+
+def own_name(tensor: Tensor) -> str:
+    """A tensor's name, unless ggml made it up."""
+    return "" if re.match(r"(?:node|leaf)_\d+|\s*\(", tensor.name) else tensor.name
+
+
+def working(trace: Trace) -> list[Tensor]:
+    return [node for node in computed(trace) if node.op not in VIEWS]
+
+
+def origins(trace: Trace) -> dict[Tensor, list[Tensor | None]]:
+    """Each node's operands, as the leaves and nodes behind their views and copies."""
+    behind: dict[Tensor | None, Tensor | None] = {}
+    found = {}
+    for node in trace.graph.nodes:
+        found[node] = [behind.get(owner, owner) for owner in node.reads]
+        if found[node] and (node.op in VIEWS or node.op in COPIES):
+            behind[node] = found[node][0]
+    return found
+
+
+def paired(
+    mine: Trace, theirs: Trace, given: Mapping[Tensor, Tensor | None]
+) -> dict[Tensor, Tensor]:
+    """The partners of `mine`'s leaves and working nodes, starting from those that are `given`."""
+    a, b = origins(mine), origins(theirs)
+    pairs = {tensor: other for tensor, other in given.items() if other}
+    taken = set(pairs.values())
+    their_leaves = {key: leaf for leaf, key in _leaf_keys(b, taken).items()}
+    for leaf, key in _leaf_keys(a, set(given)).items():
+        if key in their_leaves:
+            pairs[leaf] = their_leaves[key]
+    partnered = set(pairs.values())
+
+    consumers: dict[Tensor | None, list[Tensor]] = {}
+    namesakes: dict[object, list[Tensor]] = {}
+    for node in working(theirs):
+        for source in dict.fromkeys(b[node]):
+            consumers.setdefault(source, []).append(node)
+    for node in working(theirs)[::-1]:
+        namesakes.setdefault((own_name(node), node.op, node.ne), []).append(node)
+
+    def likeness(node: Tensor, other: Tensor) -> float:
+        wanted = [pairs.get(source) for source in a[node] if source]
+        given = [source for source in b[other] if source]
+        shared = sum(source in given for source in wanted)
+        weights = [{s for s in some if s and "weight" in s.flags} for some in (wanted, given)]
+        if other in taken or other.ne != node.ne or weights[0] != weights[1] & partnered:
+            return 0
+        if other.op != node.op and not (are_variants(node.op, other.op) and shared == len(given)):
+            return 0
+        extra = len(weights[1] - partnered) != len([s for s in a[node] if _is_stray(s, pairs)])
+        named = own_name(node) == own_name(other) != ""
+        return 1 + 2 * shared + (node.op == other.op) + named - 2.5 * extra
+
+    for node in (node for node in working(mine) if node not in given):
+        near = (consumers.get(pairs.get(source), []) for source in a[node] if source in pairs)
+        options = [other for some in near if len(some) <= _CROWD for other in some]
+        same = namesakes.get((own_name(node), node.op, node.ne), [])
+        while same and same[-1] in taken:
+            same.pop()
+        if own_name(node) or not any(likeness(node, other) > 0 for other in options):
+            options += (
+                same[-1:] if own_name(node) or _is_rootless(a[node], consumers, pairs) else []
+            )
+        if (best := max(options, key=lambda o: likeness(node, o), default=None)) and likeness(
+            node, best
+        ) > 0:
+            pairs[node] = best
+            taken.add(best)
+    return pairs
+
+
+def _is_stray(source: Tensor | None, pairs: Mapping[Tensor, Tensor]) -> bool:
+    return source is not None and "weight" in source.flags and source not in pairs
+
+
+def _is_rootless(
+    sources: Sequence[Tensor | None],
+    consumers: Mapping[Tensor | None, list[Tensor]],
+    pairs: Mapping[Tensor, Tensor],
+) -> bool:
+    """Whether a node has no operands, or only such as many nodes share."""
+    shared = (len(consumers.get(pairs.get(s), ())) > _CROWD for s in sources if s)
+    return all(shared)
+
+
+def _leaf_keys(
+    sources: Mapping[Tensor, list[Tensor | None]], skip: set[Tensor]
+) -> dict[Tensor, object]:
+    """A leaf's name, or else how it is first used."""
+    keys: dict[Tensor, object] = {}
+    seen: Counter[object] = Counter()
+    for node, given in sources.items():
+        for slot, leaf in enumerate(
+            given if node.op not in VIEWS and node.op not in COPIES else ()
+        ):
+            if leaf and leaf.op == "NONE" and leaf not in keys and leaf not in skip:
+                if "skipped" not in node.flags:
+                    key = (own_name(leaf) or slot, leaf.ne)
+                    keys[leaf] = (key, seen[key])
+                    seen[key] += 1
+    return keys
