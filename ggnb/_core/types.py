@@ -1,9 +1,9 @@
 """ggml's element types, by name."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,8 +21,12 @@ class ElementType:
     id: int  # the number in GGUF files, which ggml never reassigns
     block: int
     size: int
-    dtype: np.dtype[Any]  # of the stored elements; uint8 for the bytes of a block
+    storage: str  # NumPy's name for the stored elements; "uint8" for the bytes of a block
     dot: str = "f32"  # what ggml 1.0's CPU rounds activations to before multiplying by this type
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return _dtype(self.storage)
 
     @property
     def quantised(self) -> bool:
@@ -30,29 +34,38 @@ class ElementType:
 
     @property
     def integer(self) -> bool:
-        return self.dtype.kind == "i"
+        return self.storage.startswith("int")
 
 
-def _plain(name: str, id: int, dtype: Any, dot: str = "f32") -> ElementType:
-    return ElementType(name, id, 1, np.dtype(dtype).itemsize, np.dtype(dtype), dot)
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # takes several times as long to import as NumPy itself
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def _plain(name: str, id: int, size: int, storage: str, dot: str = "f32") -> ElementType:
+    return ElementType(name, id, 1, size, storage, dot)
 
 
 def _blocks(name: str, id: int, block: int, size: int, dot: str) -> ElementType:
-    return ElementType(name, id, block, size, np.dtype(np.uint8), dot)
+    return ElementType(name, id, block, size, "uint8", dot)
 
 
 TYPES: dict[str, ElementType] = {
     element.name: element
     for element in (
-        _plain("f32", 0, np.float32),
-        _plain("f16", 1, np.float16),
-        _plain("bf16", 30, ml_dtypes.bfloat16, "bf16"),
-        _plain("f64", 28, np.float64),
-        _plain("f8_e4m3", 43, ml_dtypes.float8_e4m3fn),
-        _plain("i8", 24, np.int8),
-        _plain("i16", 25, np.int16),
-        _plain("i32", 26, np.int32),
-        _plain("i64", 27, np.int64),
+        _plain("f32", 0, 4, "float32"),
+        _plain("f16", 1, 2, "float16"),
+        _plain("bf16", 30, 2, "bfloat16", "bf16"),
+        _plain("f64", 28, 8, "float64"),
+        _plain("f8_e4m3", 43, 1, "float8_e4m3fn"),
+        _plain("i8", 24, 1, "int8"),
+        _plain("i16", 25, 2, "int16"),
+        _plain("i32", 26, 4, "int32"),
+        _plain("i64", 27, 8, "int64"),
         _blocks("q1_0", 41, 128, 18, "q8_0"),
         _blocks("q2_0", 42, 64, 18, "q8_0"),
         _blocks("q4_0", 2, 32, 18, "q8_0"),
@@ -83,7 +96,7 @@ TYPES: dict[str, ElementType] = {
     )
 }
 _BY_LOWER_NAME = {name.lower(): element for name, element in TYPES.items()}
-_BY_DTYPE = {element.dtype: element for element in TYPES.values() if not element.quantised}
+_BY_STORAGE = {element.storage: element for element in TYPES.values() if not element.quantised}
 
 
 def element_type(name: str) -> ElementType:
@@ -96,9 +109,9 @@ def element_type(name: str) -> ElementType:
 
 def type_of_dtype(dtype: np.dtype[Any]) -> ElementType | None:
     """The type that stores exactly this dtype, if ggml has one."""
-    return _BY_DTYPE.get(dtype.newbyteorder("="))
+    return _BY_STORAGE.get(dtype.name)
 
 
 def unknown_type(name: str, block: int = 1, size: int = 1) -> ElementType:
     """A type from a newer ggml: its tensors have a shape and bytes, but cannot be decoded."""
-    return ElementType(name, -1, block, size, np.dtype(np.uint8))
+    return ElementType(name, -1, block, size, "uint8")
