@@ -26,7 +26,9 @@ def save(obj: Any, path: str | os.PathLike[str], **options: Any) -> None:
     .html: an offline page.
     """
     if not isinstance(path, str | os.PathLike):
-        raise Error(f"save takes the object and then a path, but the path is {type(path).__name__}.")
+        raise Error(
+            f"save takes the object and then a path, but the path is {type(path).__name__}."
+        )
     path = Path(os.path.expanduser(path))
     if (write := _WRITERS.get(path.suffix.lower())) is None:
         raise Error(f"save: the name must end in one of {', '.join(_WRITERS)}, not {path.name!r}.")

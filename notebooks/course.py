@@ -1,15 +1,21 @@
-"""Makes the GGUF files that the course and the tests use, from SmolLM2's safetensors."""
+"""Makes the GGUF files that the course and the tests use."""
 
+import atexit
+import ctypes
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import gguf
 import ml_dtypes  # noqa: F401  (teaches NumPy the checkpoint's bfloat16)
 import numpy as np
 from filelock import FileLock
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,9 +45,42 @@ def smollm2_gguf(kind: str, folder: Path = Path.home() / ".cache/ggnb-tests/mode
         return partial.replace(path)
 
 
+def complete(model: Path, prompt: str, tokens: int = 1) -> list[str]:
+    """The command line that makes llama.cpp continue `prompt`."""
+    program = Path(__file__).with_name("complete.py")
+    return [sys.executable, str(program), "-m", str(model), "-p", prompt, "-n", str(tokens)]
+
+
+def scratch() -> Path:
+    """A new folder that is removed when Python exits."""
+    folder = Path(tempfile.mkdtemp(prefix="ggnb-course-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def quantised_copies(matrix: np.ndarray, types: list[str], path: Path) -> Path:
+    """A GGUF that holds `matrix` once in each type, named by it and encoded by ggml itself."""
+    import llama_cpp
+
+    library = next(Path(llama_cpp.__file__).with_name("lib").glob("libggml-base.*"))
+    quantise = ctypes.CDLL(str(library)).ggml_quantize_chunk
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    quantise.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
+    values = np.ascontiguousarray(matrix, np.float32)
+    importance = np.ones(values.shape[1], np.float32)
+    writer = gguf.GGUFWriter(path, "none")
+    for name in types:
+        kind = gguf.GGMLQuantizationType[name.upper()]
+        blocks = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+        source, target = values.ctypes.data, blocks.ctypes.data
+        quantise(kind, source, target, 0, *values.shape, importance.ctypes.data)
+        writer.add_tensor(name, blocks, raw_dtype=kind)
+    _write(writer)
+    return path
+
+
 def _convert(path: Path, kind: str) -> None:
-    source = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
-    config = json.loads((source / "config.json").read_text())
+    config = _json("config.json")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 
     writer = gguf.GGUFWriter(path, "llama")
@@ -57,25 +96,21 @@ def _convert(path: Path, kind: str) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
-    _add_tokenizer(writer, source, config)
+    _add_tokenizer(writer, config)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, stored in sorted(load_file(source / "model.safetensors").items()):
+    for name, stored in sorted(load_file(_download("model.safetensors")).items()):
         weight = stored.astype(np.float16 if kind == "F16" and stored.ndim > 1 else np.float32)
         if count := heads.get(name.split(".")[-2]):
             # transformers rotates a head's two halves against each other, ggml its neighbours.
             halves = weight.reshape(count, 2, -1, weight.shape[1])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _write(writer)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, int]) -> None:
-    tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
-    settings = json.loads((source / "tokenizer_config.json").read_text(encoding="utf-8"))
+def _add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, int]) -> None:
+    tokenizer, settings = _json("tokenizer.json"), _json("tokenizer_config.json")
     ids = tokenizer["model"]["vocab"]
     tokens = sorted(ids, key=ids.get)
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
@@ -90,3 +125,19 @@ def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, int]
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
     writer.add_chat_template(settings["chat_template"])
+
+
+def _download(name: str) -> Path:
+    disable_progress_bars()  # they would be part of a cell's output on the first run only
+    return Path(hf_hub_download(SMOLLM2, name))
+
+
+def _json(name: str) -> Any:
+    return json.loads(_download(name).read_text(encoding="utf-8"))
+
+
+def _write(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -40,6 +40,8 @@ class Changes(Store):
     def buffer(self, owner: Tensor) -> Bytes:
         if owner in self.buffers:
             return self.buffers[owner]
+        if owner.data and type(self.before._store) is Store and not self.before._store.buffers:
+            return owner.data()  # what the next lines come to, at a third of the cost per weight
         if self.has(owner):
             return self.before._store.buffer(self._old(owner))
         name = self.graph._names[self.graph._indices[owner]]

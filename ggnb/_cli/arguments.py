@@ -4,7 +4,6 @@ import argparse
 import re
 from collections.abc import Callable
 
-import ggnb as gg
 from ggnb._backends.run import BACKENDS
 from ggnb._cli import commands, demo
 
@@ -20,13 +19,11 @@ _STATUS = (
 def parse(argv: list[str]) -> argparse.Namespace:
     """What follows the first `--` is a program to run, untouched, in `.program`."""
     cut = argv.index("--") if "--" in argv else len(argv)
-    parser = Parser(prog="ggnb", description="A debugger for ggml compute graphs.")
-    parser.add_argument("--version", action="store_true", help="print the version")
-    _add_commands(parser)
+    parser = build_parser()
     args = parser.parse_args(argv[:cut])
     args.program = argv[cut + 1 :]
     if args.version:
-        args.run = lambda _: print(f"ggnb {gg.__version__}") or 0
+        args.run = commands.version
     elif "run" not in args:
         parser.error("choose a command")
     elif args.run in (commands.record, commands.diagnose) and not args.program:
@@ -40,7 +37,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _add_commands(parser: Parser) -> None:
+def build_parser() -> Parser:
+    parser = Parser(prog="ggnb", description="A debugger for ggml compute graphs.")
+    parser.add_argument("--version", action="store_true", help="print the version")
     subparsers = parser.add_subparsers(metavar="COMMAND", prog="ggnb")
 
     def command(name: str, run: Callable[..., int], summary: str, usage: str = "") -> Parser:
@@ -50,7 +49,9 @@ def _add_commands(parser: Parser) -> None:
         sub.set_defaults(run=run, parser=sub)
         return sub
 
-    sub = command("demo", demo.run, "open JupyterLab on the tour", "[--dir DIR] [-- JUPYTER_OPTION…]")
+    sub = command(
+        "demo", demo.run, "open JupyterLab on the tour", "[--dir DIR] [-- JUPYTER_OPTION…]"
+    )
     sub.add_argument("--dir", default="ggnb-course", help="where to copy the notebooks")
 
     sub = command("record", commands.record, "record a ggml program", "[options] -- CMD…")
@@ -103,6 +104,7 @@ def _add_commands(parser: Parser) -> None:
         metavar="N",
         help="how many to record, not counting warm-ups (default: 8), or which, as in 3-5",
     )
+    return parser
 
 
 def _add_file(sub: Parser, nargs: str | None = None) -> None:

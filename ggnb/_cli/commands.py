@@ -13,6 +13,11 @@ import ggnb as gg
 from ggnb._core.report import Report
 
 
+def version(args: Namespace) -> int:
+    print(f"ggnb {gg.__version__}")
+    return 0
+
+
 def record(args: Namespace) -> int:
     """Exits as the program did."""
     from ggnb._capture.record import NothingRecorded
@@ -58,7 +63,9 @@ def dot(args: Namespace) -> int:
     with _scratch_file() as scratch:
         if args.program:
             first = 1 if args.evaluation is None else None
-            gg.record(args.program, out=scratch, mode="structure", evaluations=first, output="stderr")
+            gg.record(
+                args.program, out=scratch, mode="structure", evaluations=first, output="stderr"
+            )
             args.file = scratch
         if args.out:
             gg.save(_one_trace(args), args.out, **options)

@@ -43,7 +43,8 @@ def fitted(what: str, source: Any, layout: Layout) -> Array:
         raise Error(
             f"{what} has ne {trimmed(layout.ne)}, so it needs an array of shape {layout.shape}, "
             f"but got {new.layout.shape}."
-            + " ne lists the fastest axis first, the reverse of NumPy's shape." * reversed_hint
+            + " ne lists the fastest axis first, the reverse of NumPy's shape."
+            * reversed_hint
         )
     return new.elements()
 

@@ -94,7 +94,9 @@ class Checkpoint:
         prefix = f"{metadata['general.architecture']}."
 
         def setting(key: str, default: Any = None) -> Any:
-            return metadata[prefix + key] if default is None else metadata.get(prefix + key, default)
+            return (
+                metadata[prefix + key] if default is None else metadata.get(prefix + key, default)
+            )
 
         self.layers = int(setting("block_count"))
         self.heads = int(setting("attention.head_count"))
