@@ -54,39 +54,49 @@ def indexed_files(index: Path) -> list[str]:
     return names
 
 
-def read_folder(folder: Path, title: str | None = None) -> Trace:
+def read_folder(folder: Path) -> Trace:
     names = [path.name for path in folder.iterdir() if not path.is_dir()]
     path = folder / main_file(names, str(folder))
     if path.suffix == ".gguf":
         return read_gguf(path)
-    read = read_index if path.name.endswith(INDEX) else read_shard
-    return read(path, title or _title(folder))
+    if path.name.endswith(INDEX):
+        return read_index(path, _title(folder))
+    return _whole_model(folder, shard_names(path.name), _title(folder))
 
 
 def read_index(path: Path, title: str | None = None) -> Trace:
-    paths = [path.parent / name for name in indexed_files(path)]
-    return _model(path.parent, paths, title or path.name)
+    return _whole_model(path.parent, indexed_files(path), title or path.name)
 
 
-def read_shard(path: Path, title: str | None = None) -> Trace:
-    """A safetensors file, together with the rest of its set if it is a shard."""
-    paths = [path.with_name(name) for name in shard_names(path.name)]
-    return _model(path.parent, paths, title or paths[0].name)
-
-
-def _model(folder: Path, paths: Sequence[Path], title: str) -> Trace:
-    for path in paths:
-        if not path.exists():
-            raise Error(
-                f"{printable(title)} has {len(paths)} shards, but {path.name!r} is missing."
-            )
-    leaves = Leaves(title, "weight")
+def read_file(path: Path, title: str | None = None) -> Trace:
+    """A safetensors file stands on its own, so what lies beside it is used but not required."""
+    names = shard_names(path.name)
+    paths = [shard for shard in map(path.with_name, names) if shard.exists()]
+    leaves = Leaves(title or paths[0].name, "weight")
     metadata = read_safetensors(paths, leaves)
-    if (folder / CONFIG).is_file():
-        metadata |= _json(folder / CONFIG)
+    notes = [f"Only {len(paths)} of the {len(names)} shards are here."] * (len(paths) < len(names))
+    try:
+        metadata |= _described(path.parent)
+    except Error as error:
+        notes.append(str(error))
+    return leaves.trace(Metadata(metadata), notes)
+
+
+def _whole_model(folder: Path, names: Sequence[str], title: str) -> Trace:
+    for name in names:
+        if not (folder / name).exists():
+            raise Error(f"{printable(title)} has {len(names)} shards, but {name!r} is missing.")
+    leaves = Leaves(title, "weight")
+    metadata = read_safetensors([folder / name for name in names], leaves)
+    return leaves.trace(Metadata(metadata | _described(folder)))
+
+
+def _described(folder: Path) -> dict[str, Any]:
+    """The metadata that a folder gives its weights."""
+    metadata = _json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if (folder / TOKENIZER).is_file():
         metadata[TOKENIZER_KEY] = str((folder / TOKENIZER).absolute())
-    return leaves.trace(Metadata(metadata))
+    return metadata
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def _download(repo: str, revision: str | None, inner: str, address: str) -> Path
             raise Error(f"{repo} has no file {inner!r}.{suggestion(inner, names)}")
         chosen = prefix + main_file(within, address)
     path, folder = fetch(chosen), PurePosixPath(chosen).parent
-    others = shard_names(chosen)
+    # A shard of safetensors that is asked for by name can be read alone; one of a GGUF cannot.
+    others = [] if chosen == inner and chosen.endswith(".safetensors") else shard_names(chosen)
     if chosen.endswith(INDEX):
         others = [str(folder / name) for name in indexed_files(path)]
     if chosen.endswith((INDEX, ".safetensors")):

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ggnb._core.errors import Error, printable
@@ -22,18 +21,15 @@ MAX_TENSORS = 2**18
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\.\w+)", re.ASCII | re.DOTALL)
 # For each dtype that ggml lacks, its narrowest type that holds the same numbers.
 _WIDER = {
-    np.dtype(dtype): TYPES[name]
-    for dtype, name in (
-        (np.bool_, "i8"),
-        (np.uint8, "i16"),
-        (np.uint16, "i32"),
-        (np.uint32, "i64"),
-        (np.uint64, "i64"),
-        (ml_dtypes.float8_e5m2, "f16"),
-        (ml_dtypes.float8_e4m3fnuz, "f16"),
-        (ml_dtypes.float8_e5m2fnuz, "f16"),
-        (ml_dtypes.float8_e8m0fnu, "f32"),
-    )
+    "bool": "i8",
+    "uint8": "i16",
+    "uint16": "i32",
+    "uint32": "i64",
+    "uint64": "i64",
+    "float8_e5m2": "f16",
+    "float8_e4m3fnuz": "f16",
+    "float8_e5m2fnuz": "f16",
+    "float8_e8m0fnu": "f32",
 }
 
 
@@ -75,11 +71,11 @@ class Leaves(Store):
         self, name: str, dtype: np.dtype[Any], shape: Sequence[int], read: Callable[[], Array]
     ) -> None:
         """A tensor of any dtype and rank. `read` gives its elements, in C order or in `shape`."""
-        type = type_of_dtype(dtype) or _WIDER.get(dtype.newbyteorder("="))
+        type = type_of_dtype(dtype) or TYPES.get(_WIDER.get(dtype.name, ""))
         if type is None:
             self.add_undecodable(name, dtype.name, shape)
             return
-        if type.dtype.name != dtype.name:
+        if type.storage != dtype.name:
             self._remark(name, f"Read as {type.name}, because ggml has no {dtype.name}")
 
         def data() -> Bytes:

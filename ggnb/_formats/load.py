@@ -79,7 +79,7 @@ def _read(path: Path, title: str | None, weights: Any) -> Sequence[Trace]:
     if head.startswith(gguf.MAGIC):
         return [gguf.read_gguf(path)]
     if is_safetensors(head):
-        return [folder.read_shard(path, title)]
+        return [folder.read_file(path, title)]
     if head.startswith(numpy_files.NPY_MAGIC):
         return [numpy_files.read_npy(path)]
     if head.startswith(numpy_files.ZIP_MAGIC):

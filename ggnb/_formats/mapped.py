@@ -40,15 +40,19 @@ class MappedFile:
             if not stat.S_ISREG(status.st_mode):
                 raise Error(f"{self.name} is not a regular file, so it cannot be mapped.")
             self.size, self._written = status.st_size, status.st_mtime_ns
-            self._map = self.size and mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            mapping = self.size and mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            self._bytes = np.frombuffer(mapping or b"", np.uint8)
         except OSError as error:
             raise unreadable(path, error) from error
 
-    def view(self) -> memoryview:
+    def bytes(self) -> Bytes:
         status = os.fstat(self._descriptor)
         if (status.st_size, status.st_mtime_ns) != (self.size, self._written):
             raise Error(f"{self.name} has changed since it was opened. Load it again.")
-        return memoryview(self._map or b"")
+        return self._bytes
+
+    def view(self) -> memoryview:
+        return self.bytes().data
 
     def region(self, offset: int, size: int, what: str) -> "Region":
         if size and offset + size > self.size:
@@ -65,4 +69,4 @@ class Region:
     size: int
 
     def __call__(self) -> Bytes:
-        return np.frombuffer(self.file.view(), np.uint8, self.size, self.offset)
+        return self.file.bytes()[self.offset : self.offset + self.size]

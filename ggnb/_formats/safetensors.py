@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ggnb._core.errors import Error, printable
@@ -18,16 +17,18 @@ from ggnb._formats.mapped import MappedFile, Region
 MAX_JSON = 2**26  # bytes
 MAX_RANK = 32
 
-_DTYPES: dict[str, Any] = {
-    "BOOL": np.bool_,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+_NUMPY_DTYPES = {
+    "BOOL": "?",
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{k}{bits}": f"<{k.lower()}{bits // 8}" for k in "IU" for bits in (8, 16, 32, 64)},
+}
+_ML_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 
 
@@ -82,16 +83,24 @@ def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) ->
             region = file.region(start + begin, end - begin, what)
         case _:
             raise Error(f"{file.name} is damaged: {what} lacks a valid dtype, shape or offsets.")
-    if kind not in _DTYPES:
+    if (dtype := _dtype(kind)) is None:
         leaves.add_undecodable(name, printable(kind[:32].lower()), shape)
         return
-    dtype = np.dtype(_DTYPES[kind])
     if (need := math.prod(shape) * dtype.itemsize) != region.size:
         raise Error(
             f"{file.name} is damaged: {what} is {kind} of shape {tuple(shape)}, "
             f"which takes {need} bytes, but it has {region.size}."
         )
     leaves.add_array(name, dtype, shape, functools.partial(_elements, region, dtype))
+
+
+def _dtype(kind: str) -> np.dtype[Any] | None:
+    if kind in _ML_DTYPES:
+        import ml_dtypes  # slow to import
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES[kind]))
+        return dtype
+    return np.dtype(_NUMPY_DTYPES[kind]) if kind in _NUMPY_DTYPES else None
 
 
 def _elements(region: Region, dtype: np.dtype[Any]) -> Array:

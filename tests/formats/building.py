@@ -57,17 +57,17 @@ def raw_safetensors(tensors):
     return struct.pack("<Q", len(encoded)) + encoded + data
 
 
-def layered_trace(layers=3):
+def layered_trace(layers=3, tokens=8):
     """A run with named layers, repeated names and a tensor of four axes."""
     random = np.random.default_rng(0)
     table = ops.tensor(random.normal(size=(9, 32)), name="token_embd.weight")
-    x = ops.get_rows(table, ops.tensor(np.arange(8), name="inp_tokens")).named("embd")
+    x = ops.get_rows(table, ops.tensor(np.arange(tokens), name="inp_tokens")).named("embd")
     for layer in range(layers):
         w = ops.tensor(random.normal(size=(32, 32)), name=f"blk.{layer}.w.weight", type="q8_0")
         y = ops.rms_norm(x, eps=1e-5).named(f"cur-{layer}")
         y = ops.silu(ops.mul_mat(w, y).named(f"cur-{layer}")).named(f"act-{layer}")
         x = ops.add(y, x).named(f"l_out-{layer}")
-    cube = ops.reshape(x, ne=(2, 8, 8, 2)).named("cube")
+    cube = ops.reshape(x, ne=(2, 8, tokens, 2)).named("cube")
     return gg.run(gg.Graph(ops.scale(cube, 2.0).named("result_output")), backend="reference")
 
 

@@ -149,10 +149,11 @@ def main(kind, count, folder):
         try:
             trace = building.loaded(folder, content, "case")
         except gg.Error as error:
-            assert str(error).isprintable()  # noqa: PT017
-            continue
-        use(trace)
-        opened += 1
+            message = str(error)
+        else:
+            use(trace)
+            message, opened = "", opened + 1
+        assert message.isprintable()
     faulthandler.cancel_dump_traceback_later()
     print(opened, count - opened)
 

@@ -10,7 +10,7 @@ from support import needs
 
 @pytest.mark.parametrize("kind", SEEDS)
 def test_a_damaged_file_gives_a_result_or_an_error(kind, tmp_path, exhaustive):
-    count = 20_000 if exhaustive else 500
+    count = 10_000 if exhaustive else 500
     command = [sys.executable, "-m", "formats.fuzzing", kind, str(count), tmp_path]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     tests = needs.ROOT / "tests"

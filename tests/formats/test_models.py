@@ -85,6 +85,10 @@ def test_a_folder_its_index_and_each_shard_open_the_whole_model(sharded):
     (sharded / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(gg.Error, match=r"'model-00002-of-00002.safetensors' is missing"):
         gg.load(sharded)
+    (sharded / "config.json").write_text("// not JSON")
+    notes = gg.load(sharded / "model-00001-of-00002.safetensors")._notes
+    assert notes[0] == "Only 1 of the 2 shards are here."
+    assert notes[1].startswith("config.json is damaged")
 
 
 @pytest.mark.parametrize("name", ["../other.safetensors", "/other.safetensors"])
@@ -172,6 +176,11 @@ def test_the_hub_gives_only_weights_and_configuration(fetched):
         "model-00002-of-00002.safetensors",
         "model.safetensors.index.json",
     ]
+
+
+def test_one_shard_on_the_hub_does_not_bring_the_rest(fetched):
+    assert len(gg.load("hf://owner/name/model-00002-of-00002.safetensors")) == 1
+    assert sorted(fetched) == ["config.json", "model-00002-of-00002.safetensors"]
 
 
 @pytest.mark.parametrize("inner", ["/q4", "@v2/q4/m-00002-of-00002.gguf"])

@@ -43,7 +43,7 @@ class Lines:
         self._notes: list[str] = []
         self._unnoted = self._tensors = self._characters = 0
         self._limits = MAX_IDLE_LINES, MAX_IDLE_CHARACTERS
-        self._again: str | None = None
+        self._again: list[str] = []
 
     def __enter__(self) -> Self:
         with self._path.open("rb") as file:
@@ -61,9 +61,8 @@ class Lines:
         self._file.close()
 
     def __iter__(self) -> Iterator[str]:
-        if self._again is not None:
-            line, self._again = self._again, None
-            yield line
+        while self._again:
+            yield self._again.pop(0)
         try:
             while line := self._file.readline(MAX_LINE):
                 self.number += 1
@@ -76,9 +75,9 @@ class Lines:
         except (zlib.error, gzip.BadGzipFile) as error:
             raise self.error(f"the gzip stream is damaged ({error})") from None
 
-    def again(self, line: str) -> None:
-        """Start the next iteration with the line just read."""
-        self._again = line
+    def again(self, *lines: str) -> None:
+        """Start the next iteration with lines that have been read."""
+        self._again = list(lines)
 
     def found_tensor(self) -> None:
         self._tensors += 1

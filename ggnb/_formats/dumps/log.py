@@ -60,6 +60,16 @@ class Log(Sequence[Trace]):
             return [self[number] for number in chosen]
         return self._traces.get(chosen) or self._traces.setdefault(chosen, self._trace(chosen))
 
+    def first(self) -> Trace:
+        """The first evaluation that is not a warm-up, if there is one."""
+        trace: Trace = self[next((n for n in range(len(self)) if not self._warmup(n)), 0)]
+        return trace
+
+    def _warmup(self, number: int) -> bool:
+        """Only a log with stderr in it tells. A warm-up has at most two tokens."""
+        entry = self._entries[self._starts[number]]
+        return entry.after_warm_up_message and entry.header.layout.ne[1] <= 2
+
     def _trace(self, number: int) -> Trace:
         outline = Outline("a log", "prints only corners and sums")
         known: dict[tuple[str, Four], list[Tensor]] = {}
@@ -90,10 +100,9 @@ class Log(Sequence[Trace]):
                 tensor = outline.node(name, op, layout, src)
             known.setdefault(key, []).append(tensor)
             self._add_values(outline, tensor, entry)
-        if len(self) == 1:
-            return outline.trace(self._title, self._notes)
+        place = {"evaluation": number, "recording": self} if len(self) > 1 else {}
         notes = self._notes + self._later_nan(number)
-        return outline.trace(self._title, notes, evaluation=number, recording=self)
+        return outline.trace(self._title, notes, warmup=self._warmup(number), **place)
 
     def _add_values(self, outline: Outline, tensor: Tensor, entry: Entry) -> None:
         if self._wrong:

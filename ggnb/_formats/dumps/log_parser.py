@@ -6,11 +6,13 @@ from array import array
 from dataclasses import dataclass, field
 
 from ggnb._core.errors import Error
+from ggnb._core.progress import progress
 from ggnb._formats.dumps.lines import Lines, undecorated
 from ggnb._formats.dumps.log_header import MARKER, MAX_HEADER, Header, parse_header
 from ggnb._formats.dumps.outline import NOT_FINITE, number
 
 EDGE = 3  # unless someone has changed it in llama.cpp's source
+WARM_UP = "warming up the model"  # llama.cpp's message, on stderr
 
 _NUMBER = rf"-?(?:\d++\.\d++|{NOT_FINITE})"
 _ROW = re.compile(rf"\[\s*+((?:(?:\.\.\.,\s*+)?+{_NUMBER}(?:,\s*+|\s*+(?=\])))*+)\],?")
@@ -28,6 +30,7 @@ _PUNCTUATION = {"", "[", "]", "],", "...", "...,"}
 class Entry:
     header: Header
     line: int
+    after_warm_up_message: bool
     values: "array[float]" = field(default_factory=lambda: array("d"))
     rows: int = 0
     width: int = 0  # of the first row
@@ -49,10 +52,11 @@ class Parser:
         self._broken = ""
         self._broken_at = 0
         self._edge = EDGE
+        self._warming_up = False
         self._parse_header = functools.lru_cache(2**15)(parse_header)  # evaluations repeat them
 
     def parse(self) -> list[Entry]:
-        for line in self._lines:
+        for line in progress(self._lines, "Reading the log"):
             if self._broken and self._continues(line):
                 continue
             if (text := line.strip()) in _PUNCTUATION:
@@ -69,6 +73,7 @@ class Parser:
         text = undecorated(line)
         if self._opens(text):
             return
+        self._warming_up |= WARM_UP in text
         if MARKER.search(text):
             self._open, self._broken, self._broken_at = None, text, self._lines.number
         if not (entry := self._open):
@@ -91,7 +96,8 @@ class Parser:
             raise self._lines.error(str(error)) from None
         if header:
             self._lines.found_tensor()
-            self._open, self._broken = Entry(header, self._lines.number), ""
+            self._open = Entry(header, self._lines.number, self._warming_up)
+            self._broken, self._warming_up = "", False
             self._entries.append(self._open)
         return header is not None
 
