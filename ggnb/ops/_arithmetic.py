@@ -125,15 +125,18 @@ def clamp(a: Tensor, min: float, max: float) -> Tensor:
     return CLAMP(a, min=min, max=max)
 
 
+_NUMBER = Param("the other operand", None, F32)
+
+
 def _operate(op: Op, a: Any, b: Any) -> Tensor:
     """An operator: either side may be the smaller one, a number or an array."""
     if op in (ADD, MUL) and isinstance(a, numbers.Real):
         a, b = b, a
     if isinstance(b, numbers.Real) and op is not DIV:
-        number = F32.checked(b)
+        number = _NUMBER.checked(b)
         return scale(a, number) if op is MUL else scale(a, 1, bias=number if op is ADD else -number)
     if isinstance(a, numbers.Real) and op is SUB:
-        return scale(b, -1, bias=F32.checked(a))
+        return scale(b, -1, bias=_NUMBER.checked(a))
     a, b = (x if isinstance(x, Tensor) else tensor(x, type="f32") for x in (a, b))
     if a.ne != b.ne and divides(a.ne, b.ne):
         return op(b, a) if op in (ADD, MUL) else op(repeat(a, b), b)

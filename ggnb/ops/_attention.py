@@ -6,7 +6,7 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops._math import padded
+from ggnb.ops._math import panels
 from ggnb.ops._matmul import PRECISION, grouped, ungrouped
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op
@@ -104,9 +104,7 @@ def _flash_attn(
     height = max(_SCORES // (q.shape[0] * q.shape[1] * cells), 1)
     if tokens <= height:
         return step(None, (q, mask))[1]
-    wholes = (padded(xp, x[:, :, :tokens], 2, height) for x in (q, mask))
-    parts = (x.reshape(*x.shape[:2], -(-tokens // height), height, x.shape[3]) for x in wholes)
-    out = xp.scan(step, None, tuple(xp.moveaxis(x, 2, 0) for x in parts))[1]
+    out = xp.scan(step, None, tuple(panels(xp, x[:, :, :tokens], height) for x in (q, mask)))[1]
     return out.swapaxes(0, 1).reshape(q.shape[0], -1, *out.shape[3:])[:, :tokens]
 
 

@@ -15,6 +15,7 @@ from ggnb.ops._matmul import mul_mat
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op, building
 from ggnb.ops._params import COUNT, Int, Param
+from ggnb.ops._repeat import repeat
 from ggnb.ops._rules import floats, has_ne, need, result, typed
 from ggnb.ops._sliding import (
     STRIDE,
@@ -180,7 +181,10 @@ def conv_1d(a: Tensor, b: Tensor, *, s0: int = 1, p0: int = 0, d0: int = 1) -> T
 
 
 def conv_2d(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
-    """Kernels (kw, kh, channels, outputs) on (w, h, channels, batch), by IM2COL and MUL_MAT."""
+    """Kernels (kw, kh, channels, outputs) on (w, h, channels, batch), by IM2COL and MUL_MAT.
+
+    geometry: the strides s0 and s1, padding p0 and p1, and dilations d0 and d1.
+    """
     with building("conv_2d", a, b):
         rows = im2col(a, b, **geometry, is_2D=True, dst_type=_row_type(a))
         _, width, height, batch = rows.ne
@@ -189,7 +193,10 @@ def conv_2d(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
 
 
 def conv_3d(a: Tensor, b: Tensor, *, IC: int, **geometry: int) -> Tensor:
-    """Kernels (kw, kh, kd, IC · outputs) on (w, h, d, IC · batch), by IM2COL_3D and MUL_MAT."""
+    """Kernels (kw, kh, kd, IC · outputs) on (w, h, d, IC · batch), by IM2COL_3D and MUL_MAT.
+
+    geometry: the strides s0 to s2, padding p0 to p2, and dilations d0 to d2.
+    """
     with building("conv_3d", a, b):
         rows = im2col_3d(a, b, IC=IC, dst_type=_row_type(a), **geometry)
         places = checked_places(slides(a.ne[:3], rows.params), b.ne)
@@ -205,12 +212,13 @@ def conv_1d_dw(a: Tensor, b: Tensor, *, s0: int = 1, p0: int = 0, d0: int = 1) -
         signals = reshaped(b, (b.ne[0], 1, b.ne[1] * b.ne[2]))
         geometry: dict[str, Any] = {"s0": s0, "p0": p0, "d0": d0, "s1": 0, "d1": 0, "is_2D": False}
         rows = im2col(a, signals, **geometry, dst_type=_row_type(a))
-        product = mul_mat(a, reshaped(rows, (*rows.ne[:2], *b.ne[1:3])))
-        return reshape(product, product.ne[1:])
+        kernels = a if b.ne[2] == 1 else repeat(a, (*a.ne[:3], b.ne[2]))
+        product = mul_mat(reshaped(rows, (*rows.ne[:2], *b.ne[1:3])), kernels)
+        return reshape(product, (rows.ne[1], *b.ne[1:3]))
 
 
 def conv_2d_dw(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
-    """One kernel for each channel: (kw, kh, 1, channels) on (w, h, channels, batch)."""
+    """As `conv_2d`, with one kernel for each channel: (kw, kh, 1, channels)."""
     with building("conv_2d_dw", a, b):
         channels, batch = b.ne[2:]
         need(a.ne[2] * a.ne[3] == channels, "each channel needs one kernel", a, b)

@@ -11,7 +11,7 @@ from ggnb._core.tensor import Flag, Tensor
 from ggnb._core.types import Bytes, element_type
 from ggnb._core.value import Value
 from ggnb.ops._op import building, caller
-from ggnb.ops._params import RESULT_NE
+from ggnb.ops._params import BOOL, RESULT_NE, Param
 from ggnb.ops._rules import encodable, floats
 
 
@@ -31,8 +31,10 @@ def tensor(values: Any, *, name: str = "", type: str | None = None, param: bool 
     `type` converts or quantises; without it, NumPy's 64-bit defaults narrow to f32 and i32.
     `param` makes it trainable: see `gg.backward`.
     """
-    flags: set[Flag] = {"param"} if param else set()
     with building("tensor"):
+        if not isinstance(name, str):
+            raise Error(f"a name is a string, but got {name!r}.")
+        flags: set[Flag] = {"param"} if Param("param", None, BOOL).checked(param) else set()
         if isinstance(values, Tensor):
             raise Error(f"it takes an array or a Value, but {values!r} is a tensor already.")
         wanted = None if type is None else element_type(type)
@@ -44,10 +46,9 @@ def tensor(values: Any, *, name: str = "", type: str | None = None, param: bool 
         else:
             if wanted:
                 encodable(wanted)
-            buffer, layout = stored(str(name or "tensor"), values, wanted)
+            buffer, layout = stored(name or "tensor", values, wanted)
             data = buffer.view
-        leaf = Tensor("NONE", layout, flags=frozenset(flags), data=data, origin=caller())
-        leaf.named(name)
+        leaf = Tensor("NONE", layout, name=name, flags=frozenset(flags), data=data, origin=caller())
         if param:
             floats(leaf)
     return leaf

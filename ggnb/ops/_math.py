@@ -30,3 +30,9 @@ def padded(xp: Namespace, x: Any, axis: int, multiple: int) -> Any:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return xp.pad(x, widths)
+
+
+def panels(xp: Namespace, x: Any, height: int) -> Any:
+    """Axis 2 cut into panels, for `xp.scan`; the last is filled up with zeros."""
+    x = padded(xp, x, 2, height)
+    return xp.moveaxis(x.reshape(*x.shape[:2], x.shape[2] // height, height, *x.shape[3:]), 2, 0)

@@ -1,16 +1,19 @@
 """Matrix products."""
 
+import math
 from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops._math import tiled
+from ggnb.ops._math import panels, tiled
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op
 from ggnb.ops._params import Enum, Param
 from ggnb.ops._repeat import repeat_back
 from ggnb.ops._rules import axis_hint, divides, indices, need, result, weights
 from ggnb.ops._views import reshaped, transpose
+
+_PANEL = 2**22  # how many weights OUT_PROD decodes at a time
 
 # Hints to ggml's backends. They are kept and shown, but do not change what ggnb computes.
 PRECISION = Enum(f32=10, bf16=15, f16=20, q8=30, q4=40)
@@ -152,11 +155,24 @@ def _out_prod_shape(a: Tensor, b: Tensor) -> Layout:
     return result("f32", a.ne[0], b.ne[0], *b.ne[2:])
 
 
-def _out_prod(xp: Namespace, node: Tensor, a: Any, b: Any) -> Any:
-    return ungrouped(xp.matmul(grouped(b.mT, a.shape[:2]), a), b.mT.shape)
+def _out_prod(xp: Namespace, node: Tensor, a: Packed, b: Any) -> Any:
+    def add_panel(total: Any, panel: Any) -> tuple[Any, Any]:
+        return total + xp.matmul(panel[1].mT, xp.decode(Packed(a.type, panel[0]))), 0
+
+    batch, rows = a.data.shape[:2], a.data.shape[2]
+    columns = grouped(b.mT, batch).mT
+    total = xp.zeros((*batch, columns.shape[3], node.ne[0]), xp.float)
+    height = max(_PANEL // (math.prod(batch) * node.ne[0]), 1)
+    if rows <= height:
+        total = add_panel(total, (a.data, columns))[0]
+    else:
+        total = xp.scan(
+            add_panel, total, (panels(xp, a.data, height), panels(xp, columns, height))
+        )[0]
+    return ungrouped(total, b.mT.shape)
 
 
-OUT_PROD = Op("OUT_PROD", _out_prod_shape, _out_prod)
+OUT_PROD = Op("OUT_PROD", _out_prod_shape, _out_prod, packed=(0,))
 
 
 def out_prod(a: Tensor, b: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class Float(Kind):
     format = "f"
 
     def checked(self, value: Any) -> float:
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, numbers.Real) or (isinstance(value, int) and abs(value) > 1e308):
             raise ValueError("a number")
         with np.errstate(over="ignore"):
             return float(str(np.float32(float(value))))
@@ -160,7 +160,7 @@ class Param:
             return None
         try:
             return self.kind.checked(value)
-        except (ValueError, OverflowError) as expected:
+        except ValueError as expected:
             got = value if isinstance(value, Tensor) else repr(value)[:80]
             raise Error(f"{self.name} is {expected}, but got {got}.") from None
 

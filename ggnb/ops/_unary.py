@@ -142,7 +142,8 @@ def xielu(a: Tensor, *, alpha_n: float, alpha_p: float, beta: float, eps: float)
     """
     with building("xielu"):
         params = XIELU.checked({"alpha_n": alpha_n, "alpha_p": alpha_p, "beta": beta, "eps": eps})
-    n, p = np.logaddexp(0, [params["alpha_n"], params["alpha_p"]])
+    with np.errstate(all="ignore"):
+        n, p = np.logaddexp(0, [params["alpha_n"], params["alpha_p"]])
     return XIELU(a, **{**params, "alpha_n": params["beta"] + n, "alpha_p": p})
 
 

@@ -109,7 +109,7 @@ def view(a: Tensor, ne: Ne, *, nb: int | Sequence[int] | None = None, offset: in
         rank = len(ne) if isinstance(ne, Sequence) else len(trimmed(lengths))
         given = [] if nb is None else list(nb) if isinstance(nb, Sequence) else [nb]
         strides = given if given and len(given) >= rank else [type.size, *given]
-        if given and not rank <= len(strides) <= 4:
+        if given and len(strides) not in (rank, 4):
             raise Error(f"ne has {rank} axes, so nb needs {rank - 1} or {rank}, but got {nb}.")
         strides = list(_STRIDES.checked((*strides, 0, 0, 0)[:4]))[: len(strides)]
         for n in Layout.dense(type, lengths).blocks[len(strides) - 1 : 3]:

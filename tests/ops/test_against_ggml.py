@@ -5,15 +5,7 @@ import pytest
 import ggnb as gg
 from ggnb.ops._op import OPAQUE, OPS
 from support import oracle
-from support.draw import Draw
-from support.op_table_layers import CASES
-
-
-def examples(name, count, **options):
-    """Nodes of one case, each with the call by which ggml makes it, if it needs one."""
-    for seed in range(count):
-        made = CASES[name].build(Draw([seed, *name.encode()], **options))
-        yield made if isinstance(made, tuple) else (made, None)
+from support.op_table import CASES, examples
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,7 +9,7 @@ from support import oracle
 
 
 class Draw:
-    """`empty` is the chance that a length is 0. With `param`, real operands are trainable."""
+    """`empty` is the chance that a length is 0. With `param`, floats are f32 and trainable."""
 
     def __init__(self, seed, *, empty=0.0, param=False):
         self.rng, self.empty, self.param = np.random.default_rng(seed), empty, param
@@ -59,9 +59,11 @@ class Draw:
         return ops.tensor(values, type=type)
 
     def leaf(self, values, type="f32"):
-        if TYPES[type].quantised and values.size:
+        if TYPES[type].quantised:
             return oracle.quantised(values, type)
-        return ops.tensor(values, type=type, param=self.param and not TYPES[type].integer)
+        if self.param and not TYPES[type].integer:
+            return ops.tensor(values, type="f32", param=True)
+        return ops.tensor(values, type=type)
 
     def operand(self, ne, type, fill):
         """A leaf, a window on a larger one, or a permutation of either."""

@@ -96,6 +96,8 @@ def ggml(release="1.0"):
 def quantised(values, type):
     """A leaf of the blocks that ggml makes of `values`, for any type."""
     layout = Layout.dense(TYPES[type], values.shape[::-1])
+    if not values.size:
+        return Tensor("NONE", layout, data=np.zeros(0, np.uint8).view)
     data = values.astype(np.float32).tobytes()
     sizes = (values.size // values.shape[-1], values.shape[-1], layout.end)
     blocks = np.frombuffer(ggml().ask("quantise", layout.type.id, data, *sizes), np.uint8)
@@ -169,7 +171,9 @@ def assert_close(actual, expected, type="f32", tolerance=TOLERANCE):
     actual, expected = actual[~exact], expected[~exact]
     error = np.abs(actual - expected)
     if type in ("f16", "bf16"):
-        flipped = (error > 1e-6) & (error <= np.abs(expected) * 2.0 ** (-10 if type == "f16" else -7))
+        flipped = (error > 1e-6) & (
+            error <= np.abs(expected) * 2.0 ** (-10 if type == "f16" else -7)
+        )
         assert flipped.sum() <= 1 + 0.01 * error.size
         error = error[~flipped]
     # Operands are of order 1, and so is the error's scale where a small result has cancelled.

@@ -1,9 +1,10 @@
-"""The table's cases for the ops that are whole layers: recurrences, convolution and vision."""
+"""Ops that are whole layers: recurrences, convolution and vision."""
 
 from ggnb import ops
-from support.op_table import CASES, case, maybe
-
-__all__ = ["CASES"]
+from support.op_table.case import (
+    case,
+    maybe,
+)
 
 # Recurrences
 
