@@ -1,5 +1,6 @@
 """Leaves: inputs, constants and parameters."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,4 +60,6 @@ def _adopted(value: Value) -> tuple[Layout, Callable[[], Bytes]]:
     if not value.complete:
         raise value._missing()
     layout = Layout.dense(value.tensor.layout.type, value.ne)
+    if (value.tensor.layout, value.tensor.capacity) == (layout, layout.end):
+        return layout, functools.partial(value.trace._store.buffer, value.tensor.owner)
     return layout, lambda: as_bytes(value._strided().elements())
