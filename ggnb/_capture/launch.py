@@ -28,7 +28,7 @@ _PATIENCE = 5.0  # seconds that a program gets to end on a signal, before a hard
 
 def library() -> Path:
     if sys.platform != "linux":
-        raise Error("record: recording works on Linux only. Its files open on any system.")
+        raise Error("record: recording works on Linux only.")
     return built(_LIBRARY, "Reinstall it with a C++17 compiler at hand.")
 
 

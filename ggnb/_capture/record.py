@@ -78,6 +78,7 @@ def record(
         "machine": platform.machine(),
         "mode": mode,
         "keep": globs,
+        "layers": layers is not None,
         "sampled": isinstance(evaluations, Iterable),
     }
     path, draft = _start_file(out, info, argv)

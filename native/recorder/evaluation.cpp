@@ -129,10 +129,12 @@ void Evaluation::save_constant(int index) {
 void Evaluation::save(int index, const Ranges& ranges, Span bytes) {
   auto write = [this, index, ranges](Span bytes) {
     const Entry& entry = table_[index];
-    const std::vector<Piece> pieces =
-        entry.computes ? session_.values.save(ranges, bytes)
-                       : session_.values.save_changes(place_of(entry.tensor), ranges, bytes);
+    Values& values = session_.values;
     const uint64_t patches = entry.root != index;
+    const std::vector<Piece> pieces =
+        patches          ? values.save(ranges, bytes)
+        : entry.computes ? values.save_whole(bytes)
+                         : values.save_changes(place_of(entry.tensor), ranges, bytes);
     session_.file.append("VALU", {{&patches, 8}, pieces}, record_, index);
   };
   if (keeping_) write(bytes);
@@ -158,8 +160,9 @@ void Evaluation::watch(int index, Span bytes, double seconds) {
   if (stats) payload.push_back({&*stats, sizeof *stats});
   session_.file.append("SEEN", payload, record_, index);
   if (!stats || !holding_) return;
-  const bool unexpected = stats->nan || stats->pos_inf ||
-                          (stats->neg_inf && entry.computes && !may_have_neg_inf(index));
+  const bool is_mask = !entry.computes || stats->zero + stats->neg_inf == stats->count;
+  const bool unexpected =
+      stats->nan || stats->pos_inf || (stats->neg_inf && !is_mask && !may_have_neg_inf(index));
   states_[entry.root].has_neg_inf |= stats->neg_inf > 0;
   if (!unexpected) return;
   holding_ = false;
@@ -218,7 +221,7 @@ uint32_t Evaluation::digest(const Tensor* node) {
 void Evaluation::changed(const Tensor* node) { save_node(maker_of(node), NAN); }
 
 void Evaluation::finish(int status) {
-  for (int i = 0; i < table_.size(); ++i) save_leaf(i);
+  for (int i = 0; status == 0 && i < table_.size(); ++i) save_leaf(i);  // those only viewed
   session_.file.append("DONE", {Json().open('{').field("status", status).close('}').text()},
                        record_);
 }

@@ -12,6 +12,8 @@
 namespace ggnb {
 namespace {
 
+constexpr int kFailed = -1;  // GGML_STATUS_FAILED
+
 thread_local int depth = 0;
 
 // One call that computes a graph, recorded or not.
@@ -22,14 +24,18 @@ class Call {
     warmup_ = is_warmup();
     session_.attempt(api, [&] { ordinal_ = session_.admit(warmup_); });
   }
-  ~Call() { --depth; }
+  ~Call() {
+    finish(kFailed);  // unless it is finished already, an exception is passing through
+    --depth;
+  }
 
   bool recorded() const { return ordinal_.has_value(); }
 
   void begin(Graph* graph, const Scheduler* scheduler, const BackendOf& backend_of) {
     session_.attempt(api_, [&] {
       Table table(api_, graph, session_.copies[scheduler], backend_of);
-      evaluation_.emplace(session_, api_, std::move(table), *ordinal_, warmup_);
+      evaluation_ =
+          std::make_unique<Evaluation>(session_, api_, std::move(table), *ordinal_, warmup_);
     });
   }
 
@@ -47,6 +53,7 @@ class Call {
 
   int finish(int status) {
     with([&](Evaluation& evaluation) { evaluation.finish(status); });
+    evaluation_.reset();
     return status;
   }
 
@@ -55,7 +62,7 @@ class Call {
   Session& session_ = Session::get();
   bool warmup_ = false;
   std::optional<uint64_t> ordinal_;
-  std::optional<Evaluation> evaluation_;
+  std::unique_ptr<Evaluation> evaluation_;
 };
 
 // The scheduler's eval callback for one call, chained to the program's own.

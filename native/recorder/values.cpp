@@ -8,14 +8,19 @@ namespace ggnb {
 namespace {
 
 constexpr uint64_t kPage = 4096, kLine = 64;
+constexpr uint64_t kLargestWithHoles = 1 << 24;  // a reader maps a whole buffer, but builds these
+
+bool is_zero(const uint8_t* line, uint64_t size) {
+  static constexpr uint8_t kZeros[kLine] = {};
+  return *line == 0 && std::memcmp(line, kZeros, size) == 0;
+}
 
 // The length of `page` without the whole lines of zeros at its end.
 uint64_t used_length(Span page) {
-  static constexpr uint8_t kZeros[kLine] = {};
   uint64_t length = page.size;
   while (length) {
     const uint64_t line = (length - 1) / kLine * kLine;
-    if (std::memcmp(page.data + line, kZeros, length - line) != 0) break;
+    if (!is_zero(page.data + line, length - line)) break;
     length = line;
   }
   return length;
@@ -42,6 +47,26 @@ std::vector<Piece> Values::save(const Ranges& ranges, Span bytes) {
     skip += length;
   }
   return pieces;
+}
+
+std::vector<Piece> Values::save_whole(Span bytes) {
+  Ranges used;
+  for (uint64_t start = 0; start < bytes.size && bytes.size <= kLargestWithHoles; start += kLine) {
+    const uint64_t size = std::min(kLine, bytes.size - start);
+    if (is_zero(bytes.data + start, size)) continue;
+    const bool near = !used.empty() && start - used.back().start - used.back().length < 4 * kLine;
+    if (!near) used.push_back({start, 0});
+    used.back().length = start + size - used.back().start;
+  }
+  uint64_t size = 0;
+  for (const Range& range : used) size += range.length;
+  if (bytes.size > kLargestWithHoles || size > bytes.size / 2)
+    return save({{0, bytes.size}}, bytes);
+  std::vector<uint8_t> packed;
+  for (const auto& [start, length] : used) {
+    packed.insert(packed.end(), bytes.data + start, bytes.data + start + length);
+  }
+  return save(used, packed);
 }
 
 std::vector<Piece> Values::save_changes(Place place, const Ranges& ranges, Span bytes) {

@@ -16,6 +16,8 @@ class Values {
 
   // `bytes` are those of `ranges`, end to end.
   std::vector<Piece> save(const Ranges& ranges, Span bytes);
+  // For a whole new buffer. Attention scores are mostly zero, and then the zeros are left out.
+  std::vector<Piece> save_whole(Span bytes);
   // For leaves, which mostly are as the last evaluation left them. Zeros are left out, and so are
   // the pages that were saved from the same `place` before and have not changed.
   std::vector<Piece> save_changes(Place place, const Ranges& ranges, Span bytes);

@@ -119,7 +119,8 @@ static void mixed(void) {
 static Graph* chain(Context* ctx, int length, int width, float first, void (*action)(Tensor*)) {
   Tensor* node = ramp(leaf(ctx, "x", GGML_TYPE_F32, width, 1), first, 0);
   for (int i = 0; i < length; ++i) {
-    node = i % 2 ? ggml_scale_bias(ctx, node, 1, 1) : ggml_map_custom1(ctx, node, copy_op, 1, action);
+    node =
+        i % 2 ? ggml_scale_bias(ctx, node, 1, 1) : ggml_map_custom1(ctx, node, copy_op, 1, action);
     ggml_format_name(node, "step-%d", i);
   }
   return graph_of(ctx, node);
@@ -180,7 +181,8 @@ static void overflow(void) {
   Tensor* mask = leaf(ctx, "mask", GGML_TYPE_F32, 4, 1);
   put(mask, (float[]){0, 0, 0, -INFINITY});
   Tensor* half = ggml_set_name(ggml_cast(ctx, ggml_scale(ctx, x, 2), GGML_TYPE_F16), "half");
-  Tensor* masked = ggml_set_name(ggml_add(ctx, ggml_cast(ctx, half, GGML_TYPE_F32), mask), "masked");
+  Tensor* masked =
+      ggml_set_name(ggml_add(ctx, ggml_cast(ctx, half, GGML_TYPE_F32), mask), "masked");
   Graph* graph = graph_of(ctx, ggml_set_name(ggml_soft_max(ctx, masked), "out"));
   for (int i = 0; i < 6; ++i) {
     put(x, (float[]){i, i < 3 ? 0 : atof(argument), 0.5f, 1});
@@ -193,7 +195,8 @@ static void fusion(void) {
   Context* ctx = context(false);
   Tensor* x = ramp(leaf(ctx, "x", GGML_TYPE_F32, 4, 1), 1, 1);
   Tensor* norm = ggml_rms_norm(ctx, ggml_set_name(ggml_sqr(ctx, x), "square"), 0);
-  Tensor* scaled = ggml_set_name(ggml_mul(ctx, ramp(ggml_set_name(norm, "norm"), 7, 0), x), "scaled");
+  Tensor* scaled =
+      ggml_set_name(ggml_mul(ctx, ramp(ggml_set_name(norm, "norm"), 7, 0), x), "scaled");
   compute(graph_of(ctx, ggml_neg(ctx, scaled)));
   puts(*(float*)norm->data == 7 ? "fused" : "apart");
 }
@@ -306,10 +309,10 @@ int main(int count, char** words) {
   const struct {
     const char* name;
     void (*run)(void);
-  } scenarios[] = {{"mixed", mixed},         {"crash", crash},         {"loop", loop},
-                   {"announced", announced}, {"crowd", crowd},         {"daemon", daemon_like},
-                   {"overflow", overflow},   {"fusion", fusion},       {"training", training},
-                   {"tampering", tampering}, {"repacked", repacked},   {"devices", devices},
+  } scenarios[] = {{"mixed", mixed},         {"crash", crash},       {"loop", loop},
+                   {"announced", announced}, {"crowd", crowd},       {"daemon", daemon_like},
+                   {"overflow", overflow},   {"fusion", fusion},     {"training", training},
+                   {"tampering", tampering}, {"repacked", repacked}, {"devices", devices},
                    {"callback", callback}};
   if (count > 2) argument = words[2];
   for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; ++i) {

@@ -38,6 +38,7 @@ def test_keep_chooses_nodes_besides_the_output(record):
 
 def test_a_layer_is_kept_with_its_inputs(record):
     assert kept(record("loop", 1, layers=3).first()) == ["step-2", "step-3", "step-7"]
+    assert "layers= matches no node" in repr(record("loop", 1, layers=99))
     both = record("loop", 1, layers=range(0, 6, 2), keep="step-[2-5]")
     assert kept(both.first()) == ["step-2", "step-4", "step-7"]
 
@@ -154,7 +155,7 @@ def test_a_failure_before_any_graph_is_an_error_and_keeps_the_old_file(record, o
 def test_a_static_build_is_told_how_to_rebuild(compile_text, out):
     source = """
         #include <stdio.h>
-        int ggml_graph_compute(void* graph) { return graph ? 0 : puts("GGML_ASSERT(graph) failed"); }
+        int ggml_graph_compute(void* graph) { return graph ? 0 : puts("GGML_ASSERT(graph)"); }
         int main(int count, char** words) { return ggml_graph_compute(words); }
     """
     with pytest.raises(gg.Error, match=r"linked in statically, where.*BUILD_SHARED_LIBS=ON"):

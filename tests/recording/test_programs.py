@@ -139,6 +139,21 @@ def test_an_exception_passes_through_the_hooks(compile_text, out):
     """
     recording = gg.record([compile_text("throws.cpp", source, release="1.0")], out=out)
     assert (recording.stdout, len(recording)) == ("thrown\nthrown\n", 2)
+    assert interruption(recording[0]).crashed
+
+
+def test_a_ggml_with_another_tensor_struct_is_left_alone(compile_text, out):
+    other = """
+        #include <stddef.h>
+        void ggml_cpu_init(void);
+        size_t ggml_tensor_overhead(void) { return 400; }
+        int ggml_graph_compute(void* graph, void* plan) { return ggml_cpu_init(), 42; }
+    """
+    main = "int ggml_graph_compute(void*, void*); int main() { return ggml_graph_compute(0, 0); }"
+    other = compile_text("other.c", other, "-shared", "-fPIC", release="1.0")
+    with pytest.raises(gg.Error, match="a layout that ggnb does not know") as caught:
+        gg.record([compile_text("main.c", main, other)], out=out)
+    assert caught.value.returncode == 42
 
 
 def test_threads_and_forks_share_one_file(record):

@@ -59,10 +59,10 @@ def encode(value: Any, depth: int = 0) -> Any:
     raise Error(f"A .ggtrace cannot hold a value of type {type(value).__name__}.")
 
 
-_DTYPES = {
-    dtype.name: dtype
-    for dtype in (*map(np.dtype, "?BHIQ"), *(element.dtype for element in TYPES.values()))
-}
+def _dtype(name: str) -> np.dtype[Any]:
+    if name in ("bool", "uint8", "uint16", "uint32", "uint64"):
+        return np.dtype(name)
+    return {element.storage: element for element in TYPES.values()}[name].dtype
 
 
 def decode(value: Any, depth: int = 0) -> Any:
@@ -80,7 +80,7 @@ def decode(value: Any, depth: int = 0) -> Any:
         case {"$": "dict", "v": list(pairs)}:
             return dict(decode(pair, depth) for pair in pairs)
         case {"$": "array", "v": [dtype, shape, raw]}:
-            return np.frombuffer(decode(raw, depth + 1), _DTYPES[dtype]).reshape(shape)
+            return np.frombuffer(decode(raw, depth + 1), _dtype(dtype)).reshape(shape)
         case dict():
             return {key: decode(item, depth + 1) for key, item in value.items()}
     return value

@@ -57,6 +57,8 @@ class Reader:
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             raise unreadable(path, error) from error
+        except ValueError:
+            raise Error(f"{self.name} cannot be the name of a file.") from None
         weakref.finalize(self, os.close, self._descriptor)
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             raise Error(f"{self.name} is not a regular file, so it cannot be mapped.")

@@ -151,7 +151,9 @@ class Recording(Sequence[Trace]):
             running = store.running() if isinstance(table, RecordedTable) else ()
             store.interruption = self._ending.interruption(running, store.status)
         notes = [*map(text, details.get("notes", ())), *self._remarks(store)]
-        if natural(ordinal := details.get("ordinal", number)) != number and self._info.get("sampled"):
+        if natural(ordinal := details.get("ordinal", number)) != number and self._info.get(
+            "sampled"
+        ):
             notes.append(f"This is the program's evaluation {ordinal}.")
         return Trace(
             store.graph,
@@ -175,6 +177,9 @@ class Recording(Sequence[Trace]):
         for pattern in self._info.get("keep") or ():
             if not store.graph._matching(text(pattern)):
                 yield f"keep={pattern!r} matches no tensor here."
+        kept = sum(bool(entry.get("kept")) for entry in store.table.entries)
+        if self._info.get("layers") and 0 < kept <= len(store.graph.outputs):
+            yield "layers= matches no node here."
 
     def _metadata(self, details: Mapping[str, Any], store: FileStore) -> Mapping[str, Any]:
         if "metadata" in details:

@@ -21,7 +21,7 @@ from ggnb._formats.ggtrace.records import MAX_HOLES, PATCH, PIECE, SECONDS, STAT
 from ggnb._formats.ggtrace.table import Table
 from ggnb._formats.ggtrace.weights import Model, Models, Stored
 
-_BUFFERS_KEPT = 12
+_BUFFERS_KEPT, _BYTES_KEPT = 12, 2**27  # of those that had to be put together
 _PATCHES_REPLAYED = 8  # after this many, it is cheaper to copy an earlier version than to go on
 
 
@@ -82,10 +82,9 @@ class FileStore(Store):
             if tensor.alias or index in self.table.reasons:
                 known.discard(tensor)
             elif tensor in self.values or (recorded and not tensor.capacity):
-                partial = (
-                    recorded and tensor.over and (tensor.op == "SET_ROWS" or not _fills(tensor))
-                )
-                if not partial or tensor.over in known or not tensor.capacity:
+                # The recorder saves what a node wrote even if the rest of that buffer is unknown.
+                whole = not recorded or tensor.over is None or tensor.over in known
+                if whole or (tensor.op != "SET_ROWS" and _fills(tensor)):
                     known.add(tensor)
         return known
 
@@ -109,8 +108,15 @@ class FileStore(Store):
             for start, part in self._parts(owner, pieces):
                 built[start : start + len(part)] = part
         built.flags.writeable = False
-        self._built = dict([*self._built.items(), (owner, built)][-_BUFFERS_KEPT:])
+        self._remember(owner, built)
         return built
+
+    def _remember(self, owner: Tensor, built: Bytes) -> None:
+        kept, room = {owner: built}, _BYTES_KEPT
+        for earlier, buffer in list(self._built.items())[: _BUFFERS_KEPT - 1]:
+            if (room := room - len(buffer)) >= 0:
+                kept[earlier] = buffer
+        self._built = kept
 
     def _history(self, owner: Tensor) -> tuple[Bytes | None, list[Array]]:
         """What a version is made of: a buffer or zeros, and the pieces over it, latest first."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ggnb._core.errors import Error, printable
 from ggnb._core.types import Bytes
+from ggnb._formats import gguf
 from ggnb._formats.ggtrace.plain import expect, natural
 from ggnb._formats.mapped import MappedFile
 from ggnb._formats.metadata import Metadata
@@ -65,8 +66,9 @@ class Models:
         for path in () if model in self._found else self._candidates(model):
             with contextlib.suppress(Error, ValueError):
                 file = MappedFile(path)
-                same_size = file.size == model.size
-                if same_size and zlib.crc32(file.view()[: model.header_size]) == model.header_crc:
+                header = file.view()[: model.header_size]
+                alike = file.size == model.size and header[:4] == gguf.MAGIC
+                if alike and zlib.crc32(header) == model.header_crc:
                     self._found[model] = file
                     break
         return self._found.get(model)
