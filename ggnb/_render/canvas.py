@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-TEXT, MUTED, LINE, GROUND = "#1b202a", "#626c7c", "#c9cfd9", "#f5f6f9"
+TEXT, MUTED, LINE, GROUND = "#1b202a", "#626c7c", "#c9cfd9", "#eff1f5"
 ACCENT, BAD, GOOD = "#1f62e0", "#c22f1d", "#08745a"
 
 # Pillow's own font, the only one that is the same everywhere, has little beyond ASCII.

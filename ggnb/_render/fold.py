@@ -2,17 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from ggnb._core.graph import Graph
+from ggnb._core.tensor import Tensor
+from ggnb._core.types import Array
 
 _NUMBERED = re.compile(
     r"(?:^|[.#\s])(?:blk|blocks?|layers?|h)\.(\d{1,6})(?:\.|$)"  # weights and modules
     r"|(?:_l|(?<=\w)-)(\d{1,6})(?= \(|#|$)"  # caches and nodes, with " (view)" or "#0" after them
 )
 _PERIODS_TRIED = 24
+_CUTS_TRIED = 8
 
 
 def layers(graph: Graph) -> list[int | None]:
@@ -38,14 +42,17 @@ def layers(graph: Graph) -> list[int | None]:
 
 def source_indices(graph: Graph) -> list[list[int]]:
     """For each tensor, its sources and the writes whose result it reads through them."""
-    indices = graph._indices
-    found = []
-    for tensor in graph:
-        sources = [source for source in tensor.src if source]
-        pairs = zip(tensor.src, tensor.reads, strict=False)
-        sources += [owner for source, owner in pairs if source and owner and owner != source.owner]
-        found.append([indices[source] for source in dict.fromkeys(sources)])
+    if "sources" not in graph._cache:
+        indices = graph._indices
+        graph._cache["sources"] = [[indices[s] for s in _sources(tensor)] for tensor in graph]
+    found: list[list[int]] = graph._cache["sources"]
     return found
+
+
+def _sources(tensor: Tensor) -> Iterable[Tensor]:
+    pairs = zip(tensor.src, tensor.reads, strict=False)
+    written = [owner for source, owner in pairs if source and owner is not source.owner]
+    return filter(None, dict.fromkeys([*tensor.src, *written]))
 
 
 def consumer_indices(sources: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -68,27 +75,39 @@ def _spread(found: list[int | None], sources: Sequence[Sequence[int]], count: in
             weights = (found[s] for s in sources[index] if s >= count)
             found[index] = next((layer for layer in weights if layer is not None), None)
 
-    # The layers that each node feeds; two are enough to tell that it is shared.
-    feeds: list[list[int]] = [[] for _ in found]
-    following: list[int | None] = [None] * (count + 1)
-    for index in reversed(range(count)):
-        layer = found[index]
-        following[index] = following[index + 1] if layer is None else layer
-        for source in sources[index]:
-            own = feeds[index] if layer is None else [layer]
-            feeds[source] = list(dict.fromkeys(own + feeds[source]))[:2]
+    anchors = [index for index in range(count) if found[index] is not None]
+    if not anchors:
+        return
 
-    current = None
-    for index in range(count):
-        if found[index] is None and current is not None:
-            fed_by = [found[source] for source in sources[index] if found[source] is not None]
-            if not fed_by:
-                found[index] = feeds[index][0] if len(feeds[index]) == 1 else None
-            elif following[index] == current or fed_by.count(current) > 1:
-                found[index] = current  # amid the layer, or the residual sum that closes it
-            elif feeds[index]:
-                found[index] = feeds[index][0]
-        current = current if found[index] is None else found[index]
+    # What is made from inputs alone and feeds several layers, such as a mask, is in none of them.
+    feeds: list[tuple[int, ...]] = [()] * len(found)
+    for index in reversed(range(count)):
+        own = feeds[index] if (layer := found[index]) is None else (layer,)
+        for source in sources[index]:
+            if len(feeds[source]) < 2:
+                feeds[source] = tuple({*own, *feeds[source]})
+
+    # The nodes between two layers are divided where the fewest values are alive.
+    alive = _alive(sources, count)
+    first, last = anchors[0], anchors[-1]
+    spans = [(first - int(alive[first:0:-1].argmin()) if first else 0, first, found[first])]
+    for before, after in pairwise([*anchors, count]):
+        if after > before + 1:
+            cut = before + 1 + int(alive[before + 1 : min(after + 1, count)].argmin())
+            spans.append((before + 1, cut, found[before]))
+            spans += [(cut, after, found[after])] if before != last else []
+    for start, stop, layer in spans:
+        for index in range(start, stop):
+            if len(feeds[index]) < 2 or any(found[s] is not None for s in sources[index]):
+                found[index] = layer
+
+
+def _alive(sources: Sequence[Sequence[int]], count: int) -> Array:
+    """Before each node, how many earlier nodes' results are still to be used."""
+    last_use = {source: index for index in range(count) for source in sources[index]}
+    pairs = np.array([pair for pair in last_use.items() if pair[0] < count], int).reshape(-1, 2)
+    born, dead = (np.bincount(column + 1, minlength=count + 1) for column in pairs.T)
+    return np.cumsum(born - dead)
 
 
 def _repeats(graph: Graph, sources: Sequence[Sequence[int]]) -> list[int | None]:
@@ -105,30 +124,30 @@ def _repeats(graph: Graph, sources: Sequence[Sequence[int]]) -> list[int | None]
         return found
 
     # Cut where the fewest values are alive, which is between layers.
-    last_use = {source: index for index in range(count) for source in sources[index]}
-    change = np.zeros(count + 1, int)
-    for source, user in last_use.items():
-        if source < count:
-            change[source + 1] += 1
-            change[user + 1] -= 1
-    alive = np.cumsum(change)[start + period : start + 2 * period]
-    start += int(alive.argmin())
-
-    # The first and last layers often differ a little from the rest.
-    typical = Counter(kinds[start : start + period])
-
-    def is_layer(at: int) -> bool:
-        shared = Counter(kinds[max(at, 0) : max(at + period, 0)]) & typical
-        return shared.total() >= 0.8 * period
-
-    while is_layer(start - period):
-        start -= period
-    for layer, at in enumerate(range(start, count, period)):
-        if not is_layer(at):
-            break
+    alive = _alive(sources, count)[start + period : start + 2 * period]
+    cuts = start + np.flatnonzero(alive == alive.min())[:_CUTS_TRIED]
+    _, starts = max((_layer_starts(kinds, int(cut), period) for cut in cuts), key=lambda s: s[0])
+    for layer, at in enumerate(starts):
         for index in range(max(at, 0), min(at + period, count)):
             found[index] = layer
     return found
+
+
+def _layer_starts(kinds: Sequence[int], cut: int, period: int) -> tuple[int, range]:
+    """How many nodes fit if a layer starts at `cut`, and where the layers then start.
+
+    The first and last layers often differ a little from the rest, so a close match will do.
+    """
+    typical = Counter(kinds[cut : cut + period])
+    fitting, ends = 0, []
+    for at, step in ((cut - period, -period), (cut, period)):
+        while True:
+            shared = (Counter(kinds[max(at, 0) : max(at + period, 0)]) & typical).total()
+            if shared < 0.7 * period:
+                break
+            fitting, at = fitting + shared, at + step
+        ends.append(at)
+    return fitting, range(ends[0] + period, ends[1], period)
 
 
 def _longest_repeat(kinds: Sequence[int]) -> tuple[int, int, int]:

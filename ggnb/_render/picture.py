@@ -18,6 +18,7 @@ from ggnb._render.sketch import sketch
 
 _WIDTH = 900
 _PANE = 480
+_SMALL = 16  # a graph of up to this many tensors leaves room for its result
 _READ = 2**25  # a larger plane is drawn in part
 _SIGNED = ("#173f8a", "#3f7fc9", "#a5c8e8", "#f8f8f6", "#f9c690", "#e57a2e", "#9c2f0c")
 _NAN, _ABOVE, _BELOW = "#101014", "#c218b8", "#aeb4bf"
@@ -33,7 +34,7 @@ def picture(obj: Any, trace: Trace, selected: int | None) -> bytes:
     if not len(trace) or (isinstance(obj, Report) and selected is None):
         return paragraphs(lines, _WIDTH).png()
     shown = trace[selected if selected is not None else -1]
-    beside = selected is not None or (trace.graph.nodes and shown.complete)
+    beside = selected is not None or (trace.graph.nodes and len(trace) <= _SMALL and shown.complete)
     panes = [_tensor(shown, _PANE)] if beside else []
     least = panes[0].image.height if panes else 0
     graph = sketch(trace.graph, _WIDTH - _PANE * len(panes), least, selected)
@@ -61,11 +62,11 @@ def _contents(canvas: Canvas, value: Value, y: int) -> int:
     width, store = canvas.image.width - 24, value.trace._store
     if value.tensor.layout.size and (stats := value._known_stats()):
         figures = {
-            name: f"{getattr(stats, name):.4g}" for name in ("min", "max", "mean", "std", "sum")
+            name: _short(getattr(stats, name)) for name in ("min", "max", "mean", "std", "sum")
         }
         figures |= {"NaN": f"{stats.nan}", "Inf": f"{stats.inf}", "zero": f"{stats.zero}"}
         for place, (name, text) in enumerate(figures.items()):
-            x = 12 + width * (min(place, 5) * 0.142 + max(place - 5, 0) * 0.095)
+            x = 12 + width * (min(place, 5) * 0.15 + max(place - 5, 0) * 0.08)
             alarm = (name == "NaN" and stats.nan) or (name == "Inf" and stats.pos_inf)
             canvas.text(x, y, name, colour=MUTED, size=11)
             canvas.text(x, y + 14, text, colour=BAD if alarm else TEXT)
@@ -85,6 +86,10 @@ def _contents(canvas: Canvas, value: Value, y: int) -> int:
         return y + 18
     table = np.moveaxis(numbers, (plane.y, plane.x), (2, 3))[0, 0][:8, :8]
     return _grid(canvas, table, indices[plane.y][:8], indices[plane.x][:8], y)
+
+
+def _short(number: float) -> str:
+    return f"{number:.4g}".replace("e+0", "e").replace("e-0", "e-")
 
 
 def _heatmap(canvas: Canvas, field: Field, y: int) -> int:
@@ -130,6 +135,6 @@ def _grid(canvas: Canvas, table: Array, rows: Array, columns: Array, y: int) -> 
         canvas.text(48, top, str(row), colour=MUTED, size=11, anchor="ra")
         canvas.text(48, top - 18, "..." * bool(skip), colour=MUTED, anchor="ra")
         for x, number in zip(xs, numbers, strict=True):
-            text = str(number) if table.dtype.kind == "i" else f"{float(number):.4g}"
+            text = str(number) if table.dtype.kind == "i" else _short(float(number))
             canvas.text(x, top, text, colour=TEXT if np.isfinite(number) else BAD, anchor="ra")
     return int(ys[-1]) + 18

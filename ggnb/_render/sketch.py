@@ -33,8 +33,8 @@ def sketch(graph: Graph, width: int, least_height: int, selected: int | None) ->
         for source in sources
         if home[source] < home[index] or (boxes[home[source]].leaf and home[source] != home[index])
     )
-    rows = _rows(boxes, list(edges), max(1, (width - 16) // 130))
     chosen = None if selected is None else home[selected]
+    rows = _rows(boxes, list(edges), (width - 16) // 130, chosen)
     middle = next((r for r, row in enumerate(rows) if chosen in row), 0)
     first = max(0, min(middle - _ROWS // 2, len(rows) - _ROWS))
     rows = rows[first : first + _ROWS]
@@ -91,7 +91,7 @@ def _boxes(graph: Graph) -> tuple[list[_Box], list[int]]:
     return boxes, [numbers[key] for key in keys]
 
 
-def _rows(boxes: list[_Box], edges: list[tuple[int, int]], most: int) -> list[list[int]]:
+def _rows(boxes: list[_Box], edges: list[tuple[int, int]], most: int, chosen: int | None) -> list[list[int]]:
     """Each box below its sources, and each leaf just above its first consumer."""
     ranks = [0] * len(boxes)
     for source, target in sorted(edges, key=lambda edge: edge[1]):
@@ -102,13 +102,17 @@ def _rows(boxes: list[_Box], edges: list[tuple[int, int]], most: int) -> list[li
     rows: dict[int, list[int]] = {}
     for box in sorted(range(len(boxes)), key=ranks.__getitem__):
         rows.setdefault(ranks[box], []).append(box)
-    return [row[at : at + most] for row in rows.values() for at in range(0, len(row), most)]
+    fitted = list(rows.values())
+    if edges and max(map(len, fitted)) > most:  # the leaves make way before a row is broken
+        fitted = [[box for box in row if box == chosen or not boxes[box].leaf] for row in fitted]
+    return [row[at : at + most] for row in fitted for at in range(0, len(row), most)]
 
 
 def _edge(canvas: Canvas, start: tuple[float, float], end: tuple[float, float]) -> None:
     (x0, y0), (x1, y1) = (start[0], start[1] + _HEIGHT), end
-    t = np.linspace(0, 1, 24)
-    # An edge that skips rows bows out to the left, around the boxes between.
-    bow = (_BOX * 0.62) * np.sin(np.pi * t) ** 0.5 * (y1 - y0 > _PITCH and abs(x1 - x0) < _BOX / 2)
-    xs = x0 + (x1 - x0) * t * t * (3 - 2 * t) - bow
+    t = np.linspace(0, 1, 80)
+    xs = x0 + (x1 - x0) * t * t * (3 - 2 * t)
+    if y1 - y0 > _PITCH:  # it skips rows, so it bows out to the left of the boxes between
+        bulge = np.abs(np.sin(np.pi * t)) ** 0.35
+        xs += (max(6, min(x0, x1, canvas.image.width / 2 - _BOX) - 24) - xs) * bulge
     canvas.pen.line(np.c_[xs, y0 + (y1 - y0) * t].ravel().tolist(), "#8c96a6")

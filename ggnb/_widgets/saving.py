@@ -7,29 +7,24 @@ A saved widget view names a model in a kernel. Once that kernel is gone, Jupyter
 from collections.abc import Mapping
 from typing import Any
 
-MARK = "ggnb"  # the key in an output's metadata that says that it is one of ours
 _VIEW = "application/vnd.jupyter.widget-view+json"
 _STATE = "application/vnd.jupyter.widget-state+json"
 
 
 def drop_live_views(notebook: Mapping[str, Any]) -> None:
-    """Remove the widget views that have no saved state, if the notebook shows anything of ggnb's.
+    """Remove the widget views that have no saved state, if the notebook's code mentions ggnb.
 
     That includes boxes and sliders, since ggnb's displays are put inside them.
     """
-    outputs = [out for cell in notebook.get("cells", ()) for out in cell.get("outputs", ())]
+    cells = [cell for cell in notebook.get("cells", ()) if cell.get("cell_type") == "code"]
+    if not any("ggnb" in "".join(cell.get("source", "")) for cell in cells):
+        return
     saved = notebook.get("metadata", {}).get("widgets", {}).get(_STATE, {}).get("state", {})
-    if any(map(_is_ours, outputs)):
-        for output in outputs:
+    for cell in cells:
+        for output in cell.get("outputs", ()):
             data = output.get("data", {})
             if _VIEW in data and data[_VIEW].get("model_id") not in saved:
                 del data[_VIEW]
-
-
-def _is_ours(output: Mapping[str, Any]) -> bool:
-    text = "".join(output.get("data", {}).get("text/plain", ""))
-    boxed = "children=" in text and any(s in text for s in ("<Graph ", "<Trace ", "<Recording "))
-    return boxed or MARK in output.get("metadata", {})
 
 
 def _before_save(model: Mapping[str, Any], **_: Any) -> None:

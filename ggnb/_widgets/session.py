@@ -48,6 +48,7 @@ class Session:
             if not isinstance(obj, Graph):
                 raise Error("show: inputs= is for a Graph. For a Trace, pass its .graph.")
             trace = run_quietly(obj, inputs, until=0, backend=self.backend)
+            trace._title = "graph"
         self.obj = obj
         self.report = obj if isinstance(obj, Report) else None
         self.finding: int | None = None

@@ -15,13 +15,13 @@ import traitlets
 
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
+from ggnb._core.report import Report
 from ggnb._core.trace import Trace
 from ggnb._core.value import Value
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.picture import picture
 from ggnb._widgets.bundle import asset
 from ggnb._widgets.handlers import answer
-from ggnb._widgets.saving import MARK
 from ggnb._widgets.session import Session
 
 
@@ -177,9 +177,12 @@ class Debugger(anywidget.AnyWidget):
             try:
                 yield self._session
             finally:
-                with self.hold_sync():
-                    self._revision = self._session.revision
-                    self.selection = self._session.selected
+                self._publish()
+
+    def _publish(self) -> None:
+        with self.hold_sync():
+            self._revision = self._session.revision
+            self.selection = self._session.selected
 
     @traitlets.validate("selection")
     def _validate_selection(self, proposal: Any) -> Value | None:
@@ -201,10 +204,13 @@ class Debugger(anywidget.AnyWidget):
             self._box = None
 
     def _on_request(self, _: Any, request: Any, buffers: Any) -> None:
-        with self._changing() as session:
-            reply = answer(session, request)
-            self._watch(session.recording)
-        self.send(*reply)
+        with self._lock:
+            reply = answer(self._session, request)
+            self._watch(self._session.recording)
+            try:
+                self._publish()
+            finally:  # a user's observer may raise, and the browser must not be left waiting
+                self.send(*reply)
 
     def _watch(self, recording: Any) -> None:
         if isinstance(recording, Recording) and recording is not self._watched:
@@ -215,10 +221,8 @@ class Debugger(anywidget.AnyWidget):
         """Tell the browser when a recording has grown. It then asks for a refresh."""
         before = None
         while self.comm and self._watched is recording:
-            now = [len(recording), getattr(recording, "running", False)]
-            for path in (recording.path, recording._reader.path):  # the same, once it is finished
-                with contextlib.suppress(OSError):
-                    now.append(os.path.getsize(path))
+            size = os.fstat(recording._reader._descriptor).st_size
+            now = (size, len(recording), getattr(recording, "running", False))
             if before != (before := now):
                 self.send({"event": "grown"})
             if recording.returncode is not None:
@@ -226,9 +230,10 @@ class Debugger(anywidget.AnyWidget):
             time.sleep(0.5)
 
     def __repr__(self) -> str:
-        session = self._session
-        replaced = isinstance(session.obj, Trace) and session.trace is not session.obj
-        return repr(session.trace if replaced else session.obj)
+        obj, selection = self._session.obj, self.selection
+        if selection is None or isinstance(obj, Report):
+            return repr(obj)
+        return repr(selection) if isinstance(obj, Value) else f"{obj!r}\n{selection!r}"
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
@@ -236,7 +241,7 @@ class Debugger(anywidget.AnyWidget):
             session = self._session
             png = picture(session.obj, session.trace, session.selected)
         self._picture = data["image/png"] = base64.b64encode(png).decode()
-        return data, metadata | {MARK: {}}
+        return data, metadata
 
 
 def _box_of(value: Value | None, key: Any) -> list[list[int]]:

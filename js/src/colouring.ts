@@ -100,7 +100,8 @@ export class Colouring {
     if (this.categories) return this.categories[x];
     if (this.name === "time") return duration(x);
     if (this.name === "nonfinite") return count(x);
-    if (this.name === "headroom") return x ? `×${short(x, 2)}` : "none";
+    if (this.name === "headroom")
+      return x ? `×${x < 1e4 ? short(x, 2) : x.toExponential(0).replace("+", "")}` : "none";
     return this.name === "largest" && x === Infinity
       ? "NaN/Inf"
       : short(x, this.name === "error" ? 2 : 3);

@@ -102,7 +102,11 @@ export function tabs<T extends string>(
   pick: (value: T) => unknown,
 ) {
   const one = ([value, text]: [T, string]) =>
-    button(text, () => pick(value), { role: "tab", "aria-selected": `${value === chosen}` });
+    button(text, () => pick(value), {
+      role: "tab",
+      title: text,
+      "aria-selected": `${value === chosen}`,
+    });
   return h("div", { class: name, role: "tablist" }, ...options.map(one));
 }
 
@@ -117,11 +121,19 @@ export function keepingFocus(element: Element, rebuild: () => void): void {
   controls.find((control) => name(control) === name(before))?.focus({ preventScroll: true });
 }
 
+/** A canvas's width and height; while it is hidden, as during a change of theme, its last ones. */
+export function extent(canvas: HTMLCanvasElement): number[] {
+  const ratio = window.devicePixelRatio || 1;
+  const { clientWidth, clientHeight, width, height } = canvas;
+  return clientWidth ? [clientWidth, clientHeight] : [width / ratio, height / ratio];
+}
+
 /** Sizes a canvas to its box, clears it, and gives a context that counts in CSS pixels. */
 export function context(canvas: HTMLCanvasElement): CanvasRenderingContext2D {
   const ratio = window.devicePixelRatio || 1;
-  canvas.width = Math.max(1, Math.round(canvas.clientWidth * ratio));
-  canvas.height = Math.max(1, Math.round(canvas.clientHeight * ratio));
+  [canvas.width, canvas.height] = extent(canvas).map((size) =>
+    Math.max(1, Math.round(size * ratio)),
+  );
   const pen = canvas.getContext("2d") as CanvasRenderingContext2D;
   pen.scale(ratio, ratio);
   return pen;

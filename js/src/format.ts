@@ -10,7 +10,8 @@ export function short(wire: Wire, digits = 4): string {
   if (!Number.isFinite(x)) return x > 0 ? "Inf" : "-Inf";
   const size = Math.abs(x);
   if (x === 0 || (Number.isInteger(x) && size < 1e6)) return `${x}`;
-  if (size >= 1e6 || size < 1e-3) return x.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+  if (size >= 1e6 || size < (digits > 4 ? 1e-4 : 1e-3))
+    return x.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   return size >= 10 ** digits ? x.toFixed(0) : `${Number(x.toPrecision(digits))}`;
 }
 

@@ -11,6 +11,7 @@ import { toolbar } from "./toolbar";
 import type { Host } from "./types";
 
 const PATIENCE_MS = 2500;
+const WAITING = "Waiting for the kernel. If it has restarted, run this cell again.";
 
 function isDark(): boolean {
   const { body, documentElement } = document;
@@ -51,7 +52,7 @@ export function mount(
     h("img", { src: `data:image/png;base64,${picture}`, alt: "A picture of this display" });
   fill(root, div("gg-waiting", image, status));
   const timer = setTimeout(() => {
-    status.textContent = "Waiting for the kernel. If it has restarted, run this cell again.";
+    status.textContent = WAITING;
   }, PATIENCE_MS);
   signal.addEventListener("abort", () => {
     observer.disconnect();
@@ -69,13 +70,29 @@ function assemble(root: HTMLElement, app: App): void {
   const graph = new GraphPane(app);
   const inspector = new Inspector(app);
   const notes = div("gg-notes");
+  const waiting = h("div", { class: "gg-late", role: "status" });
   const problem = h("div", { class: "gg-problem", role: "alert" });
   const body = div("gg-body", div("gg-left", graph.element, strip(app)), inspector.element);
   const unfold = button("Show in graph", () => root.classList.remove("gg-single"), {
     class: "gg-button gg-unfold",
   });
   inspector.actions.prepend(unfold);
-  fill(root, div("gg-progress"), toolbar(app, root), notes, reportPane(app), body, problem);
+  fill(
+    root,
+    div("gg-progress"),
+    toolbar(app, root),
+    notes,
+    reportPane(app),
+    body,
+    waiting,
+    problem,
+  );
+
+  root.addEventListener("pointerdown", ({ target }) => {
+    for (const popover of root.querySelectorAll<HTMLDetailsElement>(".gg-float details")) {
+      popover.open &&= popover.contains(target as Node);
+    }
+  });
 
   let single: boolean | null = null;
   app.on(["state", "selection"], () => {
@@ -86,7 +103,11 @@ function assemble(root: HTMLElement, app: App): void {
     root.classList.toggle("gg-empty", app.structure.names.length === 0);
     fill(notes, ...app.state.notes.map((note) => div("gg-note", icon("alert"), note)));
   });
+  let timer = 0;
   app.on(["status"], () => {
+    clearTimeout(timer);
+    fill(waiting);
+    if (app.pending) timer = setTimeout(() => fill(waiting, WAITING), 2 * PATIENCE_MS);
     root.setAttribute("aria-busy", `${app.pending > 0}`);
     if ((app.problem ?? "") === problem.textContent) return;
     const dismiss = iconButton("close", "Dismiss", () => app.report(null));

@@ -164,3 +164,18 @@ def settled(view):
 
     expect(view).to_have_attribute("aria-busy", "false")
     return view
+
+
+def box(view, name):
+    """The boxes of the graph that have exactly this name."""
+    return view.locator(".gg-box").filter(has=view.page.get_by_text(name, exact=True))
+
+
+def cell(view, row, column):
+    """A number in the ellipsized grid. Its title is the exact value."""
+    return view.locator(f'.gg-grid td[data-at="{row},{column}"]')
+
+
+def enter(field, text):
+    field.fill(text)
+    field.press("Enter")

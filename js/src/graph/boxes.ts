@@ -6,26 +6,36 @@ import { clamp, groupLabel, opLabel, plural, typeLabel } from "../format";
 import { css, ink } from "../palette";
 import { type Kind, ROOT } from "../types";
 import type { Item } from "./folding";
-import type { Size } from "./layout";
+import type { Vertex } from "./layered";
 
 const CHIP = 26;
 const PER_ROW = 10;
 
 const mark = (kind: Kind) => (kind.role === "param" ? "θ" : kind.gradient ? "∇" : "");
 
-export function sizeOf(app: App, { tensor, groups = [] }: Item): Size {
+export function sizeOf(app: App, { tensor, groups = [], stub }: Item): Vertex {
   if (tensor === undefined) {
     if (groups.length === 1) return { width: 220, height: 52 };
     const width = Math.max(220, Math.min(groups.length, PER_ROW) * chipWidth(app, groups) + 22);
     return { width, height: 58 + Math.ceil(groups.length / PER_ROW) * CHIP };
   }
+  if (stub)
+    return {
+      width: Math.min(app.structure.names[tensor].length * 6 + 20, 200),
+      height: 20,
+      light: true,
+    };
   const kind = app.kind(tensor);
   const first =
     app.structure.names[tensor].length * 6.9 +
     (mark(kind) ? 18 : 0) +
     (kind.op === "NONE" ? 30 : 46);
   const second = opLabel(kind).length * 6.9 + typeLabel(kind).length * 5.9 + 8;
-  return { width: Math.round(clamp(Math.max(first, second) + 22, 110, 260)), height: 40 };
+  return {
+    width: Math.round(clamp(Math.max(first, second) + 22, 110, 260)),
+    height: 40,
+    light: kind.op === "NONE",
+  };
 }
 
 function chipWidth(app: App, groups: number[]): number {
@@ -53,6 +63,15 @@ export function tensorBox(app: App, index: number): HTMLElement {
       span("gg-badge"),
     ),
     div("gg-line gg-small", span("gg-op", opLabel(kind)), span("gg-type", typeLabel(kind))),
+  );
+}
+
+export function stubBox(app: App, index: number): HTMLElement {
+  const name = app.structure.names[index];
+  return h(
+    "div",
+    { class: "gg-stub gg-name", title: `${name}, from outside`, onclick: () => app.select(index) },
+    name,
   );
 }
 
@@ -137,7 +156,8 @@ export function paint(app: App, boxes: Map<Item, HTMLElement>): void {
   const summaries = summarise(app);
   const { position, flagged } = app.state;
   const { names, nodes, groups: allGroups } = app.structure;
-  for (const [{ tensor, groups = [] }, element] of boxes) {
+  for (const [{ tensor, groups = [], stub }, element] of boxes) {
+    if (stub) continue;
     if (tensor !== undefined) {
       tint(app, element, tensor);
       fill(element.querySelector(".gg-badge") as Element, badge(app, tensor));
@@ -163,18 +183,22 @@ export function paint(app: App, boxes: Map<Item, HTMLElement>): void {
     const worst = groups.reduce((found, g) => app.colouring.worse(found, summaries[g].worst), -1);
     fill(element.querySelector(".gg-size") as Element, plural(size, nodes ? "node" : "tensor"));
     const line = element.querySelector(".gg-worst") as HTMLElement;
-    tint(app, line, worst);
-    if (worst < 0 || !badge(app, worst))
-      fill(
-        line,
-        span("gg-muted", groups.length > 1 ? "Click a number to open it" : "Click to open"),
-      );
-    else
-      fill(
-        line,
-        span("gg-muted", "worst"),
-        button(names[worst], () => app.select(worst), { class: "gg-link gg-name" }),
-        span("gg-badge", badge(app, worst)),
-      );
+    const hint = groups.length > 1 ? "Click a number to open it" : "Click to open";
+    nameWorst(app, line, worst, hint);
+    // Under the pointer or the keyboard's focus, one group's worst stands in for the stack's.
+    for (const chip of element.querySelectorAll<HTMLElement>(".gg-chip")) {
+      chip.onpointerenter = chip.onfocus = () =>
+        nameWorst(app, line, summaries[Number(chip.dataset.group)].worst, hint);
+      chip.onpointerleave = () => nameWorst(app, line, worst, hint);
+    }
   }
+}
+
+function nameWorst(app: App, line: HTMLElement, worst: number, hint: string): void {
+  tint(app, line, worst);
+  const number = worst < 0 ? "" : badge(app, worst);
+  const link =
+    number &&
+    button(app.structure.names[worst], () => app.select(worst), { class: "gg-link gg-name" });
+  fill(line, span("gg-muted", number ? "worst" : hint), link, span("gg-badge", number));
 }

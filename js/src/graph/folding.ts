@@ -4,8 +4,8 @@ import type { App } from "../app";
 import { groupLabel } from "../format";
 import { ROOT } from "../types";
 
-/** Laying out takes time that grows faster than the number of boxes. */
-const MOST_BOXES = 220;
+/** Past this, opening a group folds the one that has been open longest. */
+const MOST_BOXES = 400;
 
 export interface Item {
   key: string;
@@ -13,6 +13,8 @@ export interface Item {
   /** Either one tensor, or a run of folded groups. */
   tensor?: number;
   groups?: number[];
+  /** A small copy of a tensor that many groups use, which spares this one a long edge. */
+  stub?: boolean;
 }
 
 export interface Visible {
@@ -92,6 +94,18 @@ export class Folding {
     return true;
   }
 
+  private stubFor(source: string, group: number, stubs: Map<string, Item>): string {
+    const { parents, nodes } = this.app.structure;
+    const tensor = Number(source.slice(1));
+    if (source[0] !== "t" || group === ROOT || this.ancestors(parents[tensor]).includes(group))
+      return source;
+    const users = new Set(this.app.consumers[tensor].map((user) => parents[user]));
+    if (users.size < (tensor < nodes ? 3 : 2)) return source;
+    const key = `r${tensor}-${group}`;
+    stubs.set(key, { key, parent: group, tensor, stub: true });
+    return key;
+  }
+
   visible(): Visible {
     const { app } = this;
     const { groups, parents, sources, nodes } = app.structure;
@@ -120,6 +134,7 @@ export class Folding {
 
     // For each tensor, the boxes that stand for it: a hidden one passes on those of its sources.
     const standing: string[][] = new Array(parents.length);
+    const stubs = new Map<string, Item>();
     const edges = new Map<string, [string, string]>();
     for (let step = 0; step < parents.length; step++) {
       const index = (step + nodes) % parents.length; // leaves first, then nodes in order
@@ -131,8 +146,12 @@ export class Folding {
       const key = stacks[parents[index]] ?? `t${index}`;
       if (key[0] === "t") items.push({ key, parent: parents[index], tensor: index });
       standing[index] = [key];
-      for (const source of from) if (source !== key) edges.set(`${source} ${key}`, [source, key]);
+      for (const source of from) {
+        const start = key[0] === "t" ? this.stubFor(source, parents[index], stubs) : source;
+        if (start !== key) edges.set(`${start} ${key}`, [start, key]);
+      }
     }
+    items.push(...stubs.values());
     const filled = new Set(items.flatMap((item) => this.ancestors(item.parent)));
     return { items, open: [...this.open].filter((g) => filled.has(g)), edges: [...edges.values()] };
   }

@@ -5,14 +5,15 @@ import { type D3ZoomEvent, zoom, zoomIdentity, zoomTransform } from "d3-zoom";
 import type { App } from "../app";
 import { button, div, fill, h, icon, iconButton, svg } from "../dom";
 import { clamp, groupLabel } from "../format";
-import { paint, sizeOf, stackBox, tensorBox } from "./boxes";
+import { paint, sizeOf, stackBox, stubBox, tensorBox } from "./boxes";
 import { Folding, type Item } from "./folding";
 import { help, Walker } from "./keys";
-import { curve, frameKey, type Layout, place, type Rect } from "./layout";
+import type { Rect } from "./layered";
+import { curve, frameKey, type Layout, place } from "./layout";
 import { LiveControls } from "./live";
 
 /** Below this scale the boxes cannot be read, so only the user zooms out further. */
-const READABLE = 0.7;
+const READABLE = 0.75;
 const MARGIN = 24;
 const TOP = 52;
 
@@ -77,7 +78,8 @@ export class GraphPane {
     });
     app.on(["filter"], () => {
       this.draw();
-      this.fit(READABLE);
+      const frames = [...this.layout.rects].filter(([key]) => key[0] === "g");
+      this.fit(READABLE, frames.at(-1)?.[1]);
       this.showSelection();
     });
     app.on(["selection"], () => {
@@ -88,6 +90,8 @@ export class GraphPane {
       );
       if ((selection !== null && this.folding.reveal(selection)) || !drawn || stale) this.draw();
       this.showSelection(!drawn);
+      // A pan within the same layout glides, so that the eye can follow it.
+      this.world.classList.toggle("gg-gliding", drawn && !stale);
     });
     app.on(["selection", "colours", "theme"], () => this.paint());
     app.onResize(this.surface, () => this.resized());
@@ -108,11 +112,17 @@ export class GraphPane {
       )
       .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<HTMLElement, unknown>) => {
         if (sourceEvent) this.untouched = false;
+        world.classList.remove("gg-gliding");
         world.style.transform = `translate(${Math.round(x)}px, ${Math.round(y)}px) scale(${k})`;
         surface.style.backgroundPosition = `${x}px ${y}px`;
       });
     select<HTMLElement, unknown>(surface).call(this.zoom);
     surface.addEventListener("pointerdown", () => surface.focus({ preventScroll: true }));
+    world.addEventListener("focusin", ({ target }) => {
+      const [item] = [...this.boxes].find(([, box]) => box.contains(target as Node)) ?? [];
+      const tabbedTo = (target as Element).matches(":focus-visible");
+      if (item && tabbedTo) this.bringIntoSight(this.layout.rects.get(item.key) as Rect, false);
+    });
     // The wheel scrolls the notebook until the graph has been clicked.
     const onWheel = (event: WheelEvent) => {
       if (event.ctrlKey || event.metaKey || !this.element.contains(document.activeElement)) return;
@@ -150,14 +160,16 @@ export class GraphPane {
     });
     this.boxes = new Map(
       visible.items.map((item) => {
+        const { tensor, groups = [], stub } = item;
         const box =
-          item.tensor === undefined
-            ? stackBox(app, item.groups ?? [], (g) => this.toggle(g, true))
-            : tensorBox(app, item.tensor);
+          tensor === undefined
+            ? stackBox(app, groups, (g) => this.toggle(g, true))
+            : (stub ? stubBox : tensorBox)(app, tensor);
         return [item, placed(box, item.key)];
       }),
     );
-    const fromLeaf = (key: string) => key[0] === "t" && Number(key.slice(1)) >= nodes;
+    const fromLeaf = (key: string) =>
+      key[0] === "r" || (key[0] === "t" && Number(key.slice(1)) >= nodes);
     this.paths = this.layout.edges.map(({ from, points }) =>
       svg("path", { d: curve(points), class: fromLeaf(from) && "gg-faint" }),
     );
@@ -233,31 +245,53 @@ export class GraphPane {
 
   private showSelection(centre = false): void {
     const rect = this.layout.rects.get(`t${this.app.selection}`);
+    if (rect) this.bringIntoSight(rect, centre);
+  }
+
+  /** Pans by as little as shows a box with some of its surroundings, or else centres it. */
+  private bringIntoSight(rect: Rect, centre: boolean): void {
     const { clientWidth: width, clientHeight: height } = this.surface;
-    if (!rect || !width) return;
+    if (!width) return;
     const { x, y, k } = zoomTransform(this.surface);
-    const [left, top] = [x + rect.x * k, y + rect.y * k];
-    const inside =
-      left > 0 &&
-      top > TOP - 12 &&
-      left + rect.width * k < width &&
-      top + rect.height * k < height - 12;
-    if (inside && !centre) return;
-    const scale = Math.max(k, centre ? 0.85 : READABLE);
+    const scale = centre ? Math.max(k, 0.9) : k;
+    const along = (
+      at: number,
+      start: number,
+      size: number,
+      room: number,
+      whole: number,
+      edge: number,
+    ) => {
+      const [low, high] = [edge - start * scale, room - 12 - (start + size) * scale];
+      if (!centre && at >= low && at <= high) return at;
+      const spare = Math.max(0, (high - low) / 2);
+      const margin = centre ? spare : Math.min(spare, 110);
+      const wanted = clamp(at, low + margin, high - margin);
+      // There is no point in showing emptiness beyond the graph.
+      const ends = [edge + 12, room - MARGIN - whole * scale];
+      return clamp(wanted, Math.min(...ends), Math.max(...ends));
+    };
+    const left = along(x, rect.x, rect.width, width, this.layout.width, 4);
+    const top = along(y, rect.y, rect.height, height, this.layout.height, TOP - 12);
+    if (left === x && top === y && scale === k) return;
     this.untouched = false;
-    this.move(
-      width / 2 - (rect.x + rect.width / 2) * scale,
-      height / 2 - (rect.y + rect.height / 2) * scale,
-      scale,
-    );
+    this.move(left, top, scale);
   }
 
   private resized(): void {
     const { clientWidth: width, clientHeight: height } = this.surface;
     const { x, y, k } = zoomTransform(this.surface);
-    if (this.untouched || !this.size.width) this.fit(READABLE);
-    else this.move(x + (width - this.size.width) / 2, y, k);
-    this.showSelection(!this.size.width && this.layout.height * READABLE > height);
+    const rect = this.layout.rects.get(`t${this.app.selection}`);
+    const seen = (at: number, size: number, room: number) => at + size * k > 0 && at < room;
+    const { size } = this;
+    const wasInSight =
+      rect &&
+      seen(x + rect.x * k, rect.width, size.width) &&
+      seen(y + rect.y * k, rect.height, size.height);
+    if (this.untouched || !size.width) this.fit(READABLE);
+    else this.move(x + (width - size.width) / 2, y, k);
+    if (!size.width) this.showSelection(this.layout.height * READABLE > height);
+    else if (wasInSight) this.showSelection();
     this.size = { width, height };
   }
 }

@@ -2,7 +2,7 @@
 
 import type { App } from "../app";
 import { TITLES } from "../colouring";
-import { context, div, fill, h, span, themed } from "../dom";
+import { context, div, extent, fill, h, span, themed } from "../dom";
 import { clamp } from "../format";
 import { CATEGORIES, css, gradient } from "../palette";
 
@@ -18,8 +18,9 @@ export function strip(app: App): HTMLElement {
   const canvas = h("canvas", { "aria-label": "The chosen number along the run", role: "img" });
   const legend = div("gg-legend");
   const pointed = div("gg-pointed");
+  let [width, height] = extent(canvas);
   const length = () => app.structure.nodes || app.structure.names.length;
-  const bars = () => Math.min(length(), Math.floor(canvas.clientWidth / 2));
+  const bars = () => Math.min(length(), Math.floor(width / 2));
 
   /** The tensor that a bar stands for: the worst of those under it. */
   const tensorOf = (bar: number) => {
@@ -29,11 +30,11 @@ export function strip(app: App): HTMLElement {
     return found < 0 ? start : found;
   };
   const under = (event: MouseEvent) =>
-    tensorOf(clamp(Math.floor((event.offsetX / canvas.clientWidth) * bars()), 0, bars() - 1));
+    tensorOf(clamp(Math.floor((event.offsetX / width) * bars()), 0, bars() - 1));
 
   const draw = () => {
     const { colouring } = app;
-    const { clientWidth: width, clientHeight: height } = canvas;
+    [width, height] = extent(canvas);
     const pen = context(canvas);
     const step = width / bars();
     const empty = themed(canvas, "line");

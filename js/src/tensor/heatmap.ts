@@ -165,7 +165,7 @@ export class Heatmap {
 
   private paint(): void {
     const { subject, camera, gutter, shades, canvas } = this;
-    if (!subject || !canvas.clientWidth) return;
+    if (!subject || !canvas.isConnected) return;
     const { palette } = this.app;
     const tiles = [this.whole, this.near].filter((tile) => tile !== null);
     paintHeatmap(canvas, {
