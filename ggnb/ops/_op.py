@@ -87,7 +87,7 @@ class Op:
         except Error as error:
             raise Error(f"{self.name.lower()}: {error}") from None
         first = sources[0] if sources else None
-        written = sources[self.writes] if self.writes in range(len(sources)) else None
+        written = next((s for slot, s in enumerate(sources) if slot == self.writes), None)
         name = f"{first.name} ({self.suffix})" if first and first.name and self.suffix else ""
         return Tensor(
             self.name,

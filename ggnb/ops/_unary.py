@@ -85,12 +85,14 @@ sqr = _declare("sqr", None, "a².", lambda xp, x: x * x, lambda g, a, y: g * a *
 sqrt = _declare("sqrt", None, "√a.", lambda xp, x: xp.sqrt(x), lambda g, a, y: g / y * 0.5)
 log = _declare("log", None, "ln a.", lambda xp, x: xp.log(x), lambda g, a, y: g / a)
 sin = _declare("sin", None, "sin a.", lambda xp, x: xp.sin(x), lambda g, a, y: g * cos(a))
-cos = _declare("cos", None, "cos a.", lambda xp, x: xp.cos(x), lambda g, a, y: -g * sin(a))
+cos: _Function = _declare(
+    "cos", None, "cos a.", lambda xp, x: xp.cos(x), lambda g, a, y: -g * sin(a)
+)
 abs = _declare("abs", 0, "The magnitude.", lambda xp, x: xp.abs(x), lambda g, a, y: g * sgn(a))
-sgn = _declare(
+sgn: _Function = _declare(
     "sgn", 1, "−1, 0 or 1.", lambda xp, x: _step(xp, x) - _step(xp, -x), lambda g, a, y: None
 )
-neg = _declare("neg", 2, "−a.", lambda xp, x: -x, lambda g, a, y: neg(g))
+neg: _Function = _declare("neg", 2, "−a.", lambda xp, x: -x, lambda g, a, y: neg(g))
 step = _declare("step", 3, "1 where a > 0, else 0.", _step, lambda g, a, y: None)
 tanh = _declare("tanh", 4, "tanh a.", lambda xp, x: xp.tanh(x))
 elu = _declare("elu", 5, "a if a > 0, else eᵃ − 1.", lambda xp, x: xp.where(x > 0, x, xp.expm1(x)))

@@ -21,7 +21,7 @@ def _shape(a: Tensor, *, ne: Four, mode: str, align_corners: bool, antialias: bo
     return result(a.type, *ne)
 
 
-def _cubic(distance: Array) -> Array:
+def _cubic(distance: Array) -> Any:
     """Keys' kernel with a = −0.75, as in PyTorch."""
     near = (1.25 * distance - 2.25) * distance**2 + 1
     return np.where(distance <= 1, near, -0.75 * (((distance - 5) * distance + 8) * distance - 4))
