@@ -27,12 +27,13 @@ def download(address: str) -> Path:
         cause = "the Hub has no such model. If it is private, run `hf auth login`"
     except errors.RevisionNotFoundError:
         cause = f"the model has no revision {revision!r}"
-    except errors.LocalEntryNotFoundError:
-        cause = "the Hub cannot be reached, and the files are not in its local cache"
+    except errors.LocalEntryNotFoundError as error:
+        cause = "the request to the Hub failed, and the files are not in its local cache"
+        cause += f" ({_brief(error.__cause__ or error)})"
     except Error:
         raise
     except Exception as error:  # the library lets those of its HTTP and transfer clients through
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = _brief(error)
     raise Error(printable(f"Cannot load {address}: {cause}."))
 
 
@@ -72,8 +73,16 @@ def _listing(repo: str, revision: str | None) -> tuple[list[str], Path | None]:
         return hub.list_repo_files(repo, revision=revision), None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise
-    except Exception:  # offline, however the HTTP client says so
-        folder = Path(
-            hub.snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
-        )
-        return [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()], folder
+    except Exception as failure:  # offline, however the HTTP client says so
+        try:
+            cached = hub.snapshot_download(
+                repo, revision=revision, local_files_only=True, allow_patterns=[]
+            )
+        except errors.LocalEntryNotFoundError as error:
+            raise error from failure
+    folder = Path(cached)
+    return [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()], folder
+
+
+def _brief(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

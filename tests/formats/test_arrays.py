@@ -104,7 +104,7 @@ def test_replacing_keeps_links_and_permissions(tmp_path):
 
 
 def test_llama_debugs_logits(tmp_path):
-    command = [needs.llama_program("llama-debug"), "-m", models.smollm2_gguf("Q8_0"), "-t", "2"]
+    command = [needs.llama_program("llama-debug"), "-m", models.smollm2_gguf("Q8_0"), "-t", "1"]
     command += ["-p", models.PROMPT, "--save-logits", "--logits-output-dir", tmp_path]
     subprocess.run(command, check=True, capture_output=True)
     (tokens,) = tmp_path.glob("*-tokens.bin")

@@ -122,6 +122,12 @@ def test_a_cut_anywhere_keeps_what_came_before_and_says_so(tmp_path):
             assert np.array_equal(known.values, corners(clean[1]).values)
 
 
+def test_a_nan_just_before_a_cut_is_still_found(tmp_path):
+    start = LOG[: LOG.index("...,", LOG.index("],\n"))]
+    report = gg.check(loaded(tmp_path, re.sub(r"-?\d+\.\d{4}", "nan", start, count=1)))
+    assert [finding.node for finding in report.findings] == ["embd"]
+
+
 def test_a_cut_off_gzip(tmp_path):
     trace = loaded(tmp_path, gzip.compress((LOG * 9).encode(), 0)[:30000])
     assert "the gzip stream is cut off" in repr(trace)
@@ -272,7 +278,7 @@ def test_ollamas_wrong_order_of_axes_is_not_believed(tmp_path):
 )
 def test_a_recording_prints_what_llama_eval_callback_prints(tmp_path, model, flags):
     command = [needs.llama_program("llama-eval-callback"), "-m", str(models.smollm2_gguf(model))]
-    command += ["-c", "256", "-t", "2", "-p", models.PROMPT, *flags]
+    command += ["-c", "256", "-t", "1", "-p", models.PROMPT, *flags]
     ours = (gg.to_log(gg.record(command, out=tmp_path / "run.ggtrace")) + "\n").splitlines(True)
     # The program exits without waiting for its logger. On a busy machine, that loses the end of
     # its log and may garble the lines before it.

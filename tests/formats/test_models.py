@@ -201,5 +201,5 @@ def test_a_real_model_from_the_hub_and_then_offline(monkeypatch):
 
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
     assert gg.load(f"hf://{models.SMOLLM2}").metadata == weights.metadata
-    with pytest.raises(gg.Error, match="cannot be reached, and the files are not in its local"):
+    with pytest.raises(gg.Error, match="request to the Hub failed, and the files are not in"):
         gg.load("hf://owner/name")

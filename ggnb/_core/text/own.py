@@ -4,6 +4,7 @@ Notebook tests compare this text across machines, whose floating-point results d
 bits. So numbers are rounded to a step that follows the tensor's magnitude, not each number's own.
 """
 
+import contextlib
 import math
 from decimal import Decimal
 from fractions import Fraction
@@ -63,9 +64,8 @@ def _what_is_known(value: "Value", grid: Grid | None, stats: Stats | None) -> st
         return f"{known}: {printable(store.why_missing(value.tensor))}{total}"
     assert corners
     hidden = int((~np.isfinite(corners.values)).sum() - (~np.isfinite(grid.values)).sum())
-    return f"corners only, as a log printed them{total}" + f"; {hidden} not finite hidden" * (
-        hidden > 0
-    )
+    warning = f"; {hidden} hidden here are not finite" if hidden else ""
+    return f"corners only, as a log printed them{total}{warning}"
 
 
 def _statistics(
@@ -101,8 +101,9 @@ def _sum(value: "Value", stats: Stats, shown: list[float], precision: int | None
     if value.tensor.layout.type.integer:
         return str(sum(shown) if full else int(stats.sum))
     total = stats.sum
-    if full and math.isfinite(total):
-        total = math.fsum(number / 2 for number in shown if math.isfinite(number)) * 2
+    if full:
+        with contextlib.suppress(OverflowError):
+            total = math.fsum(filter(math.isfinite, shown))
     if precision is not None or (full and value.tensor.data):  # stored data has no noise
         return repr(total + 0.0)
     # Independent errors in n values add up as √n; an error that they share grows with the sum.

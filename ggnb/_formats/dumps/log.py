@@ -152,6 +152,8 @@ def _check_body(entry: Entry, lines: Lines, *, last: bool, bodies: bool) -> None
         elif last and not finished:
             entry.damage = "the log is cut off in it"
     if entry.damage:
+        if entry.sum is None and any(map(math.isnan, entry.values)):
+            entry.sum = math.nan  # the rows are dropped, but not what they prove
         lines.note(f"{entry.header.name} has no values: {entry.damage}", entry.line)
     elif not finished:
         cause = "the log is cut off before" if last else "the log lacks"
