@@ -34,9 +34,8 @@ def save(obj: Any, path: str | os.PathLike[str], **options: Any) -> None:
         raise Error(f"save: the name must end in one of {', '.join(_WRITERS)}, not {path.name!r}.")
     known = list(inspect.signature(write).parameters)[2:]
     if unknown := sorted(options.keys() - set(known)):
-        raise Error(
-            f"save: {path.suffix} has no option {unknown[0]!r}; it has {', '.join(known) or 'none'}."
-        )
+        have = ", ".join(known) or "none"
+        raise Error(f"save: {path.suffix} has no option {unknown[0]!r}; it has {have}.")
     write(obj, path, **options)
 
 

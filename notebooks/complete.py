@@ -10,7 +10,7 @@ parser.add_argument("-p", "--prompt", required=True)
 parser.add_argument("-n", "--tokens", type=int, default=1)
 args = parser.parse_args()
 
-model = Llama(args.model, n_ctx=256, flash_attn=True, verbose=False)
+model = Llama(args.model, n_ctx=256, n_threads=1, n_threads_batch=1, flash_attn=True, verbose=False)
 ids = model.tokenize(args.prompt.encode())
 for _, token in zip(range(args.tokens), model.generate(ids, temp=0), strict=False):
     ids.append(token)

@@ -19,6 +19,7 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODELS = Path.home() / ".cache" / "ggnb-tests" / "models"
 
 _QUANTISE = """
 import sys, llama_cpp as llama
@@ -29,7 +30,7 @@ sys.exit(llama.llama_model_quantize(source.encode(), target.encode(), params))
 """
 
 
-def smollm2_gguf(kind: str, folder: Path = Path.home() / ".cache/ggnb-tests/models") -> Path:
+def smollm2_gguf(kind: str, folder: Path = _MODELS) -> Path:
     """SmolLM2 in "F32", "F16" or a quantisation of llama.cpp's, such as "Q8_0". Made once."""
     path = folder / f"smollm2-{kind.lower()}.gguf"
     partial = path.with_suffix(".partial")

@@ -1,5 +1,10 @@
+import os
+
 import hypothesis
 import pytest
+
+# Tests run side by side. OpenMP's threads, in ggml and torch, would spin on each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -64,7 +64,7 @@ def build_parser() -> Parser:
     sub.add_argument("--style", default="llama", choices=("llama", "ollama", "ggnb", "graph"))
     sub.add_argument("--edge", type=int, metavar="N", help="values shown at each end of an axis")
     sub.add_argument("--precision", type=int, metavar="N", help="digits shown")
-    sub.add_argument("--verbose", action="store_const", const=True, help="ollama: with values")
+    sub.add_argument("--terse", action="store_true", help="in ollama's style, headers only")
 
     sub = command("dot", commands.dot, "draw the graph", "[options] (FILE | -- CMD…)")
     _add_file(sub, nargs="?")

@@ -47,7 +47,8 @@ def print_(args: Namespace) -> int:
     from ggnb._formats.load import evaluations
     from ggnb._formats.log_writer import log_lines
 
-    options = {"edge": args.edge, "precision": args.precision, "verbose": args.verbose}
+    options = {"edge": args.edge, "precision": args.precision}
+    options |= {"verbose": False} if args.terse else {}
     if args.evaluation == "all":
         traces: Any = (t for t in evaluations(args.file, weights=args.weights) if not t.warmup)
     else:
