@@ -41,7 +41,8 @@ def main() -> int:
 
     _pin()
     print(f"{_machine()}\n\n{_row(*_COLUMNS)}\n{_row(*['---'] * len(_COLUMNS))}", flush=True)
-    return 0 if all([_report(job, arguments.rounds) for job in chosen.values()]) else 1
+    well = [_report(job, arguments.rounds) for job in chosen.values()]
+    return 0 if all(well) else 1
 
 
 def _pin() -> None:

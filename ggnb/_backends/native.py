@@ -36,6 +36,12 @@ def execute(plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:
 
 def _compile(plan: Plan) -> tuple[_native.Program, dict[Tensor, int]]:
     """The program, and the number of each node's step in it."""
+    program = _native.Program([owner.capacity for owner in plan.given], describe(plan))
+    return program, {node: number for number, node in enumerate(plan.steps)}
+
+
+def describe(plan: Plan) -> list["_Step"]:
+    """The steps as `_native.Program` takes them."""
     numbers = {owner: number for number, owner in enumerate((*plan.given, *plan.steps))}
 
     def operand(owner: Tensor | None, layout: Layout) -> "_Operand":
@@ -48,9 +54,7 @@ def _compile(plan: Plan) -> tuple[_native.Program, dict[Tensor, int]]:
         result = operand(node.over, node.layout)
         return node.op, params, sources, result, node.capacity, node in plan.kept
 
-    sizes = [owner.capacity for owner in plan.given]
-    program = _native.Program(sizes, [step(node) for node in plan.steps])
-    return program, {node: number for number, node in enumerate(plan.steps)}
+    return [step(node) for node in plan.steps]
 
 
 class _Computed(Store):

@@ -16,7 +16,9 @@ struct BadIndex {
   int64_t index, bound;
 };
 
-[[noreturn]] void fail(const char* message);
+[[noreturn, gnu::cold, gnu::noinline]] inline void fail(const char* message) {
+  throw Failure(message);
+}
 
 inline void require(bool condition, const char* message) {
   if (!condition) fail(message);

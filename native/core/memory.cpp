@@ -8,9 +8,13 @@
 
 namespace ggnb {
 
+int64_t installed_memory() {
+  static const int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  return bytes > 0 ? bytes : int64_t{1} << 44;
+}
+
 void require_memory(int64_t bytes) {
-  static const int64_t installed = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-  if (bytes < 0 || (installed > 0 && bytes > installed)) throw std::bad_alloc();
+  if (bytes < 0 || bytes > installed_memory()) throw std::bad_alloc();
 }
 
 Memory allocate(int64_t count, int64_t size) {

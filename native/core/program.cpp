@@ -45,7 +45,7 @@ class Program::Slots : public std::enable_shared_from_this<Slots> {
  public:
   explicit Slots(std::vector<int64_t> sizes) : sizes_(std::move(sizes)), spares_(sizes_.size()) {}
   ~Slots() {
-    for (auto& spare : spares_) std::free(spare.load());
+    for (size_t slot = 0; slot < sizes_.size(); ++slot) std::free(exchange(slot, nullptr));
   }
 
   std::vector<std::shared_ptr<uint8_t>> take_all() {
@@ -54,17 +54,25 @@ class Program::Slots : public std::enable_shared_from_this<Slots> {
     std::vector<std::shared_ptr<uint8_t>> taken;
     taken.reserve(sizes_.size());
     for (size_t slot = 0; slot < sizes_.size(); ++slot) {
-      uint8_t* memory = spares_[slot].exchange(nullptr);
+      uint8_t* memory = exchange(slot, nullptr);
       if (!memory) memory = allocate(sizes_[slot]).release();
       taken.emplace_back(memory, [slot, home = weak_from_this()](uint8_t* used) {
         const auto slots = home.lock();
-        std::free(slots ? slots->spares_[slot].exchange(used) : used);
+        const bool wanted = slots && all_spare + slots->sizes_[slot] <= installed_memory() / 16;
+        std::free(wanted ? slots->exchange(slot, used) : used);
       });
     }
     return taken;
   }
 
  private:
+  uint8_t* exchange(size_t slot, uint8_t* memory) {
+    uint8_t* old = spares_[slot].exchange(memory);
+    all_spare += sizes_[slot] * ((memory != nullptr) - (old != nullptr));
+    return old;
+  }
+
+  static inline std::atomic<int64_t> all_spare{0};  // bytes, over all programs
   std::vector<int64_t> sizes_;
   std::vector<std::atomic<uint8_t*>> spares_;
 };

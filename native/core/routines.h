@@ -67,6 +67,7 @@ struct Codec {
   void (*unpack)(const uint8_t* from, int64_t count, void* quants, float* scales, float* minima);
   int group;
   bool minima;
+  int lowest;  // no quant is below it
 };
 
 // Outputs may be the same as inputs, but may not overlap them otherwise.

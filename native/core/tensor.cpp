@@ -20,8 +20,6 @@ int64_t load_integer(Type type, const uint8_t* element) {
 
 }  // namespace
 
-void fail(const char* message) { throw Failure(message); }
-
 Type type_named(std::string_view name) {
   for (int i = 0; i < kTypeCount; ++i) {
     if (name == kTypes[i].name) return static_cast<Type>(i);

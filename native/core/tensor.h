@@ -32,7 +32,7 @@ struct Tensor {
   // The `index`-th row, counting axis 1 fastest.
   Row row(int64_t index) const {
     if (ne[2] * ne[3] == 1) return {index};
-    require(size() > 0, "an operand is empty");
+    require(rows() > 0, "an operand is empty");
     return {index % ne[1], index / ne[1] % ne[2], index / ne[1] / ne[2]};
   }
 

@@ -34,7 +34,7 @@ class Multiplier {
   void add(Row matrix, int64_t count, const Columns& column) {
     for (int64_t first = 0; first < count; first += kStripColumns) {
       const int size = std::min<int64_t>(kStripColumns, count - first);
-      const Strip strip{a_.size() ? a_.at(matrix) : nullptr, columns_.size(), size, bytes_};
+      const Strip strip{whole_.depth ? a_.at(matrix) : nullptr, columns_.size(), size, bytes_};
       for (int i = 0; i < size; ++i) columns_.push_back(column(first + i));
       for (int i = 0; i < size; i += strip.tiled() ? lanes_ : 1) {
         parts_.push_back({strips_.size(), i});

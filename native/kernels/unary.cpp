@@ -26,8 +26,9 @@ void silu(const Node&, const float* x, float* y, int64_t count) {
   routines().swish(x, 1, y, count);
 }
 
-void gelu_quick(const Node&, const float* x, float* y, int64_t count) {
+void gelu_quick(const Node& node, const float* x, float* y, int64_t count) {
   routines().swish(x, 1.702f, y, count);
+  if (node.dst.type == Type::f16) node.round_to(Type::f16, y, count);  // ggml has a table for f16
 }
 
 void gelu(const Node& node, const float* x, float* y, int64_t count) {

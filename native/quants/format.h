@@ -17,6 +17,8 @@ template <int group, bool minima = false>
 struct Groups {
   static constexpr int kGroup = group;
   static constexpr bool kMinima = minima;
+  // A format may raise this if its quants span fewer than 128 values, for a quicker dot product.
+  static constexpr int kLowest = -128;
 };
 
 // Blocks that have one scale, an f16 at `offset`, which is repeated for each 32 values.

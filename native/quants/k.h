@@ -19,6 +19,7 @@ constexpr uint64_t each_byte(uint8_t byte) { return byte * 0x0101010101010101u; 
 // 16 bytes of scale and minimum nibbles, 64 of quants, the two factors.
 template <>
 struct Format<Type::q2_K> : Groups<16, true> {
+  static constexpr int kLowest = 0;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     return planes<2>(block + 16, at);
   }
@@ -36,6 +37,7 @@ struct Format<Type::q2_K> : Groups<16, true> {
 // factor.
 template <>
 struct Format<Type::q3_K> : Groups<16> {
+  static constexpr int kLowest = -4;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     return (planes<2>(block + 32, at) | Bytes(Shorts(planes<1>(block, at)) << 2)) - 4;
   }
@@ -68,6 +70,7 @@ struct SixBitScales : Groups<32, true> {
 
 template <>
 struct Format<Type::q4_K> : SixBitScales {
+  static constexpr int kLowest = 0;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     return planes<4>(block + 16, at);
   }
@@ -76,6 +79,7 @@ struct Format<Type::q4_K> : SixBitScales {
 // 32 bytes of fifth bits come before the nibbles.
 template <>
 struct Format<Type::q5_K> : SixBitScales {
+  static constexpr int kLowest = 0;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     return planes<4>(block + 48, at) | Bytes(Shorts(planes<1>(block + 16, at)) << 4);
   }
@@ -84,6 +88,7 @@ struct Format<Type::q5_K> : SixBitScales {
 // 128 bytes of nibbles in runs of 64, 64 of top bits, 16 signed scales, the factor.
 template <>
 struct Format<Type::q6_K> : Groups<16> {
+  static constexpr int kLowest = -32;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     const Bytes low = field(load<Bytes>(block + at / 128 * 64 + at % 64), at / 64 % 2 * 4, 15);
     return (low | Bytes(Shorts(planes<2>(block + 128, at)) << 4)) - 32;

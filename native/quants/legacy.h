@@ -27,6 +27,7 @@ struct Format<Type::q1_0> : OneScale<128> {
 // Four consecutive values to a byte.
 template <>
 struct Format<Type::q2_0> : OneScale<64> {
+  static constexpr int kLowest = -1;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     Uints x;
     GGNB_UNROLL
@@ -37,6 +38,7 @@ struct Format<Type::q2_0> : OneScale<64> {
 
 template <>
 struct Format<Type::q4_0> : OneScale<32> {
+  static constexpr int kLowest = -8;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     return nibbles(block + 2, at) - 8;
   }
@@ -44,11 +46,13 @@ struct Format<Type::q4_0> : OneScale<32> {
 
 template <>
 struct Format<Type::q4_1> : ScaleAndMinimum {
+  static constexpr int kLowest = 0;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) { return nibbles(block + 4, at); }
 };
 
 template <>
 struct Format<Type::q5_0> : OneScale<32> {
+  static constexpr int kLowest = -16;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     return five_bits(block + 2, at) - 16;
   }
@@ -56,6 +60,7 @@ struct Format<Type::q5_0> : OneScale<32> {
 
 template <>
 struct Format<Type::q5_1> : ScaleAndMinimum {
+  static constexpr int kLowest = 0;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) { return five_bits(block + 4, at); }
 };
 

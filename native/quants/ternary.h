@@ -9,6 +9,7 @@ namespace ggnb::GGNB_TARGET {
 // five more, and the last 4 four.
 template <>
 struct Format<Type::tq1_0> : OneScale<256, 52> {
+  static constexpr int kLowest = -1;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) {
     constexpr uint8_t kPowers[] = {1, 3, 9, 27, 81};
     uint8_t shifted[kBytes];
@@ -29,6 +30,7 @@ struct Format<Type::tq1_0> : OneScale<256, 52> {
 
 template <>
 struct Format<Type::tq2_0> : OneScale<256, 64> {
+  static constexpr int kLowest = -1;
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) { return planes<2>(block, at) - 1; }
 };
 

@@ -7,6 +7,12 @@ GGNB_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 GGNB_INLINE Doubles low(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
 GGNB_INLINE Doubles high(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
 
+GGNB_INLINE float sum(Floats x) {
+  const __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+}
+
 GGNB_INLINE float half_at(const void* p) {
   return _mm_cvtph_ps(_mm_cvtsi32_si128(load<uint16_t>(p)))[0];
 }
@@ -39,6 +45,11 @@ GGNB_INLINE Bytes bit_mask(uint32_t bits) {
 GGNB_INLINE Bytes lookup(const int8_t* table, Bytes index) {
   const __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(table));
   return Bytes(_mm256_shuffle_epi8(both, __m256i(index)));
+}
+
+GGNB_INLINE Ints dot_small(Bytes a, Bytes b) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
+  return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
 // The instruction reads its first operand as unsigned, so a's sign bits are multiplied apart. The

@@ -9,6 +9,7 @@ GGNB_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 GGNB_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 GGNB_INLINE Doubles low(Floats x) { return Doubles{x[0], x[1]}; }
 GGNB_INLINE Doubles high(Floats x) { return Doubles{x[2], x[3]}; }
+GGNB_INLINE float sum(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 GGNB_INLINE float half_at(const void* p) { return from_f16(load<uint16_t>(p)); }
 
 GGNB_INLINE Floats widen_i8(const void* p) {
@@ -84,3 +85,5 @@ GGNB_INLINE Ints dot_bytes(Bytes a, Bytes b) {
   const auto odd = [](Bytes x) { return Ints(SignedShorts(x) >> 8); };
   return dot_words(dot_words(Ints{}, even(a), even(b)), odd(a), odd(b));
 }
+
+GGNB_INLINE Ints dot_small(Bytes a, Bytes b) { return dot_bytes(a, b); }

@@ -89,7 +89,7 @@ struct Plain {
     }
   }
 
-  static constexpr Codec kCodec = {decode, dot, nullptr, 0, false};
+  static constexpr Codec kCodec = {decode, dot, nullptr, 0, false, 0};
 };
 
 template <Type type>
@@ -139,8 +139,7 @@ struct Blocks {
         F::scales(block, scale, minimum);
         GGNB_UNROLL
         for (int at = 0; at < kBlock; at += kBytes) {
-          const Ints products =
-              dot_bytes(F::quants(block, at), load<Bytes>(x.quants + i * kBlock + at));
+          const Ints products = multiply(F::quants(block, at), x, i * kBlock + at);
           const Floats factor =
               lane_scales(scale + at / F::kGroup) * x.scales[i * (kBlock / 32) + at / 32];
           const Floats next = fma(to_floats(products), factor, even);
@@ -155,6 +154,14 @@ struct Blocks {
     }
   }
 
+  // Σ q × x = Σ (q - lowest) × x + lowest × Σ x, and the last term is the same for every row.
+  static GGNB_INLINE Ints multiply(Bytes quants, const RoundedColumn& x, int64_t at) {
+    const Bytes column = load<Bytes>(x.quants + at);
+    if constexpr (F::kLowest == -128) return dot_bytes(quants, column);
+    const Ints products = dot_small(quants + uint8_t{-F::kLowest}, column);
+    return F::kLowest ? products + load<Ints>(x.corrections + at / 4) : products;
+  }
+
   // The scale for each lane of a `dot_bytes`, which may span two groups.
   static GGNB_INLINE Floats lane_scales(const float* scale) {
     if constexpr (kBytes <= F::kGroup) return splat(*scale);
@@ -164,7 +171,7 @@ struct Blocks {
     return lane < kLanes / 2 ? splat(scale[0]) : splat(scale[1]);
   }
 
-  static constexpr Codec kCodec = {decode, dot, unpack, F::kGroup, F::kMinima};
+  static constexpr Codec kCodec = {decode, dot, unpack, F::kGroup, F::kMinima, F::kLowest};
 };
 
 }  // namespace

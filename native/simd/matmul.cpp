@@ -135,6 +135,7 @@ void multiply(const Panel& panel, const void* tiles, int columns, uint8_t* const
   const int64_t chunks = ceil_div(panel.depth, kChunkDepth);
   const int64_t chunk_size = bytes_of(panel.type, kChunkDepth);
   const int rows = panel.rows, padded = round_up(rows, Rows::kStep);
+  int64_t fetched = 0;  // of the next panel, which arrives in order while this one is multiplied
   alignas(64) Rows unpacked;
   Sums sums[kPanelRows];
   for (int row = 0; row < padded; ++row) {
@@ -145,12 +146,15 @@ void multiply(const Panel& panel, const void* tiles, int columns, uint8_t* const
     for (int row = 0; row < padded; ++row) {
       const uint8_t* from = panel.data + (row < rows ? row : 0) * panel.stride + c * chunk_size;
       unpacked.fill(row, format, from, depth);
-      for (int64_t ahead = 0; ahead < chunk_size; ahead += 64) prefetch(from, chunk_size + ahead);
     }
+    const int64_t step_size = bytes_of(panel.type, depth) * Rows::kStep;
     for (int first = 0; first < columns; first += kTile) {
       const auto& chunk =
           static_cast<const typename Rows::Chunk*>(tiles)[first / kTile * chunks + c];
       for (int row = 0; row < padded; row += Rows::kStep) {
+        for (int64_t end = (fetched + step_size) * (first == 0); fetched < end; fetched += 64) {
+          prefetch(panel.data, rows * panel.stride + fetched);
+        }
         if (columns - first > kLanes) {
           unpacked.template multiply<2>(row, chunk, depth, sums, first / kLanes);
         } else {
@@ -173,7 +177,7 @@ void pack_integers(Type type, const float* const* columns, int count, int depth,
     const RoundedColumn column(rounded[own], depth);
     quants[lane] = words[own], scales[lane] = column.scales, sums[lane] = column.sums;
     if (lane >= count) continue;
-    round_column(type, columns[lane], depth, rounded[lane]);
+    round_blocks(type, columns[lane], depth, rounded[lane]);
     for (int i = 0; i < depth; i += kBytes) {
       store_words(words[lane] + i, load<Bytes>(column.quants + i));
     }

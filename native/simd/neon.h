@@ -7,6 +7,8 @@ GGNB_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 GGNB_INLINE Doubles low(Floats x) { return vcvt_f64_f32(vget_low_f32(x)); }
 GGNB_INLINE Doubles high(Floats x) { return vcvt_high_f64_f32(x); }
 
+GGNB_INLINE float sum(Floats x) { return vaddvq_f32(x); }
+
 GGNB_INLINE Floats widen_f16(const void* p) { return vcvt_f32_f16(load<float16x4_t>(p)); }
 GGNB_INLINE Floats widen_bf16(const void* p) {
   return Floats(vshll_n_u16(load<uint16x4_t>(p), 16));
@@ -55,3 +57,5 @@ GGNB_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
 }
 
 GGNB_INLINE Ints dot_bytes(Bytes a, Bytes b) { return dot_words(Ints{}, Ints(a), Ints(b)); }
+
+GGNB_INLINE Ints dot_small(Bytes a, Bytes b) { return dot_bytes(a, b); }

@@ -68,7 +68,7 @@ float round_q8_K(const float* x, int8_t* quants) {
   return top != 0 ? 1 / factor : 0;
 }
 
-void round_column(Type weights, const float* x, int64_t depth, void* to) {
+void round_blocks(Type weights, const float* x, int64_t depth, void* to) {
   const RoundedColumn column(to, depth);
   const Codec& format = kCodecs[static_cast<int>(weights)];
   if (info(weights).dot == Type::q8_K) {
@@ -92,6 +92,16 @@ void round_column(Type weights, const float* x, int64_t depth, void* to) {
     const Rounding block = round_q8(x + 32 * run, column.quants + 32 * run);
     column.scales[run] = through_f16(block.scale);
     if (format.minima) column.sums[run] = through_f16(block.scale * block.sum);
+  }
+}
+
+void round_column(Type weights, const float* x, int64_t depth, void* to) {
+  round_blocks(weights, x, depth, to);
+  const RoundedColumn column(to, depth);
+  const int lowest = kCodecs[static_cast<int>(weights)].lowest;
+  for (int64_t at = 0; at < depth; at += kBytes) {
+    const Ints sums = dot_small(Bytes{} + 1, load<Bytes>(column.quants + at));
+    store(column.corrections + at / 4, sums * lowest);
   }
 }
 

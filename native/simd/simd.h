@@ -52,6 +52,7 @@ GGNB_INLINE void prefetch(const void* p, int64_t ahead) {
 //   fma(a, b, c)            a × b + c
 //   min(a, b), max(a, b)    `b` if either is NaN
 //   low(x), high(x)         half of the lanes, as doubles
+//   sum(x)                  of the lanes
 //   half_at(p)              one f16
 //   widen_i8(p), widen_f16(p), widen_bf16(p), narrow_f16(p, x)
 //   narrow_i8(four)         four vectors as one of bytes, saturated
@@ -60,6 +61,7 @@ GGNB_INLINE void prefetch(const void* p, int64_t ahead) {
 //   bit_mask(bits)          0xff in byte i where bit i is set
 //   lookup(table, index)    in a table of 16 bytes
 //   dot_bytes(a, b)         in each lane, the sum of four products of signed bytes
+//   dot_small(a, b)         the same, where a is not negative
 //   Word                    the integer that the blocked matmul holds a quant in
 //   store_words(p, bytes)   signed bytes as Words
 //   dot_words(sum, a, b)    `sum` plus the products of the Words that share a lane
@@ -70,15 +72,6 @@ GGNB_INLINE void prefetch(const void* p, int64_t ahead) {
 #else
 #include "simd/baseline.h"
 #endif
-
-GGNB_INLINE float sum(Floats x) {
-  GGNB_UNROLL
-  for (int width = kLanes / 2; width > 0; width /= 2) {
-    GGNB_UNROLL
-    for (int i = 0; i < width; ++i) x[i] += x[i + width];
-  }
-  return x[0];
-}
 
 GGNB_INLINE double sum(Doubles x) {
   double total = 0;

@@ -22,6 +22,8 @@ void soft_max(float* x, int64_t count, float sink);
 Rounding round_q8(const float* x, int8_t* quants);
 float round_q8_K(const float* x, int8_t* quants);
 void round_column(Type weights, const float* x, int64_t depth, void* to);
+// `round_column` without the corrections, which only the dot products use.
+void round_blocks(Type weights, const float* x, int64_t depth, void* to);
 int64_t chunk_bytes(bool integer);
 void pack_chunk(const Panel& panel, const float* const* columns, int count, int depth, void* chunk);
 void multiply_tiles(const Panel& panel, const void* tiles, int columns, uint8_t* const* out);
@@ -32,11 +34,13 @@ struct RoundedColumn {
   RoundedColumn(const void* memory, int64_t depth)
       : quants(static_cast<int8_t*>(const_cast<void*>(memory))),
         scales(reinterpret_cast<float*>(quants + depth)),
-        sums(scales + depth / 32) {}
+        sums(scales + depth / 32),
+        corrections(reinterpret_cast<int32_t*>(sums + depth / 16)) {}
 
   int8_t* quants;
-  float* scales;  // one for each 32 values
-  float* sums;    // of the values in each of the weights' groups, if those have minima
+  float* scales;         // one for each 32 values
+  float* sums;           // of the values in each of the weights' groups, if those have minima
+  int32_t* corrections;  // each four quants' sum, times the weights' lowest quant
 };
 
 }  // namespace ggnb::GGNB_TARGET
