@@ -123,6 +123,20 @@ def _cuts(piece: Piece) -> Iterator[_Cut]:
         yield from (_Cut(axis, {0: axis, 1: axis}, largest) for axis in (3, 2, 1))
 
 
+def attended(node: Isolated) -> Isolated:
+    """Flash attention without the masked cells at the end of its cache, which it does not read."""
+    if node.op != families.ATTENTION or (mask := node.get(3)) is None or node.get(5):
+        return node
+    last = 0
+    for start, chunk in chunks(mask):
+        seen = np.flatnonzero((chunk != -np.inf).any(axis=(0, 1, 2)))
+        last = max(last, start[0] + int(seen.max(initial=0)))
+    cells = (last // 64 + 1) * 64  # few sizes, because JAX compiles each
+    return node.with_operands(
+        {s: part(node[s], axis, 0, cells) for s, axis in ((1, 1), (2, 1), (3, 0))}
+    )
+
+
 def _read_rows(node: Isolated) -> Isolated:
     """GET_ROWS from a table of only the rows that it reads."""
     table, indices = node[0], node[1].elements()

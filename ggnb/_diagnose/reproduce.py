@@ -53,8 +53,9 @@ def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     value = trace[tensor]
     twins = trace.find(value.name, op=value.op)
+    evaluation = None if "weight" in tensor.flags else trace.evaluation  # a model has none
     again = notebook.Lookup(
-        trace.evaluation, value.name, value.op, twins.index(value) if value in twins else 0
+        evaluation, value.name, value.op, twins.index(value) if value in twins else 0
     )
     text = notebook.text(finding, path.name, again, test, _live_backend(trace, excerpt, test))
     with replacing(path.with_suffix(".ipynb")) as file:
@@ -96,9 +97,9 @@ def _comparison(excerpt: _Excerpt) -> notebook.Test:
     with np.errstate(all="ignore"):
         slope = float(np.vdot(actual, expected) / np.vdot(expected, expected))
     # A factor on quantised weights can be far smaller than their noise, which no fix removes.
-    if small[0].tensor.layout.type.quantised and error < 0.05 and (slope - 1) ** 2 < error * 0.75:
-        if abs(slope - 1) > 0.003:
-            return notebook.Test("slope", excerpt.region, abs(slope - 1) / 2)
+    in_the_noise = small[0].tensor.layout.type.quantised and (slope - 1) ** 2 < error * 0.75
+    if in_the_noise and error < 0.05 and abs(slope - 1) > 0.003:
+        return notebook.Test("slope", excerpt.region, abs(slope - 1) / 2)
     return notebook.Test("nmse", excerpt.region, min(error, 1.0) / 4)
 
 

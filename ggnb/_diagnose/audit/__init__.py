@@ -20,7 +20,7 @@ from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.explain import explain
 from ggnb._diagnose.audit.judge import Fit, fit
 from ggnb._diagnose.isolate import Isolated, isolate
-from ggnb._diagnose.pieces import pieces
+from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.wording import counted
 
@@ -93,7 +93,7 @@ class _Audit:
     def _best(self, node: Isolated, result: Strided, setting: Setting) -> Fit:
         """The first arithmetic that matches, or else the nearest."""
         candidates = legitimate(node, setting)
-        parts = list(pieces(node, result))
+        parts = list(pieces(attended(node), result))
         types = tuple(operand and operand.layout.type.name for operand in node.operands)
         key = (node.op, setting, types, len(candidates))
         likely = self.likely.get(key, 0)

@@ -70,7 +70,7 @@ def _uniform(nearest: Fit, worst: Worst, size: int) -> Iterator[Explanation]:
         return
     slack = worst.limit * max(1, abs(nearest.slope)) + 1e-6 * np.abs(actual)
     if nearest.scaled and (np.abs(actual - nearest.slope * expected) <= slack).all():
-        digits = 1 if nearest.wrong < size // 2 else 3  # below the noise, the fit is rough
+        digits = 3 if abs(nearest.slope - 1) > 300 * nearest.slope_noise else 1
         change = float(f"{nearest.slope - 1:.{digits}g}")
         factor = number(nearest.slope, 4) if abs(change) > 0.1 else number(1 + change, 9)
         yield Explanation("scaled result", f"is {factor} times what its inputs give")

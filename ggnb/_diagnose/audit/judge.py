@@ -44,6 +44,7 @@ class Fit:
     worst: Worst | None = None
     _pull: float = 0.0  # Σ(actual - expected)·expected / limit²
     _weight: float = 0.0  # Σ expected² / limit²
+    _scatter: float = 0.0  # the sum of the squares of `_pull`'s terms
     _drift: float = 0.0
 
     @property
@@ -63,12 +64,18 @@ class Fit:
         return 1 + self._pull / self._weight if self._weight else 1.0
 
     @property
-    def scaled(self) -> bool:
-        """Whether the slope is further from 1 than errors within the limits can make it.
+    def slope_noise(self) -> float:
+        """How far independent errors within the limits can move the slope."""
+        return 1.5 / math.sqrt(self._weight) if self._weight else math.inf
 
-        They average out over many elements, so this sees a factor that is far below the noise.
-        """
-        allowed = self._drift + 1.5 / math.sqrt(self._weight) if self._weight else math.inf
+    @property
+    def scaled(self) -> bool:
+        """Errors average out over many elements, so this sees a factor that is far below them."""
+        noise = self.slope_noise
+        if self._weight and not (self.arithmetic.tight or self.arithmetic.simulated):
+            # The CPU rounds each element to f16 on its own, so the errors tell their own spread.
+            noise = min(noise, 8 * math.sqrt(self._scatter) / self._weight)
+        allowed = self._drift + noise
         return not -allowed - self.arithmetic.shrink <= self.slope - 1 <= allowed
 
     @property
@@ -112,6 +119,8 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
     weights = expected / limit
     total._pull += _dot(signed, weights)
     total._weight += _dot(weights, weights)
+    if not arithmetic.tight:
+        total._scatter += _dot(signed * weights, signed * weights)
     total._drift = max(total._drift, drift(node, arithmetic))
 
     excess = np.abs(signed, out=signed)

@@ -8,19 +8,21 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ggnb._core.types import Array, ElementType
 from ggnb._diagnose import families
-from ggnb._diagnose.audit.arithmetic import F16, F32, Arithmetic
+from ggnb._diagnose.audit.arithmetic import BF16, F16, F32, Arithmetic
 from ggnb._diagnose.isolate import Isolated
 from ggnb.ops._op import OPS
 
 _FLUSHED = 2.0**-110  # kernels give 0 once an intermediate value leaves f32's range
+_SMALL = 2.0**-16  # of a row's scale: below this, no costlier limit is worked out
 _PROBE = 2.0**-12  # far above f32's noise, and small enough for every op to be linear
 _POOL = 32  # neighbours whose spreads are pooled
 _SEED = 0
+# The unit roundoff and the smallest value of each short float.
+_SHORT = {"f16": (F16, 2.0**-24), "bf16": (BF16, 2.0**-133), "f8_e4m3": (2.0**-4, 2.0**-9)}
 
 
 class Case(NamedTuple):
@@ -105,7 +107,10 @@ def _product(case: Case, size: Array) -> Iterator[Array]:
     # A typical result of the same row stands in for the spread, which needs decoded weights.
     yield relative / 2 * (size + np.minimum(size.mean(axis=-1, keepdims=True), _typical(size)))
     weights, weight_scale = _squares(node[0].numpy())
-    if node[0].layout.type.quantised:  # a weight near 0 may be a difference: scale·code - offset
+    # Kernels sum scale·code and the offsets apart. Those sums cancel, most of all where the
+    # activations share a sign, and they are large even where a weight is near 0.
+    quantised = node[0].layout.type.quantised
+    if quantised:
         weights += weights.mean(axis=-1, keepdims=True)
 
     def spread(activations: Array) -> Array:
@@ -114,7 +119,9 @@ def _product(case: Case, size: Array) -> Iterator[Array]:
         return np.sqrt(np.abs(squared)) * (weight_scale * scale)
 
     activations = node[1].numpy()
-    limit = relative * (size + spread(activations))
+    shared = _finite(activations).sum(axis=-1, keepdims=True) / (4 * math.sqrt(terms or 1))
+    apart = quantised and case.arithmetic.tight
+    limit = relative * (size + spread(np.hypot(activations, shared) if apart else activations))
     if case.arithmetic.raw_sums:
         limit += 4 * spread(_block_maxima(np.abs(_finite(activations)), 32) / 127)
     yield limit
@@ -124,7 +131,7 @@ def _attention(case: Case, size: Array) -> Iterator[Array]:
     """Scores that are off by d move the result by up to 2d · Σ p·|v|."""
     node, arithmetic = case.node, case.arithmetic
     cells = _cells(node)
-    yield case.relative(1) * (size + size.mean(axis=-1, keepdims=True))
+    yield _SMALL * (size + size.mean(axis=-1, keepdims=True))
     queries, keys, values = (_finite(node[slot].numpy()) for slot in range(3))
     unsigned = np.abs(values).astype(np.float32)
     weighted = case.exact(node.with_operands({1: keys.astype(np.float32), 2: unsigned}))
@@ -151,8 +158,8 @@ def _soft_max(case: Case, size: Array) -> Iterator[Array]:
 def _rope(case: Case, size: Array) -> Iterator[Array]:
     """ggml reaches pair i's angle by i multiplications, so the angle's error grows with both."""
     node, unit = case.node, case.arithmetic.unit
-    rounding = 8 * unit * size.max(axis=-1, keepdims=True) + np.zeros_like(size)
-    yield rounding
+    scale = size.max(axis=-1, keepdims=True) + np.zeros_like(size)
+    yield min(8 * unit * (1 + np.abs(node[1].numpy()).max(initial=0.0)), _SMALL) * scale
     given = node.get(2)
     factors = given.numpy() if given else np.ones((1, 1, 1, size.shape[-1] // 2), np.float32)
     slip = (16 + 3 * np.arange(factors.shape[-1])) * unit
@@ -160,7 +167,7 @@ def _rope(case: Case, size: Array) -> Iterator[Array]:
         case.exact(node.with_operands({2: (factors * (1 + way * slip)).astype(np.float32)}))
         for way in (1, -1)
     )
-    yield rounding + np.maximum(*(np.abs(result - case.expected) for result in turned))
+    yield 8 * unit * scale + np.maximum(*(np.abs(result - case.expected) for result in turned))
 
 
 def _general(case: Case, size: Array) -> Iterator[Array]:
@@ -242,11 +249,11 @@ def _last_place(type: ElementType, size: Array) -> Array | float:
         return _block_maxima(size, type.block) * 2.0 ** (2 - 8 * type.size // type.block)
     if type.size >= 4:
         return 0.0
-    return 2 * _roundoff(type) * size + float(ml_dtypes.finfo(type.dtype).smallest_subnormal)
+    return 2 * _roundoff(type) * size + _SHORT[type.name][1]
 
 
 def _roundoff(type: ElementType) -> float:
-    return F32 if type.quantised else float(ml_dtypes.finfo(type.dtype).eps) / 2
+    return _SHORT[type.name][0] if type.name in _SHORT else F32
 
 
 def _typical(size: Array) -> Array:

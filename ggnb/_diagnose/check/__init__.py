@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._core.errors import Error
 from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
 from ggnb._core.report import Report
@@ -30,11 +31,14 @@ def check(obj: Any) -> Report:
     ledger = Ledger()
     total = None if subject.focus else len(subject) * len(subject.first)
     for flow, tensor in progress(_steps(subject, ledger), "check", total):
-        with np.errstate(all="ignore"):
-            if tensor.op != "NONE":
-                flow.node(tensor)
-            elif _is_checked_in_full(tensor, flow, subject.focus):
-                flow.leaf(tensor)
+        try:
+            with np.errstate(all="ignore"):
+                if tensor.op != "NONE":
+                    flow.node(tensor)
+                elif _is_checked_in_full(tensor, flow, subject.focus):
+                    flow.leaf(tensor)
+        except Error as error:  # a damaged part of a file need not hide the rest
+            ledger.skip(flow.trace, tensor, str(error))
     findings = ledger.findings()
     unsure = ["Some tensors are known only by the corners that were printed."] * ledger.unsure
     return Report(
@@ -74,8 +78,5 @@ def _crash(flow: Flow, ledger: Ledger) -> None:
     end = interruption(trace)
     nodes = [trace.graph.nodes[index] for index in end.nodes] if end and end.crashed else []
     if end and nodes and not any(node in flow.faults for node in nodes):
-        among = f", or one of the {len(nodes) - 1} nodes after it" * (len(nodes) > 1)
-        text = (
-            f"The program died while computing {trace.graph._label(nodes[0])}{among}: {end.cause}."
-        )
+        text = f"The recording ends because {end.describe(trace.graph)}."
         ledger.add(Cause(trace, nodes[0], "crash", text))

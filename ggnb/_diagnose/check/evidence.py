@@ -80,20 +80,17 @@ class Evidence:
 
     def __init__(self, trace: Trace, weights: dict[Any, Seen | None]) -> None:
         self.trace, self._store, self._weights = trace, trace._store, weights
-        self._results: dict[Tensor, Seen | None] = {}
+        self._results: dict[Any, Seen | None] = {}
 
     def result(self, tensor: Tensor) -> Seen | None:
         """A leaf, or what a node wrote; None if nothing is known of it."""
-        if "weight" in tensor.flags and tensor.name and tensor.op == "NONE":
-            key = (tensor.name, tensor.layout)
-            if key not in self._weights:
-                self._weights[key] = self._look(tensor)
-            return self._weights[key]
-        if tensor not in self._results:
-            seen = self._look(tensor)
-            self._results[tensor] = seen and seen._replace(values=None)  # caches are big copies
-            return seen
-        return self._results[tensor]
+        weight = "weight" in tensor.flags and tensor.name and tensor.op == "NONE"
+        known = self._weights if weight else self._results
+        key = (tensor.name, tensor.layout) if weight else tensor
+        if key not in known:
+            seen = self.in_full(tensor)
+            known[key] = seen and seen._replace(values=None)  # they may be a large copy
+        return known[key]
 
     def operand(self, node: Tensor, slot: int, *, values: bool = False) -> Seen | None:
         """Source `slot` as `node` read it. Ask for `values` to search them."""
@@ -107,16 +104,13 @@ class Evidence:
             return self.result(owner)
         if operand := self._store.operand(node, slot):
             return _of_stats(operand.stats(), operand)
-        if source.owner is owner and (seen := self._look(source)):
+        if source.owner is owner and (seen := self.in_full(source)):
             return seen._replace(sure=False) if owner.over else seen
         seen = self.result(owner)
         return seen and seen._replace(values=None, sure=False)
 
     def in_full(self, tensor: Tensor) -> Seen | None:
         """As `result`, with whatever values there are to search."""
-        return self._look(tensor)
-
-    def _look(self, tensor: Tensor) -> Seen | None:
         if not tensor.layout.size:
             return NOTHING
         if tensor.layout.type.id < 0:

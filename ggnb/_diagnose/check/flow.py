@@ -8,8 +8,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ggnb._core.errors import Error
-from ggnb._core.report import Unchecked
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._diagnose import families
@@ -82,6 +80,8 @@ class Flow:
             if node.over in self.faults:
                 self.faults[node] = self.faults[node.over]
             self.masks[node] = self.masks.get(node.over, ())
+            for mask in () if node.over.over else self.masks[node]:
+                mask.suspect = False  # a background of -Inf, into which the visible cells go
         result = self.evidence.result(node)
         self._count(node, result, "result")
         if not node.layout.size:
@@ -110,13 +110,11 @@ class Flow:
         return store.has(view.owner) or self.evidence.result(view.owner) is not None
 
     def _count(self, tensor: Tensor, seen: Seen | None, what: str) -> None:
-        graph = self.trace.graph
         if seen is None:
             reason = f"it has no values: {self.trace._store.why_missing(tensor)}"
             if tensor.layout.type.id < 0:
                 reason = f"ggnb cannot decode the element type {tensor.type}"
-            entry = Unchecked(graph._names[graph._indices[tensor]], tensor.op, reason)
-            self.ledger.unchecked.append(entry)
+            self.ledger.skip(self.trace, tensor, reason)
             return
         self.ledger.checked += 1
         self.ledger.unsure |= not seen.sure
@@ -147,9 +145,9 @@ class Flow:
                 if _refuses_masks(node, slot):
                     found.append(self._unmask(sources[0], node, slot))
                 carried += sources
-        if spoilt and carried and not found and node.op not in _MASK_ARITHMETIC | {"SOFT_MAX"}:
-            if all(seen is not None for seen in operands.values()):
-                found.append(self._unmask(carried[0], node, None))
+        only_suspect = carried and not found and None not in operands.values()
+        if spoilt and only_suspect and node.op not in _MASK_ARITHMETIC | {"SOFT_MAX"}:
+            found.append(self._unmask(carried[0], node, None))
         if node.op in _MASK_USERS:
             for mask in carried:
                 mask.suspect = False
@@ -170,8 +168,7 @@ class Flow:
     def _held(self, node: Tensor, slot: int) -> Cause:
         source, owner = node.src[slot], node.reads[slot]
         seen = self.evidence.operand(node, slot, values=True)
-        if source is None or owner is None or seen is None:
-            raise Error("the operand has gone")
+        assert source and owner and seen
         return causes.held(self.evidence, self.roots.get(owner, owner), seen, source.layout)
 
     def _mask_at_origin(self, node: Tensor, slot: int) -> tuple[_Mask, ...]:
@@ -196,9 +193,10 @@ class Flow:
             return
         cause.reader = cause.reader or node
         from_leaf = cause.kind in ("bad input", "bad block") and "weight" not in cause.tensor.flags
-        if from_leaf and cause.masker is None and slot is not None:
-            if masks.under_the_mask(self.trace._store, node, slot):
-                cause.masker = node
+        if slot is None or cause.masker or not from_leaf:
+            return
+        if masks.under_the_mask(self.trace._store, node, slot):
+            cause.masker = node
 
     def _stray_index(self, node: Tensor, operands: dict[int, Seen | None]) -> Cause | None:
         op = None if node.opaque else OPS.get(node.op)

@@ -38,11 +38,15 @@ class Ledger:
             graph = cause.trace.graph
             index = graph._indices[root]
             root = (graph._names[index], root.op, None if root.op == "NONE" else index)
-        known = self._causes.setdefault((cause.kind, cause.latent, root), cause)
+        trouble = cause.tensor.op if cause.kind == "undefined result" else cause.kind
+        known = self._causes.setdefault((trouble, cause.latent, root), cause)
         known.echoes += known.trace is cause.trace and known.tensor is not cause.tensor
         if "weight" not in known.tensor.flags:
             self.reach(known)
         return known
+
+    def skip(self, trace: Trace, tensor: Tensor, reason: str) -> None:
+        self.unchecked.append(Unchecked(trace[tensor].name, tensor.op, reason))
 
     def reach(self, cause: Cause) -> None:
         self._order.setdefault(cause)
