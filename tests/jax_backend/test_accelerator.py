@@ -9,8 +9,7 @@ import pytest
 import ggnb as gg
 from ggnb import ops
 from support import oracle
-from support.draw import Draw
-from support.op_table_layers import CASES
+from support.op_table import CASES, examples
 
 pytestmark = pytest.mark.gpu
 
@@ -30,8 +29,6 @@ def test_results_stay_on_the_default_device():
 
 @pytest.mark.parametrize("name", CASES)
 def test_op_agrees_with_the_reference(name, exhaustive):
-    for seed in range(10 if exhaustive else 1):
-        made = CASES[name].build(Draw([seed, *name.encode()]))
-        node = made[0] if isinstance(made, tuple) else made
+    for node, _ in examples(name, 10 if exhaustive else 1):
         actual, expected = (gg.run(node, backend=b)[node].numpy() for b in ("jax", "reference"))
         oracle.assert_close(actual, expected, node.type, CASES[name].tolerance)

@@ -61,9 +61,8 @@ def test_parameters_that_compare_equal_are_told_apart():
     assert np.signbit(filled).tolist() == [[False], [True]]
 
 
-@pytest.mark.parametrize("limit", ["_PROGRAMS_KEPT", "_STEPS_KEPT"])
-def test_the_cache_drops_the_least_recently_used(compiles, monkeypatch, limit):
-    monkeypatch.setattr(programs, limit, 2)
+def test_the_cache_drops_the_least_recently_used(compiles, monkeypatch):
+    monkeypatch.setattr(programs, "_COST_KEPT", 2)
     for length in (1, 2, 1, 3, 1, 2):
         run(ops.silu(ops.tensor(normal(length))))
     assert [structure.forms[0].shape[-1] for structure, *_ in compiles] == [1, 2, 3, 2]
@@ -139,10 +138,10 @@ def test_short_subnormals_survive_arithmetic_and_f32s_survive_copies():
     assert trace[copied].numpy()[0].tolist() == [2.0**-149, 2]
 
 
-@pytest.mark.parametrize("max_steps", [backend.MAX_STEPS, 1])
+@pytest.mark.parametrize("max_cost", [backend.MAX_COST, 1])
 @pytest.mark.parametrize("index", [-1, 4, 2**40 + 1])
-def test_the_first_bad_index_is_an_error(monkeypatch, index, max_steps):
-    monkeypatch.setattr(backend, "MAX_STEPS", max_steps)
+def test_the_first_bad_index_is_an_error(monkeypatch, index, max_cost):
+    monkeypatch.setattr(backend, "MAX_COST", max_cost)
     table = ops.tensor(normal(4, 8))
     rows = ops.get_rows(table, ops.tensor([3, 0, 1]))
     written = ops.set_rows(table, rows, ops.tensor([0, index, 9], name="ids", type="i64"))
@@ -151,7 +150,7 @@ def test_the_first_bad_index_is_an_error(monkeypatch, index, max_steps):
 
 
 def test_a_long_chain_runs(compiles, exhaustive):
-    length = 100_000 if exhaustive else backend.MAX_STEPS + 1
+    length = 100_000 if exhaustive else 4 * backend.MAX_COST
     x = one = ops.tensor([1.0])
     for _ in range(length):
         x = x + one

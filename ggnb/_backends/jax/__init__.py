@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from ggnb._backends.jax import indices
+from ggnb._backends.jax.kernel import Kernel
 from ggnb._backends.jax.placement import Form, Placement, Resident, place
-from ggnb._backends.jax.programs import Structure, program
+from ggnb._backends.jax.programs import Structure, cost, program
 from ggnb._backends.jax.settings import exact
 from ggnb._backends.jax.store import DeviceStore, HostStore
 from ggnb._backends.plan import Options, Plan
@@ -16,8 +17,8 @@ from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor, buffers_used
 from ggnb._core.types import Bytes
 
-# XLA's compile time grows faster than the graph, so longer plans run a node at a time.
-MAX_STEPS = 4096
+# XLA's compile time grows faster than the graph, so a costlier plan runs a node at a time.
+MAX_COST = 1024
 
 Arrays = dict[Tensor, Any]
 
@@ -43,7 +44,7 @@ class _Runner:
         self.forms = {t: placement.form(t, written=t in written) for t in plan.given}
         self.residents: list[Resident] = []
         self.whole = None
-        if len(plan.steps) <= MAX_STEPS:
+        if cost([Kernel.of(node) for node in plan.steps]) <= MAX_COST:
             kept = [node for node in plan.steps if node in plan.kept]
             self.whole = self._compiled(plan, self.forms, plan.steps, kept)
 

@@ -14,8 +14,8 @@ from ggnb._backends.jax.settings import compiler_options
 from ggnb._core.errors import printable
 from ggnb._core.tensor import Tensor
 
-_PROGRAMS_KEPT = 1024
-_STEPS_KEPT = 32_768  # in all those programs together
+# A unit of `cost` takes about ten memory mappings, and Linux allows a process 65,530.
+_COST_KEPT = 2048
 
 
 class _Step(NamedTuple):
@@ -55,22 +55,25 @@ class Structure(NamedTuple):
         return Structure(tuple(given.values()), steps, results, rules, rounding, placement)
 
 
-_programs: dict[Structure, Any] = {}  # the least recently used first
+_programs: dict[Structure, tuple[Any, int]] = {}  # with their costs; the least recently used first
 _lock = threading.Lock()
+
+
+def cost(kernels: Sequence[Kernel]) -> int:
+    """Roughly how much code XLA makes: nodes that share a kernel share most of theirs."""
+    return len(set(kernels)) + len(kernels) // 4
 
 
 def program(structure: Structure, names: Sequence[str]) -> Any:
     """`f(*given) -> (kept buffers, index verdicts)`. `names` label the steps of a new program."""
     with _lock:
-        if (compiled := _programs.pop(structure, None)) is None:
-            compiled = _compile(structure, names)
-            steps = sum(len(old.steps) for old in _programs) + len(structure.steps)
-            while _programs and (len(_programs) >= _PROGRAMS_KEPT or steps > _STEPS_KEPT):
-                oldest = next(iter(_programs))
-                steps -= len(oldest.steps)
-                del _programs[oldest]
-        _programs[structure] = compiled
-        return compiled
+        if (entry := _programs.pop(structure, None)) is None:
+            entry = _compile(structure, names), cost([step.kernel for step in structure.steps])
+            total = entry[1] + sum(old for _, old in _programs.values())
+            while _programs and total > _COST_KEPT:
+                total -= _programs.pop(next(iter(_programs)))[1]
+        _programs[structure] = entry
+        return entry[0]
 
 
 def _compile(structure: Structure, names: Sequence[str]) -> Any:

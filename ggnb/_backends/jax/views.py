@@ -78,7 +78,7 @@ def _bytes(array: Any) -> Any:
 
 def _in_bytes(layout: Layout) -> Layout:
     """The same layout, with each element taken as a block of bytes."""
-    return layout._replace(type=dataclasses.replace(layout.type, dtype=np.dtype(np.uint8)))
+    return layout._replace(type=dataclasses.replace(layout.type, storage="uint8"))
 
 
 def _axes(layout: Layout) -> tuple[list[_Axis], int]:
