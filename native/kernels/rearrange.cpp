@@ -84,6 +84,7 @@ void write_window(const Node& node) {
       dst.type, b.ne, {size, node.integer(0), node.integer(1), node.integer(2)}, node.integer(3)};
   window.check(dst.size() * size);
   for (int64_t row = 0; row < b.rows(); ++row) {
+    node.team.check_in();
     const auto [i1, i2, i3] = b.row(row);
     const int64_t first =
         (window.offset + i1 * window.nb[1] + i2 * window.nb[2] + i3 * window.nb[3]) / size;

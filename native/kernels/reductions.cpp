@@ -12,7 +12,10 @@ double row_sum(const Tensor& a, Row r) {
 template <class Term>
 void total_over_rows(const Node& node, const Term& term) {
   const Tensor& a = node.src(0);
-  const double total = sum_of(a.size() ? a.rows() : 0, [&](int64_t i) { return term(a.row(i)); });
+  const double total = sum_of(a.size() ? a.rows() : 0, [&](int64_t i) {
+    node.team.check_in();
+    return term(a.row(i));
+  });
   node.generate(1, [&](auto...) { return total; });
 }
 

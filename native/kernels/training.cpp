@@ -40,6 +40,7 @@ void get_rows_back(const Node& node) {
   const Tensor &grad = node.src(0), &dst = node.dst;
   const Dense out(dst.ne);
   for (int64_t row = 0; row < grad.ne[1]; ++row) {
+    node.team.check_in();
     float* to = out.run(node.index(1, dst.ne[1], row), dst.ne[0]);
     for (int64_t i = 0; i < dst.ne[0]; ++i) to[i] += grad.get(i, row);
   }
@@ -56,6 +57,7 @@ double log_total(const Tensor& a, Row r) {
 void cross_entropy_loss(const Node& node) {
   const Tensor &logits = node.src(0), &labels = node.src(1);
   const double total = sum_of(logits.size() ? logits.rows() : 0, [&](int64_t row) {
+    node.team.check_in();
     const Row r = logits.row(row);
     const double shift = log_total(logits, r);
     return sum_of(logits.ne[0],

@@ -65,7 +65,7 @@ def row(name):
     given = inspect.signature(function).parameters.values()
     signature = inspect.Signature([p.replace(annotation=p.empty) for p in given])
     meaning = " ".join(inspect.getdoc(function).split())
-    tick = "✓" * all(OPS[op].gradient for op in made_by(name))
+    tick = "✓" * (bool(made_by(name)) and all(OPS[op].gradient for op in made_by(name)))
     return f"| `{name}{signature}` | {', '.join(made_by(name))} | {tick} | {meaning} |"
 
 

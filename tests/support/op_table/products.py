@@ -13,7 +13,12 @@ from support.op_table.case import (
 )
 
 
-@case(*WEIGHT_TYPES)
+# ggml sums these types' scales and minima apart, and its own error reaches 5e-13 as they cancel.
+CANCELLING = ("q4_K", "q5_K")
+
+
+@case(*CANCELLING, tolerance=2e-12)
+@case(*(type for type in WEIGHT_TYPES if type not in CANCELLING))
 def mul_mat(d, type):
     k, batch = row_length(d, type, 70), d.lengths(2)
     a = d.normal([k, d.length(20), *d.part(batch)], type, scale=max(k, 1) ** -0.5)
