@@ -1,5 +1,6 @@
 """The tokens that a run should have had, from its prompt and the reference's tokenizer."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -25,7 +26,7 @@ def prompt_of(command: Any) -> Prompt | None:
     words = [str(word) for word in command] if isinstance(command, list | tuple) else []
     texts: dict[str, str] = {}
     certain = any(PurePath(word).name in _PROMPTED for word in words)
-    for flag, word in zip(words, words[1:], strict=False):
+    for flag, word in itertools.pairwise(words):
         if flag in ("-p", "--prompt"):
             texts["user"] = word
         elif flag in ("-sys", "--system-prompt"):

@@ -36,6 +36,8 @@ def from_torch(module: Any, /, *inputs: Any, **keywords: Any) -> Trace:
     torch = require("torch", "gg.from_torch", "torch")
     if not isinstance(module, torch.nn.Module):
         raise Error(f"from_torch takes a torch.nn.Module, but got {type(module).__name__}.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Error("from_torch: a TorchScript module takes no hooks. Pass the original module.")
     return capture(working_copy(module), inputs, keywords, title=type(module).__name__)
 
 
@@ -46,7 +48,8 @@ def working_copy(module: Any) -> Any:
     attributes = (value for part in module.modules() for value in vars(part).values())
     derived = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and t.grad_fn}
     try:
-        return copy.deepcopy(module, derived).to("cpu").float().eval()
+        with torch.inference_mode(False):
+            return copy.deepcopy(module, derived).to("cpu").float().eval()
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"Cannot make an f32 copy of the module on the CPU: {error}") from error
 
@@ -81,8 +84,6 @@ def capture(
             tape.derive(result, (args, kwargs))
             return result
 
-    if isinstance(module, torch.jit.ScriptModule):
-        raise Error("from_torch: a TorchScript module takes no hooks. Pass the original module.")
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]), Flow():
             module(*inputs, **keywords)
@@ -115,7 +116,7 @@ class _Tape:
         import torch
 
         with torch._C.DisableTorchFunction():
-            version = value._version
+            version = 0 if value.is_inference() else value._version
             if (kept := self._kept.get(value)) and kept[0] == version:
                 return str(kept[1].name)
             array = _as_numpy(value, copy=flag != "weight")

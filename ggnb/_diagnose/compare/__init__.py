@@ -87,11 +87,7 @@ def _earlier(subject: Subject) -> list[Trace]:
 
 
 def _subject(obj: Any) -> Subject:
-    if (
-        type(obj).__module__.startswith(("torch", "transformers"))
-        and not hasattr(obj, "shape")
-        or hasattr(obj, "state_dict")
-    ):
+    if hasattr(obj, "state_dict"):
         raise Error("compare: run the module first, with gg.from_torch or gg.from_transformers.")
     if isinstance(obj, Mapping):
         obj = _arrays(obj)

@@ -64,7 +64,10 @@ class _Comparison:
                 self.left_out[step.trace] = "it continues evaluations that were not recorded"
             return
         length, last = metadata.get(PROMPT_LENGTH, len(ids)), run.steps[-1].trace
-        whole = last._recording is None or last.evaluation == len(last._recording) - 1
+        # A recorded graph that was run again is one evaluation of who knows how many.
+        whole = "ggnb.command" not in last.metadata
+        if last._recording is not None:
+            whole = last.evaluation == len(last._recording) - 1
         if fault := inputs.token_fault(run, ids, length, metadata.get(TOKEN_TEXTS), whole):
             self.ledger.add("tokens", fault)
             self.aligned = run.prompt_length == length
@@ -128,7 +131,7 @@ class _Comparison:
                 if theirs and theirs.name not in self.reference.catalogue.values:
                     hint = suggestion(theirs.name, self.reference.catalogue.values)
                     raise Error(f"compare: pairs=: {theirs.name!r} is not a weight.{hint}")
-                named[value.name] = theirs and theirs.name
+                named[value.name] = theirs.name if theirs else None
             elif theirs:
                 points[identity[value.tensor]] = theirs.name
             else:
@@ -184,7 +187,7 @@ class _Comparison:
         """Why each node that is not covered is not."""
         covered, reasons = set(inquiry.covered), dict(inquiry.obstacles)
         for miss in inquiry.misses if not self.aligned else ():
-            if not miss.outcomes or miss.outcomes[-1].error > miss.point.limit:
+            if not miss.solved:
                 covered -= set(miss.point.nodes)
                 reasons |= dict.fromkeys(miss.point.nodes, "it depends on the wrong input")
         covered = with_views(covered, nodes)
@@ -203,7 +206,7 @@ class _Comparison:
         if self.replays and (
             unused := [name for name in called if name not in self.reference.buffers]
         ):
-            notes.append(f"The graph does not use the reference's {listed(unused)}.")
+            notes.append(f"No weight could be paired with the reference's {listed(unused)}.")
         for key, pair in self.known.pairs.items():
             if pair.deviation and key not in self.known.faulty:
                 notes.append(f"{key[0]} {pair.deviation.text}; no replay shows if that is right.")
@@ -292,7 +295,7 @@ def _errors(inquiry: Inquiry) -> dict[int, float]:
     index = inquiry.replay.graph._indices
     errors = dict.fromkeys(inquiry.covered, 0.0)
     for miss in inquiry.misses:
-        culprits = [tensor for outcome in miss.outcomes for tensor in outcome.change.culprits]
+        culprits = [tensor for change in miss.changes for tensor in change.culprits]
         errors |= dict.fromkeys(culprits or [miss.point.node], miss.error)
     errors |= {leaf: inquiry.pairs[leaf].fit.error for leaf in inquiry.convicted}
     return {index[tensor]: error for tensor, error in errors.items()}

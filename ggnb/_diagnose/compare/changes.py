@@ -20,6 +20,11 @@ class Setting(NamedTuple):
     old: Any
     new: Any
 
+    @property
+    def literal(self) -> bool:
+        """False for what a node has only by way of others: a mask's window, or a soft cap."""
+        return self.name not in ("window", "soft cap")
+
 
 @dataclass(frozen=True, eq=False)
 class Change:
@@ -29,6 +34,7 @@ class Change:
     remedy: str
     blamed: Sequence[Tensor] = ()  # if not the edited nodes
     setting: Setting | None = None
+    gist: Any = None  # what it shares with its repeats at other kinds of place
     patch: Mapping[int | str, str] = field(default_factory=dict)  # as Python source
     through: frozenset[Tensor] = frozenset()  # the points whose values it changes
     right: Callable[[], Array] | None = None  # what a blamed weight should hold

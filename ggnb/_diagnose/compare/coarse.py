@@ -1,5 +1,6 @@
 """Logs and bare arrays: values can be set side by side, but nothing can be replayed."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,9 +61,7 @@ def compare_logs(
     shown = reports[-1] if reports[-1].findings else reports[0]
     unchecked = [entry for report in reports for entry in report.unchecked]
     unchecked += [Unchecked(trace[node].name, node.op, why) for trace, node in rest]
-    return Report(
-        **vars(shown) | {"checked": sum(r.checked for r in reports), "unchecked": unchecked}
-    )
+    return dataclasses.replace(shown, checked=sum(r.checked for r in reports), unchecked=unchecked)
 
 
 def compare_arrays(
@@ -92,8 +91,9 @@ def compare_arrays(
     matches = sorted(filter(None, found), key=lambda match: match.mine.index)
     fault = None
     if misfit := next(((v, o) for v, o in pairs.items() if o and not _fits(v, o)), None):
-        text = f"it has shape {misfit[0].shape}, but the reference's {misfit[1].name} has {misfit[1].shape}"
-        fault = Fault(mine, "shape", text, None, (0,), [misfit[0].tensor])
+        value, other = misfit
+        text = f"it has shape {value.shape}, but the reference's {other.name} has {other.shape}"
+        fault = Fault(mine, "shape", text, None, (0,), [value.tensor])
     elif first := next((match for match in matches if match.error > limit), None):
         fault = _fault(first, f", where rounding would explain {error_text(limit)}")
     return _report(mine, matches, fault, "bare arrays", everything=not focus)
@@ -132,7 +132,9 @@ def _other_input(a: Trace, b: Trace) -> Fault | None:
     return None
 
 
-def _parting(matches: Sequence[Match], sources: Mapping[Tensor, list[Tensor | None]]) -> Fault | None:
+def _parting(
+    matches: Sequence[Match], sources: Mapping[Tensor, list[Tensor | None]]
+) -> Fault | None:
     """The first node that differs by far more than anything before it."""
     noise, seen = 0.0, set()
     exact: set[str] = set()  # the ops that have agreed before, and so round alike on both sides
@@ -250,7 +252,7 @@ def _logged(mine: Value, theirs: Value) -> Iterator[tuple[float, str]]:
         yield nmse(np.where(same, b, a), b), f": {a[at]:.4f} for {b[at]:.4f}"
     if sum_a is None or sum_b is None:
         return
-    detail = f": the sum is {sum_a:.5g} for {sum_b:.5g}"
+    detail = f": the sum is {sum_a:.6g} for {sum_b:.6g}"
     if not (math.isfinite(sum_a) and math.isfinite(sum_b)):
         yield nmse([sum_a], [sum_b]), detail
         return

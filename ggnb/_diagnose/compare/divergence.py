@@ -10,7 +10,7 @@ from ggnb._core.tensor import Tensor
 from ggnb._diagnose.compare import keys
 from ggnb._diagnose.compare.changes import Setting
 from ggnb._diagnose.compare.ledger import Fault, Ledger, parameter_patch
-from ggnb._diagnose.compare.replay import COPIES, Replay, Stretch
+from ggnb._diagnose.compare.replay import TRANSFERS, Replay, Stretch
 from ggnb._diagnose.compare.settings import HINTS
 from ggnb._diagnose.compare.structure import origins
 from ggnb._diagnose.compare.wording import FLOOR, error_text, listed, number, unlayered
@@ -71,7 +71,7 @@ class Divergence:
         return covered
 
     def _settings(self, node: Tensor) -> tuple[Setting, ...]:
-        if (other := self.pairs.get(node)) is None or node.op in COPIES:
+        if (other := self.pairs.get(node)) is None or node.op in TRANSFERS:
             return ()
         names = [name for name in node.params if name in other.params and name not in HINTS]
         found = [Setting("op", node.op, other.op)]
@@ -111,7 +111,9 @@ class Divergence:
         if not error > FLOOR / 100:
             return
         shown = (
-            f"{'the op' if name == 'op' else name} is {number(old)}, but the reference's is {number(new)}"
+            f"the op is {old}, but the reference's is {new}"
+            if name == "op"
+            else f"{name} is {number(old)}, but the reference's is {number(new)}"
             for name, old, new in changes
         )
         text = f"{'; '.join(shown)} (NMSE {error_text(error)})"
@@ -129,15 +131,16 @@ class Divergence:
         mine = Stretch(self.own, node).nodes
         theirs = Stretch(self.twin, self.points[node]).nodes
         partners = {self.pairs.get(n) for n in mine}
-        extra = [n for n in mine if n not in self.pairs and n.op not in COPIES]
-        lacking = [n for n in theirs if n not in partners and n.op not in COPIES]
+        extra = [n for n in mine if n not in self.pairs and n.op not in TRANSFERS]
+        lacking = [n for n in theirs if n not in partners and n.op not in TRANSFERS]
 
         def named(replay: Replay, nodes: list[Any]) -> str:
             return listed(f"{replay.name(n)}" + f" ({n.op})" * (n.op != "NONE") for n in nodes if n)
 
         kind, culprit = "structure", node
         if extra and lacking:
-            text = f"the way to it, {named(self.own, extra)}, computes something else than the reference's, {named(self.twin, lacking)}"
+            text = f"the way to it, {named(self.own, extra)}, computes something else than "
+            text += f"the reference's, {named(self.twin, lacking)}"
         elif extra:
             kind, culprit, text = "extra-op", extra[0], "the reference has no such step"
         elif lacking:

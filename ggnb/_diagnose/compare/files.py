@@ -124,8 +124,9 @@ def compare_files(mine: Trace, theirs: Trace, chosen: Mapping[Any, Any]) -> Repo
     }
 
     def other_side(index: int) -> Array | None:
-        pair = pairing.pairs.get(mine[index])
-        return pair and np.array(pairing.catalogue.gather(pair.rows)).reshape(pair.weight.shape)
+        if (pair := pairing.pairs.get(mine[index])) is None:
+            return None
+        return np.array(pairing.catalogue.gather(pair.rows)).reshape(pair.weight.shape)
 
     return Report(
         checked=len(pairing.pairs) - len(undecided),
@@ -147,12 +148,13 @@ def _misarranged(pair: Pair, others: Sequence[Pair], same_format: bool) -> str |
 
     unlike = sum(transposed(other) != transposed(pair) for other in others) > len(others) / 2
     if transposed(pair) if same_format else unlike:
-        return f"it is transposed, against {pair.partner if same_format else 'the other layers'}"
+        return f"it is transposed, against {pair.called if same_format else 'the other layers'}"
     order = orders.described(pair.rows.order)
     if same_format and pair.rows.permuted:
-        return f"the rows are mis-ordered: those of {pair.partner} are here {order}"
+        return f"the rows are mis-ordered: against {pair.called}, they are {order}"
     if not same_format and (usual := orders.usual_order(pair, list(others))) is not None:
-        return f"the rows are mis-ordered, being {order}; in the other layers they are {orders.described(usual)}"
+        elsewhere = f"in the other layers they are {orders.described(usual)}"
+        return f"the rows are mis-ordered: they are {order}; {elsewhere}"
     return None
 
 

@@ -1,7 +1,7 @@
 """Inputs are compared first: whatever follows a wrong one is wrong too."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -107,10 +107,7 @@ def paired_inputs(
     while options:
         error, unnamed, leaf, name, right = options[0]
         rivals = [o for o in options[1:] if (o[2] is leaf or o[3] == name) and o[1]]
-        if any("input" in other[2].flags for other in rivals) or "input" not in leaf.flags:
-            rivals = [o for o in rivals if "input" in o[2].flags or "input" not in leaf.flags]
-        else:
-            rivals = [o for o in rivals if o[2] is leaf]
+        rivals = [o for o in rivals if "input" in o[2].flags or "input" not in leaf.flags]
         # A constant input, such as an attention mask of ones, need not be in the graph at all.
         if error < 1e-2 or not unnamed or (not rivals and np.ptp(right)):
             yield leaf, name, right
@@ -124,12 +121,16 @@ def input_fault(
 ) -> Fault | None:
     values = values_of(trace[leaf])
     sides = [side.reshape(-1, leaf.ne[0]).astype(np.float32) for side in (values, right)]
-    fit = Fit.of(row_sums(*sides), max(type_noise(leaf.layout.type), type_noise(their_type), 1e-13))
+    fit = Fit.of(
+        row_sums(*sides),
+        leaf.ne[0],
+        max(type_noise(leaf.layout.type), type_noise(their_type), 1e-13),
+    )
     found = deviation(sides[0], sides[1], fit, leaf.type, f"the reference's {name}")
     if np.array_equal(values, right) if leaf.layout.type.integer else found is None:
         return None
     if shift := _shift(values, right):
-        text = f"its values {shift} against the reference's {name}"
+        text = f"against the reference's {name}, its values {shift}"
     elif values.ndim > 1 and nmse(values, right.reshape(values.shape[::-1]).T) < 1e-6:
         text = f"it is the transpose of the reference's {name}"
     elif found and found.scale is not None:
@@ -141,12 +142,11 @@ def input_fault(
             if len(wrong)
             else ""
         )
-        text = f"it differs from the reference's {name}{where} (NMSE {error_text(nmse(values, right))})"
+        text = f"it differs from the reference's {name}{where} (NMSE {error_text(fit.error)})"
     remedy = "Check how the input is prepared."
-    expected: Callable[[], Array] = lambda: right  # noqa: E731
-    fault = Fault(trace, "input", text, remedy, FIRST, [leaf], expected=expected)
+    fault = Fault(trace, "input", text, remedy, FIRST, [leaf], expected=lambda: right)
     if np.squeeze(right).shape == np.squeeze(values).shape:
-        fault.patch = {trace[leaf].index: f"ref[{name!r}].numpy().reshape({leaf.shape})"}
+        fault.patch = {trace[leaf].index: f"ref[{name!r}].numpy().reshape{leaf.shape}"}
     return fault
 
 

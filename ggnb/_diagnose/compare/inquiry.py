@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from ggnb._core.stats import nmse
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._diagnose.compare.changes import Change, Scene
-from ggnb._diagnose.compare.explain import Explainer, Outcome
+from ggnb._diagnose.compare.explain import Explainer
 from ggnb._diagnose.compare.pairing import Pair, Pairing
 from ggnb._diagnose.compare.points import Claim, Locator, Point, resolve, token_sets
 from ggnb._diagnose.compare.reference import Reference
-from ggnb._diagnose.compare.replay import COPIES, Buffer, Edit, Key, Replay, Stretch, inputs_of
+from ggnb._diagnose.compare.replay import TRANSFERS, Buffer, Edit, Key, Replay, Stretch, inputs_of
 from ggnb._diagnose.compare.rows import values_of
 from ggnb._diagnose.compare.weights import type_noise
 from ggnb._diagnose.compare.wording import FLOOR, unlayered
@@ -32,9 +32,14 @@ class Miss(NamedTuple):
 
     point: Point
     error: float
-    outcomes: list[Outcome]
+    changes: Sequence[Change]
+    remaining: float  # the error after the changes
     suspects: list[Tensor]
     agrees: str | None  # what the node's replayed value is in the reference, if anything
+
+    @property
+    def solved(self) -> bool:
+        return self.remaining <= self.point.limit
 
 
 @dataclass
@@ -198,15 +203,20 @@ class Inquiry:
         """A deviation is a fault, unless the stretch fits better with it than without."""
         if not (points := self._followers.get(leaf)):
             return
-        self._load(leaf, True)
+        together = [leaf]
+        if self.pairs[leaf].holds:  # half of a swap undone is worse than none
+            together = [t for t in points[0].edge if t in self.pairs and self.pairs[t].holds]
+        for weight in together:
+            self._load(weight, True)
         restored = {point: self._now(point) for point in points}
         error, limit = restored[points[0]]
         needed = error > limit and points[0].error < error / 2
-        self.known.faulty[self.replay.keys[leaf]] = not needed
+        for weight in together:
+            self.known.faulty[self.replay.keys[weight]] = not needed
+            self._load(weight, not needed)
         if needed:
-            self._load(leaf, False)
             return
-        self.convicted.append(leaf)
+        self.convicted += together
         for point, (error, limit) in restored.items():
             point.error, point.limit = max(point.error, error), limit
 
@@ -249,18 +259,18 @@ class Inquiry:
         scene = Scene(replay, point, stretch, suspects, known.reference, known.pairing, self.pairs)
         kind = unlayered(point.name)
         thorough = kind not in known.futile and len(known.futile) < _SEARCHES
-        outcomes = known.explainer.explain(scene, thorough=thorough)
-        if not outcomes or outcomes[-1].error > point.limit:
+        changes, remaining = known.explainer.explain(scene, thorough=thorough) or ((), error)
+        if remaining > point.limit:
             known.futile.add(kind)
             known.unexplained.add(replay.keys[point.node])
             if error <= 10 * point.limit:
                 point.limit *= 10  # the floor is an estimate, and nothing speaks for a fault
                 return
         else:
-            for outcome in outcomes:
-                self._repair(outcome.change)
-        agrees = None if outcomes else known.reference.lookup(stretch.result(), point.limit)
-        self.misses.append(Miss(point, error, outcomes, suspects, agrees))
+            for change in changes:
+                self._repair(change)
+        agrees = None if changes else known.reference.lookup(stretch.result(), point.limit)
+        self.misses.append(Miss(point, error, changes, remaining, suspects, agrees))
 
     def _repair(self, change: Change) -> None:
         for node, edit in change.edits.items():
@@ -272,12 +282,12 @@ class Inquiry:
     def _suspects(self, point: Point, stretch: Stretch) -> list[Tensor]:
         """The stretch's nodes, without those that lead only to values that the reference has."""
         stretch.run()
-        open = {point.node}
+        open, lookup = {point.node}, self.known.reference.lookup
         for node in stretch.nodes[::-1]:
             buffer = stretch.buffers[node]
-            if node in open and node is not point.node and isinstance(buffer, np.ndarray):
-                if node.op not in COPIES and self.known.reference.lookup(buffer, point.limit):
-                    open.remove(node)
+            inner = node in open and node is not point.node and node.op not in TRANSFERS
+            if inner and isinstance(buffer, np.ndarray) and lookup(buffer, point.limit):
+                open.remove(node)
             if node in open:
                 open.update(inputs_of(node))
         return [node for node in stretch.nodes if node in open][:_SUSPECTS]

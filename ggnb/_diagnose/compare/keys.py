@@ -13,10 +13,6 @@ from ggnb._diagnose.compare.wording import number
 _EPSILONS = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_eps", "norm_epsilon")
 # A key, without the architecture before it, and its names in config.json.
 _CONFIG = {
-    "block_count": ("num_hidden_layers", "n_layer"),
-    "embedding_length": ("hidden_size", "n_embd"),
-    "attention.head_count": ("num_attention_heads", "n_head"),
-    "attention.head_count_kv": ("num_key_value_heads",),
     "attention.layer_norm_rms_epsilon": _EPSILONS,
     "attention.layer_norm_epsilon": _EPSILONS,
     "attention.sliding_window": ("sliding_window",),
@@ -76,7 +72,7 @@ def flag_for(metadata: Mapping[str, Any], op: str, setting: Setting) -> str | No
         return None
     if name == "window":
         key = "attention.sliding_window"
-        return override(prefix + key, new) if key in own else None
+        return override(prefix + key, new) if own.get(key, new) != new else None
     keys = _PARAMETERS.get((op, name))
     inverse = name == "freq_scale"
     for key in keys or [
@@ -151,7 +147,7 @@ def _agrees(entry: Difference) -> bool:
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, int | float) and isinstance(b, int | float):
         return math.isclose(a, b, rel_tol=1e-6)
-    return _plain(a) == _plain(b)
+    return bool(_plain(a) == _plain(b))
 
 
 def _plain(value: Any) -> Any:

@@ -14,7 +14,7 @@ from ggnb._core.stats import nmse
 from ggnb._core.types import Array
 from ggnb._core.value import Value
 from ggnb._diagnose.compare.rows import Catalogue, Rows, Source, row_sums, trace_rows, values_of
-from ggnb._diagnose.compare.weights import Deviation, Fit, deviation, type_noise
+from ggnb._diagnose.compare.weights import Deviation, Fit, deviation, type_lean, type_noise
 from ggnb._diagnose.compare.wording import listed, rounded
 
 _LAYER = re.compile(r"(?:^|(?<=\.))\d{1,9}(?=\.)")
@@ -34,6 +34,11 @@ class Pair:
     @property
     def partner(self) -> str:
         return listed(self.rows.names)
+
+    @property
+    def called(self) -> str:
+        """The partner as messages name it."""
+        return "the reference's " * (self.partner == self.weight.name) + self.partner
 
     def describe(self, catalogue: Catalogue) -> dict[str, Any]:
         """A row for the table of weights."""
@@ -88,7 +93,7 @@ class Pairing:
         claims = self._claims()
         for weight in sorted(vectors, key=lambda vector: owners[vector] is not None):
             owner = owners[weight]
-            self._by_elements(weight, owner and self.pairs.get(owner), claims)
+            self._by_elements(weight, self.pairs.get(owner) if owner else None, claims)
         self._correct(vectors)
         self._by_elimination(set(optional))
 
@@ -119,10 +124,13 @@ class Pairing:
         def sides() -> tuple[Array, Array]:
             return values_of(weight).reshape(-1, rows.width), self.catalogue.gather(rows)
 
-        fit = Fit.of(row_sums(*sides()) if sums is None else sums, self._noise(weight, rows.names))
+        sums = row_sums(*sides()) if sums is None else sums
+        theirs = self.catalogue.values[rows.names[0]].tensor.layout.type
+        lean = type_lean(weight.tensor.layout.type) + type_lean(theirs) + type_noise(theirs) / 3
+        fit = Fit.of(sums, rows.width, self._noise(weight, rows.names), lean)
         pair = Pair(weight, rows, "user" if weight.name in self.given else by, fit)
         if not fit.healthy:
-            pair.deviation = deviation(*sides(), fit, weight.type, pair.partner)
+            pair.deviation = deviation(*sides(), fit, weight.type, pair.called)
         return pair
 
     def _by_rows(self, weight: Value) -> None:
@@ -142,26 +150,21 @@ class Pairing:
         options = [(placed, "place")] if placed else []
         if named and self.catalogue.size(named) == size:
             options.append((Rows.whole(Source(named), 1, size), "name"))
-        preferred = len(options)
-        limit = 8 * self._noise(weight, [])
+        preferred = options[0] if options else None
+
+        def fits(option: tuple[Rows, str]) -> bool:
+            error = nmse(values, self.catalogue.gather(option[0]))
+            return error <= 8 * self._noise(weight, option[0].names)
+
         for name in sorted(names, key=lambda name: claims[name]) if not placed else ():
             if abs(self._first[name] - values[0]) <= 0.02 * abs(values[0]) + 1e-6:
                 options.append((Rows.whole(Source(name), 1, size), "values"))
-        for rows, by in options[:1] if placed else options:
-            if nmse(values, self.catalogue.gather(rows)) <= limit + 8 * self._noise(
-                weight, rows.names
-            ):
-                break
-        else:
-            unclaimed = [name for name in names if not claims[name]]
-            if preferred:
-                rows, by = options[0]
-            elif like := self._correlated(values, unclaimed):
-                rows, by = Rows.whole(Source(like), 1, size), "values"
-            else:
-                return
-        self.pairs[weight] = self._judged(weight, rows, by)
-        claims.update(rows.names)
+        chosen = next(filter(fits, options[:1] if placed else options), preferred)
+        if not chosen and (like := self._correlated(values, [n for n in names if not claims[n]])):
+            chosen = Rows.whole(Source(like), 1, size), "values"
+        if chosen:
+            self.pairs[weight] = self._judged(weight, *chosen)
+            claims.update(chosen[0].names)
 
     @functools.cached_property
     def _vectors(self) -> dict[int, list[str]]:
@@ -196,10 +199,10 @@ class Pairing:
 
     def _correct(self, weights: Sequence[Value]) -> None:
         """Find what a weight should hold where its values are no guide, or lead elsewhere."""
-        votes: dict[str, dict[tuple[str, ...], list[Pair]]] = {}
+        votes: dict[str, dict[Any, list[Pair]]] = {}
         for weight in weights:
             if (pair := self.pairs.get(weight)) and (layer := _layer(weight.name)) is not None:
-                shape = tuple(_moved(source.name, -layer) for source in pair.rows.sources)
+                shape = *(_moved(name, -layer) for name in pair.rows.names), pair.rows.content[1]
                 votes.setdefault(_family(weight.name), {}).setdefault(shape, []).append(pair)
         holders = {pair.rows.names: pair for pair in self.pairs.values()}
         found = dict(self.pairs)
@@ -219,13 +222,16 @@ class Pairing:
                     or not (pair or rows)
                 ):
                     rows, peers = self._as_named(weight, named, holder) or rows, []
-            if rows is None or (pair and (pair.rows.names == rows.names or len(peers) == 1)):
+            if rows is None or (pair and (pair.rows.content == rows.content or len(peers) == 1)):
                 continue
             if pair and len(peers) == 2 and rows.names != (named,):
                 continue
             right = self.pairs[weight] = self._judged(weight, rows, "place" if peers else "name")
-            if pair and right.deviation and not pair.deviation and pair.rows.names != rows.names:
-                text = f"holds {pair.partner} where {right.partner} belongs"
+            if pair and right.deviation and not pair.deviation:
+                text = f"holds {pair.partner} where {right.called} belongs"
+                if pair.rows.names == rows.names:
+                    parts = (f"rows from {some.row.min()}" for some in (pair.rows, rows))
+                    text = f"holds the wrong part of {pair.partner}: {' for '.join(parts)}"
                 right.deviation = Deviation("weight-swap", text, "Check the converter's name map.")
                 right.holds = pair.rows
 

@@ -18,9 +18,10 @@ from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._diagnose.compare.pairing import Pair
 from ggnb._diagnose.compare.reference import Call, Reference
-from ggnb._diagnose.compare.replay import COPIES, Replay, computed, is_dense, laid_out
+from ggnb._diagnose.compare.replay import TRANSFERS, Replay, computed, is_dense, laid_out
 from ggnb._diagnose.compare.rows import Rows
 from ggnb._diagnose.compare.wording import listed
+from ggnb._diagnose.families import COPIES
 
 GIVEN, INPUT, OUTPUT = range(3)  # who says that a tensor belongs to a node, most trusted first
 
@@ -66,7 +67,7 @@ def consumers_of(nodes: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
 
 def leaf_behind(owner: Tensor | None) -> Tensor | None:
     """The leaf that `owner` is, or is a plain copy of."""
-    while owner and owner.op in COPIES[:3]:
+    while owner and owner.op in COPIES:
         owner = owner.reads[0]
     return owner if owner and owner.op == "NONE" else None
 
@@ -86,7 +87,7 @@ class Locator:
         found = [Claim(view, (name,), GIVEN) for view, name in given.items()]
         uses: Counter[tuple[Tensor, str]] = Counter()
         last_use: dict[str, Tensor] = {}
-        for node in (node for node in nodes if not node.alias and node.op not in COPIES):
+        for node in (node for node in nodes if not node.alias and node.op not in TRANSFERS):
             for slot, leaf in enumerate(map(leaf_behind, node.reads)):
                 if leaf and (pair := pairs.get(leaf)):
                     made = list(self._around(node, slot, pair, uses[leaf, node.op]))
@@ -98,15 +99,10 @@ class Locator:
         for call in self.reference.calls[:-1]:
             ends = [last_use[name] for name in call.weights if name in last_use]
             once = all(len(self.reference.users[name]) == 1 for name in call.weights)
-            if (
-                ends
-                and call.innermost
-                and len(call.outputs) == 1
-                and call.outputs[0] not in claimed
-            ):
-                if once or ends[0].op == "GET_ROWS":
-                    end = max(ends, key=replay.graph._indices.__getitem__)
-                    found.append(Claim(end, (call.outputs[0],), OUTPUT))
+            plain = call.innermost and len(call.outputs) == 1 and call.outputs[0] not in claimed
+            if plain and ends and (once or ends[0].op == "GET_ROWS"):
+                end = max(ends, key=replay.graph._indices.__getitem__)
+                found.append(Claim(end, (call.outputs[0],), OUTPUT))
         # What one module returns, the graph may finish only where the next one takes it.
         taken = {claim.names: claim.view.owner for claim in found if claim.rank == INPUT}
         found = [
@@ -115,11 +111,7 @@ class Locator:
             if claim.rank != OUTPUT or claim.rows or claim.names not in taken
             or taken[claim.names] is claim.view.owner
         ]  # fmt: skip
-        results = [node for node in nodes if "output" in node.flags or node in replay.graph.outputs]
-        for name in self.reference.floats(self.reference.whole.outputs):
-            found += [
-                Claim(node, (name,), INPUT) for node in results if node.owner not in consumers
-            ]
+        found += self._results(replay, nodes)
         by_owner: dict[Tensor, list[Claim]] = {}
         for claim in found:
             owner = claim.view.owner
@@ -130,6 +122,17 @@ class Locator:
             ):
                 by_owner.setdefault(owner, []).append(claim)
         return {node: by_owner[node] for node in nodes if node in by_owner}
+
+    def _results(self, replay: Replay, nodes: list[Tensor]) -> Iterator[Claim]:
+        """What the whole module returns belongs to the last of the graph's outputs that fit it."""
+        names = self.reference.floats(self.reference.whole.outputs)
+        returned = [self.reference.trace[name].tensor for name in names]
+        rows = [tensor.ne[0] for tensor in returned if replay.count]
+        outputs = (node for node in nodes if "output" in node.flags or node in replay.graph.outputs)
+        sizes = [tensor.layout.size for tensor in returned]
+        fitting = [node for node in outputs if node.layout.size in sizes or node.ne[0] in rows]
+        for node, name in itertools.product(fitting[-len(names) :], names):
+            yield Claim(node, (name,), INPUT)
 
     def _around(self, node: Tensor, slot: int, pair: Pair, use: int) -> Iterator[Claim]:
         """The claims that follow from the `use`th time that this op takes a weight."""
@@ -169,7 +172,7 @@ class Locator:
             bias = leaf_behind(node.reads[-1]) if node.op == "ADD" else None
             if bias and (bias not in pairs or own.intersection(pairs[bias].rows.names)):
                 return node
-            if node.op not in COPIES[:3]:
+            if node.op not in COPIES:
                 break
         return end
 
@@ -205,7 +208,7 @@ def token_sets(replay: Replay) -> list[Array]:
     if replay.count is None:
         return []
     everything = replay.start + np.arange(replay.count)
-    found = {None: everything}
+    found: dict[Tensor | None, Array] = {None: everything}
     for node in computed(replay.trace):
         if node.op == "GET_ROWS" and (rows := node.src[0]) and (ids := node.src[1]):
             chosen = rows.owner.op != "NONE" and rows.ne[1:] == (replay.count, 1, 1)

@@ -136,4 +136,4 @@ def flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _last_row(array: Array) -> Array:
-    return array.reshape(-1, array.shape[-1])[-1]
+    return array.reshape(-1)[-array.shape[-1] :]

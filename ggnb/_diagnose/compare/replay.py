@@ -19,6 +19,7 @@ from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor, dependencies
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
+from ggnb._diagnose.families import COPIES, PRODUCTS
 from ggnb.ops._op import OPS
 
 Key = tuple[str, str, int]  # name, op and occurrence: a tensor's identity across evaluations
@@ -27,8 +28,7 @@ Rule = Callable[[Tensor, Operands], Array]
 Edit = Callable[[Rule, "Replay"], Rule]  # makes a node compute something else
 Edits = Mapping[Tensor, Sequence[Edit]]
 
-PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
-COPIES = ("CONT", "CPY", "DUP", "SET_ROWS")
+TRANSFERS = COPIES | {"SET_ROWS"}  # these only move values
 
 
 class Overlay(NamedTuple):
@@ -141,7 +141,8 @@ class Replay:
         if not isinstance(buffer, Overlay):
             return laid_out(buffer, layout)
         # Unwritten cells may hold anything. They are masked, but 0 × NaN would still be NaN.
-        result = np.nan_to_num(self.read(buffer.base, layout).astype(float), posinf=0, neginf=0)
+        base = self.read(buffer.base, layout)
+        result = np.where(np.isfinite(base), base, 0).astype(float)
         start, steps = _in_elements(layout)
         rest, index = buffer.places - start, [np.zeros(len(buffer.places), int)] * 4
         inside = rest >= 0
@@ -231,7 +232,7 @@ class Stretch:
                 self.buffers[node] = self._compute(node, self._operands[node], self.buffers, ())
         if not edits and float is np.float64:
             return self.buffers[self.target]
-        buffers, changed = dict(self.buffers), set()
+        buffers, changed = dict(self.buffers), set[Tensor]()
         for node in self.nodes:
             if not edits or node in edits or changed.intersection(inputs_of(node)):
                 operands = self._read(node, buffers, changed)

@@ -48,6 +48,11 @@ class Rows:
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(source.name for source in self.sources))
 
+    @property
+    def content(self) -> tuple[tuple[str, ...], int]:
+        """Tells apart different tensors, and different parts of one, whatever the order."""
+        return self.names, int(self.row.min())
+
     @functools.cached_property
     def order(self) -> Array:
         """The rows' places, were they sorted as the reference has them."""
@@ -86,10 +91,11 @@ class Catalogue:
     def orientations(self, name: str, size: int, width: int) -> Iterator[Source]:
         """The ways in which a tensor could hold rows of a weight with this size and width."""
         shape = [n for n in self.values[name].shape if n > 1]
-        if len(shape) > 1 and (shape[-1] == width or (self.size(name) == size != 0)):
-            if shape[-1] == width or shape[-2] != width:
-                yield Source(name)
-        if len(shape) > 1 and (shape[-2] == width or self.size(name) == size == width):
+        if len(shape) < 2:
+            return
+        if shape[-1] == width or (self.size(name) == size and shape[-2] != width):
+            yield Source(name)
+        if shape[-2] == width or self.size(name) == size == width:
             yield Source(name, transposed=True)
 
     def holds(self, rows: Rows) -> bool:
@@ -182,7 +188,7 @@ class _Search:
         self.sources: list[Source] = []
         self.origin, self.row = np.full(count, -1), np.zeros(count, int)
         self.sums, self.distance = np.zeros((3, count)), np.full(count, np.inf)
-        self.open = matrix[:, :_SKETCH].any(axis=1)
+        self.open = np.asarray(matrix[:, :_SKETCH].any(axis=1))
 
     def find(self, probe: int, near: list[Source], only: bool) -> tuple[Source, int] | None:
         """The reference row that is nearest to row `probe`."""
@@ -275,10 +281,10 @@ class _Search:
                 free = (theirs >= 0) & (theirs < count) & ~np.isin(theirs, self.row[known])
                 if free.any():
                     self._assign(lost[free], source, theirs[free], force=True)
-        lost = self.origin < 0
-        self.sums[0, lost] = np.vecdot(self.matrix[lost], self.matrix[lost])
+        extra = self.origin < 0
+        self.sums[0, extra] = np.vecdot(self.matrix[extra], self.matrix[extra])
         used = [origin for origin in range(len(self.sources)) if (self.origin == origin).any()]
-        origins = np.where(lost, -1, np.searchsorted(used, self.origin))
+        origins = np.where(extra, -1, np.searchsorted(used, self.origin))
         return Rows(tuple(self.sources[o] for o in used), origins, self.row, self.width), self.sums
 
 
@@ -308,4 +314,4 @@ def _distances(rows: Array, others: Array) -> Array:
     """1 - cos² between each of `rows` and each of `others`."""
     others = np.ascontiguousarray(others)
     squares = (rows @ others.T) ** 2 / np.vecdot(rows, rows)[:, None] / np.vecdot(others, others)
-    return np.nan_to_num(1 - squares, nan=1, posinf=1, neginf=1, copy=False)
+    return np.where(np.isfinite(squares), 1 - squares, 1)

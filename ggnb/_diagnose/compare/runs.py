@@ -262,9 +262,9 @@ def _mismatch(a: Trace, b: Trace | None, first: bool) -> str | None:
     mine, theirs = token_leaf(a), token_leaf(b)
     if mine and theirs and mine.layout.size != theirs.layout.size:
         return "the two runs split their tokens into different batches"
-    if mine and theirs and not first and mine.layout.size == 1:
-        if not np.array_equal(a[mine].numpy(), b[theirs].numpy()):
-            return "the two runs generated different tokens"
+    generated = not first and mine is not None and mine.layout.size == 1
+    if generated and mine and theirs and not np.array_equal(a[mine].numpy(), b[theirs].numpy()):
+        return "the two runs generated different tokens"
     return None
 
 

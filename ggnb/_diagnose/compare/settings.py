@@ -1,6 +1,8 @@
 """Changes to what a node is told: its parameters, its op, its mask and its positions."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +61,10 @@ def choices(scene: Scene) -> Iterator[Change]:
 
 def dials(scene: Scene) -> Iterator[Dial]:
     """Another value of a real parameter."""
+    scales = [node for node in scene.suspects if node.op == "SCALE"]
+    for inner, outer in itertools.combinations(scales, 2):
+        if math.isclose(inner.params["s"] * outer.params["s"], 1, rel_tol=1e-6):
+            yield Dial(functools.partial(_recapped, inner, outer), outer.params["s"])
     for nodes in scene.groups():
         node = nodes[0]
         for param in OPS[node.op].params:
@@ -173,6 +179,15 @@ def _set(nodes: list[Tensor], name: str, old: Any, new: Any) -> Change:
     return Change(kind, edits, text, remedy, setting=Setting(name, old, new))
 
 
+def _recapped(inner: Tensor, outer: Tensor, cap: float) -> Change:
+    """cap · f(x / cap), where both factors come from one number."""
+    old = outer.params["s"]
+    edits = {inner: setting("s", 1 / (cap or 1e-30)), outer: setting("s", cap)}
+    text = f"the soft cap is {number(old)}; {number(cap)}"
+    remedy = f"Set it to {number(cap)}."
+    return Change("parameter", edits, text, remedy, setting=Setting("soft cap", old, cap))
+
+
 def _use(op: str) -> str:
     return f"Use ggml_{op.lower()}."
 
@@ -221,7 +236,7 @@ def _masked(slot: int, sight: Sight) -> Any:
 
 def _described(mask: Array | None, queries: int, total: int) -> tuple[str, int | None]:
     """A mask in words, and its window if one shows."""
-    if mask is None or (seen := mask[0, 0, :queries, :total] > -1e4).all() and queries > 1:
+    if mask is None or ((seen := mask[0, 0, :queries, :total] > -1e4).all() and queries > 1):
         return "no mask", None
     q, k = np.arange(total - len(seen), total)[:, None], np.arange(total)
     width = int(seen[-1].sum())

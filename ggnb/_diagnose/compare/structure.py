@@ -108,12 +108,10 @@ def _leaf_keys(
     keys: dict[Tensor, object] = {}
     seen: Counter[object] = Counter()
     for node, given in sources.items():
-        for slot, leaf in enumerate(
-            given if node.op not in VIEWS and node.op not in COPIES else ()
-        ):
+        idle = node.op in VIEWS or node.op in COPIES or "skipped" in node.flags
+        for slot, leaf in enumerate(() if idle else given):
             if leaf and leaf.op == "NONE" and leaf not in keys and leaf not in skip:
-                if "skipped" not in node.flags:
-                    key = (own_name(leaf) or slot, leaf.ne)
-                    keys[leaf] = (key, seen[key])
-                    seen[key] += 1
+                key = (own_name(leaf) or slot, leaf.ne)
+                keys[leaf] = (key, seen[key])
+                seen[key] += 1
     return keys

@@ -12,30 +12,33 @@ from ggnb._diagnose.compare.inquiry import Inquiry, Miss
 from ggnb._diagnose.compare.ledger import Fault, Ledger, parameter_patch
 from ggnb._diagnose.compare.orders import reordering
 from ggnb._diagnose.compare.pairing import Pair, Pairing
-from ggnb._diagnose.compare.replay import COPIES, Replay
+from ggnb._diagnose.compare.replay import TRANSFERS, Replay
 from ggnb._diagnose.compare.wording import error_text, listed, number, unlayered
 
 
 def enter(ledger: Ledger, inquiry: Inquiry, *, explained_only: bool) -> None:
     """Enter an evaluation's faults."""
     replay = inquiry.replay
-    blamed = {c for miss in inquiry.misses for o in miss.outcomes for c in o.change.culprits}
+    changes = [change for miss in inquiry.misses for change in miss.changes]
+    blamed = {culprit for change in changes for culprit in change.culprits}
+    # A bias is expected in its weight's order, so it seems wrong where only the weight is.
+    biases = (node.reads[1] for c in changes for node in c.through if node.op == "ADD")
+    pairs = (inquiry.pairs[bias] for bias in biases if bias in inquiry.convicted)
+    blamed |= {p.weight.tensor for p in pairs if p.deviation and p.deviation.kind == "weight-order"}
     for leaf in inquiry.convicted:
         if leaf not in blamed:
             enter_weight(ledger, inquiry.pairs[leaf], inquiry.known.pairing, _rank(replay, leaf))
     settings: dict[int, tuple[Fault, Setting]] = {}
     for miss in inquiry.misses:
-        solved = bool(miss.outcomes) and miss.outcomes[-1].error <= miss.point.limit
-        if explained_only and not solved:
+        if explained_only and not miss.solved:
             continue
-        if not miss.outcomes:
-            likeness = ("unexplained", unlayered(miss.point.name))
-            ledger.add(likeness, _unexplained(inquiry, miss))
-        for outcome in miss.outcomes:
-            change = outcome.change
-            fault = _explained(replay, miss, change, solved)
-            likeness = (*change.recipe[: 3 if change.setting else None], solved)
-            if ledger.add(likeness, fault) is fault and change.setting and solved:
+        if not miss.changes:
+            ledger.add(("unexplained", unlayered(miss.point.name)), _unexplained(inquiry, miss))
+        for change in miss.changes:
+            fault = _explained(replay, miss, change)
+            gist = (change.kind, fault.culprits[0].op, change.setting or change.gist)
+            likeness = (gist if gist[2] else change.recipe, miss.solved)
+            if ledger.add(likeness, fault) is fault and change.setting and miss.solved:
                 settings[id(fault)] = fault, change.setting
     for fault, changed in settings.values():
         _generalise(inquiry, fault, changed)
@@ -51,7 +54,7 @@ def enter_weight(ledger: Ledger, pair: Pair, pairing: Pairing, rank: tuple[float
         other
         for other in (pairing.pairs.values() if pair.holds else ())
         if other.holds
-        and (other.holds.names, other.rows.names) == (pair.rows.names, pair.holds.names)  # type: ignore[union-attr]
+        and (other.holds.content, other.rows.content) == (pair.rows.content, pair.holds.content)  # type: ignore[union-attr]
     ]
     if swapped:
         other = swapped[0].weight
@@ -86,16 +89,16 @@ def _from_reference(pair: Pair, pairing: Pairing) -> str | None:
     return source if same else f"{source}.reshape({pair.weight.shape})"
 
 
-def _explained(replay: Replay, miss: Miss, change: Change, solved: bool) -> Fault:
-    after = error_text(miss.outcomes[-1].error, miss.point.limit)
-    verb = "fits the reference" if solved else "partly explains the difference"
-    verb += ", together with the other change here" * (len(miss.outcomes) > 1)
+def _explained(replay: Replay, miss: Miss, change: Change) -> Fault:
+    after = error_text(miss.remaining, miss.point.limit)
+    verb = "fits the reference" if miss.solved else "partly explains the difference"
+    verb += ", together with the other change here" * (len(miss.changes) > 1)
     text = f"{change.text} {verb} (NMSE {error_text(miss.error)} → {after})"
     culprits = sorted(change.culprits, key=lambda tensor: _rank(replay, tensor))
     rank = _rank(replay, culprits[0])
     fault = Fault(replay.trace, change.kind, text, change.remedy or None, rank, culprits)
     fault.patch = dict(change.patch)
-    if change.setting and change.setting.name != "window":
+    if change.setting and change.setting.literal:
         fault.patch = parameter_patch(
             replay.trace, culprits, {change.setting.name: change.setting.new}
         )
@@ -129,7 +132,7 @@ def _generalise(inquiry: Inquiry, fault: Fault, changed: Setting) -> None:
     replay, op = inquiry.replay, fault.culprits[0].op
     name, old, new = changed
     everywhere = True
-    if name != "window":
+    if changed.literal:
         found = {*fault.culprits, *fault.repeats}
         nodes = [n for n in replay.graph.nodes if n.op == op and n.layout.size and not n.opaque]
         rest = [n for n in nodes if n not in found and (name == "op" or n.params.get(name) == old)]
@@ -149,7 +152,7 @@ def _generalise(inquiry: Inquiry, fault: Fault, changed: Setting) -> None:
 
 def _unexplained(inquiry: Inquiry, miss: Miss) -> Fault:
     replay, point, known = inquiry.replay, miss.point, inquiry.known
-    suspects = [node for node in miss.suspects if node.op not in COPIES] or miss.suspects
+    suspects = [node for node in miss.suspects if node.op not in TRANSFERS] or miss.suspects
     others = [f"{replay.name(node)} ({node.op})" for node in suspects if node is not point.node]
     text = f"it differs from the reference's {point.name} (NMSE {error_text(miss.error)})"
     text += ", though it starts from the reference's own values, and no single change explains that"
@@ -167,5 +170,5 @@ def _unexplained(inquiry: Inquiry, miss: Miss) -> Fault:
 
 
 def _rank(replay: Replay, tensor: Tensor) -> tuple[float, ...]:
-    """Execution order. An evaluation's turn counts for less: a fault may show only in a later one."""
+    """Execution order, and only then the evaluation: a fault may first show in a later one."""
     return (replay.places.get(tensor, np.inf), replay.start)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ggnb._core.stats import nmse
 from ggnb._core.types import TYPES, Array, ElementType
+from ggnb._diagnose.compare.rows import row_sums
 from ggnb._diagnose.compare.wording import error_text, number, ranges, simplest
 from ggnb._diagnose.wording import counted
 
@@ -21,6 +22,15 @@ def type_noise(type: ElementType) -> float:
     return {"f16": 5e-8, "bf16": 3e-6, "f8_e4m3": 8e-4}.get(type.name, 1e-15)
 
 
+def type_lean(type: ElementType) -> float:
+    """How much further from 1 a type's quantiser may put the slope than `Fit` allows for.
+
+    Some clip, and some multiply their scales by a constant: iq3_s comes out 3% too large.
+    """
+    fair = type.name.startswith(("q2_K", "q3_K", "q4", "q5", "iq4"))
+    return 0.0 if fair else 2 * type_noise(type)
+
+
 class Fit(NamedTuple):
     """How a weight lies against its reference, from the `row_sums`."""
 
@@ -31,7 +41,7 @@ class Fit(NamedTuple):
     noise: float
 
     @staticmethod
-    def of(sums: Array, noise: float) -> "Fit":
+    def of(sums: Array, width: int, noise: float, lean: float = 0.0) -> "Fit":
         dd, dr, rr = sums
         energy = float(rr.sum())
         if not energy or not np.isfinite(sums).all():
@@ -41,9 +51,9 @@ class Fit(NamedTuple):
         chance = math.sqrt(np.square(dr - shift * rr).sum()) / energy
         # A quantiser that rounds has slope 1, and one that minimises the error 1 - NMSE.
         slope = (1 + shift) * (1 + scatter / 2)
-        slack = 0.75 * scatter + 5 * chance + math.sqrt(noise * 25 / max(len(rr), 25) / 25) + 1e-6
+        slack = 0.6 * scatter + 5 * max(chance, math.sqrt(2 * noise / len(rr) / width)) + 1e-6
         bad = dd > min(_ROW_MARGIN * noise, 0.9) * (rr + 0.1 * rr.mean())
-        return Fit(error, slope, slack, np.flatnonzero(bad).tolist(), noise)
+        return Fit(error, slope, slack + lean, np.flatnonzero(bad).tolist(), noise)
 
     @property
     def limit(self) -> float:
@@ -92,8 +102,11 @@ def deviation(matrix: Array, reference: Array, fit: Fit, type: str, name: str) -
     size = f"NMSE {error_text(fit.error)}, where {type} explains {error_text(fit.limit, 0)}"
     if 0 < len(fit.bad_rows) <= len(matrix) // 2:
         rows = f"row{'s' * (len(fit.bad_rows) > 1)} {ranges(fit.bad_rows)}"
+        sides = [side[fit.bad_rows[:4096]].astype(float) for side in (matrix, reference)]
+        part = Fit.of(row_sums(*sides), matrix.shape[1], fit.noise)
+        if (affine := _affine(sides[0].ravel(), sides[1].ravel(), part)) and not affine[1]:
+            rows += f", which are scaled by {number(affine[0])}"
         return Deviation("weight", f"differs from {name} in {rows}", convert)
-    # Sorting brings any two samples of a distribution near, so columns are told by their norms.
     if _is_shuffle(matrix, reference, fit):
         text = f"holds the values of {name} in another order"
         return Deviation("weight-order", text, "Check how the converter permutes or reshapes it.")
@@ -131,5 +144,6 @@ def _is_shuffle(matrix: Array, reference: Array, fit: Fit) -> bool:
         return False
     if fit.noise < 1e-5:
         return nmse(np.sort(matrix, None), np.sort(reference, None)) <= fit.limit
+    # Once sorted, any two samples of a distribution are within a coarse type's noise.
     norms = [np.linalg.norm(side, axis=0) for side in (matrix, reference)]
     return nmse(np.sort(norms[0]), np.sort(norms[1])) < min(nmse(*norms) / 100, fit.noise / 10)

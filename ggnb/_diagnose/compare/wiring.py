@@ -12,13 +12,15 @@ from ggnb._core.tensor import Tensor
 from ggnb._core.types import TYPES, Array
 from ggnb._diagnose.compare.changes import Change, Dial, Scene, before, on_operand
 from ggnb._diagnose.compare.points import leaf_behind
-from ggnb._diagnose.compare.replay import COPIES, Edit, Operands, Replay, Stretch
+from ggnb._diagnose.compare.replay import TRANSFERS, Edit, Operands, Replay, Stretch
 from ggnb._diagnose.compare.settings import ACTIVATIONS
 from ggnb._diagnose.compare.wording import number
+from ggnb._diagnose.families import PRODUCTS
 from ggnb.ops._op import OPS
 
 _BROADCASTING = ("ADD", "SUB", "MUL", "DIV")
 _REACH = 64  # how many nodes back another operand is looked for
+_LARGE = 2**22  # a weight of this size is not worth permuting on a guess
 _NORMS = {"RMS_NORM": 1e-6, "NORM": 1e-5}
 
 
@@ -40,7 +42,7 @@ def operands(scene: Scene) -> Iterator[Change]:
     for node in scene.suspects[::-1]:
         given = [(slot, x) for slot, x in enumerate(node.src) if x and not x.layout.type.integer]
         for (i, a), (j, b) in itertools.combinations(given, 2):
-            if a.ne == b.ne and node.op not in ("ADD", "MUL", *COPIES):
+            if a.ne == b.ne and node.op not in ("ADD", "MUL", *TRANSFERS):
                 text = f"its operands {name(a)} and {name(b)} are swapped; the other order"
                 yield Change("operands", {node: _swapped(i, j)}, text, "Swap the two operands.")
         if node.op in _BROADCASTING:
@@ -49,7 +51,7 @@ def operands(scene: Scene) -> Iterator[Change]:
         node = nodes[0]
         for slot in (0, 1) if node.op in _BROADCASTING else (0,):
             source = node.src[slot] if node.src else None
-            if source and source.ne == node.ne and node.op not in COPIES:
+            if source and source.ne == node.ne and node.op not in (*TRANSFERS, *PRODUCTS):
                 left = node.src[1 - slot] if node.op in _BROADCASTING else None
                 step = f"{node.op} with {name(left)}" if left else node.op
                 edits = dict.fromkeys(nodes, _skipped(slot))
@@ -100,12 +102,13 @@ def omissions(scene: Scene) -> Iterator[Change | Dial]:
 def misplacements(scene: Scene) -> Iterator[Change]:
     """Axes or heads in the wrong order, another operand, or a missing residual."""
     name = scene.replay.name
+    given = [t for t in scene.replay.leaves if t not in scene.pairs and "input" in t.flags]
     for site in _sites(scene, copies=True):
         long = [axis for axis, n in enumerate(site.tensor.ne[::-1]) if n > 1]
         for order in list(itertools.permutations(long))[1:6]:
             axes = list(range(4))
-            for axis, other in zip(long, order, strict=True):
-                axes[axis] = other
+            for axis, moved in zip(long, order, strict=True):
+                axes[axis] = moved
             shown = tuple(3 - axes.index(axis) for axis in (3, 2, 1, 0))
             for first, verb in ((True, "permuting it by"), (False, "undoing a permutation by")):
                 text = f"the axes of {site.what} are in the wrong order; {verb} {shown}"
@@ -115,7 +118,7 @@ def misplacements(scene: Scene) -> Iterator[Change]:
         earlier = scene.replay.graph.nodes[
             max(0, scene.index(site.node) - _REACH) : scene.index(site.node)
         ]
-        for other in (*earlier[::-1], *scene.stretch.edge):
+        for other in dict.fromkeys((*earlier[::-1], *scene.stretch.edge, *given)):
             if other.ne == site.tensor.ne and other is not site.tensor and _usable(scene, other):
                 key = scene.replay.keys[other]
                 text = f"{site.what} is the wrong tensor; {name(other)}"
@@ -131,13 +134,14 @@ def _sites(scene: Scene, weights: bool = False, copies: bool = False) -> Iterato
     if not weights:
         yield Site(target, None, target, "its result")
     for node in scene.suspects[::-1]:
-        for slot, source in enumerate(node.src[:3] if copies or node.op not in COPIES else ()):
+        for slot, source in enumerate(node.src[:3] if copies or node.op not in TRANSFERS else ()):
             if source is None or source.layout.type.integer or slot == OPS[node.op].writes:
                 continue
             leaf = leaf_behind(source.owner)
             is_mask = list(OPS[node.op].slots)[slot] == "mask"
             small = not weights or len(source.shape) == 1
-            if (leaf in scene.pairs) == weights and small and not is_mask:
+            viewed = copies and source is not leaf and source.layout.size < _LARGE
+            if ((leaf in scene.pairs) == weights or viewed) and small and not is_mask:
                 yield Site(node, slot, source, f"its operand {scene.replay.name(source)}")
 
 
@@ -146,7 +150,7 @@ def _usable(scene: Scene, tensor: Tensor) -> bool:
     if "skipped" in owner.flags or tensor.layout.type.integer or tensor.op == "SET_ROWS":
         return False
     if owner.op == "NONE":
-        return owner in scene.stretch.edge
+        return owner in scene.stretch.edge or owner in scene.replay.leaves
     return owner in scene.replay.fixed or not Stretch(scene.replay, owner).obstacle
 
 
@@ -204,6 +208,7 @@ def _scaled(scene: Scene, site: Site, factor: float) -> Change:
         f"{site.what} lacks a scale; multiplying it by {number(factor)}",
         f"Scale {site.what} by {number(factor)}.",
         patch={index: f"trace[{index}].numpy() * {number(factor)}"},
+        gist=factor,
     )
 
 

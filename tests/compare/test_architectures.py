@@ -1,0 +1,260 @@
+"""Other architectures in real llama.cpp: healthy, and with what a porter might get wrong."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import ggnb as gg
+from support import conversion, models, needs
+from support.comparing import assert_healthy, only_finding, tried
+from support.conversion import IDS
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0}
+MODELS = {
+    "llama3": ("Llama", {"rope_parameters": LLAMA3, "attention_bias": True}),
+    "mistral": ("Mistral", {"sliding_window": 4}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2": ("Qwen2", {}),
+    "qwen3": ("Qwen3", {}),
+    "gemma2": ("Gemma2", {"query_pre_attn_scalar": 16, "sliding_window": 4}),
+    "granite": ("Granite", GRANITE | {"attention_multiplier": 0.1}),
+    "phi3": ("Phi3", {"original_max_position_embeddings": 256}),
+}
+
+
+@functools.cache
+def model_and_reference(name):
+    family, settings = MODELS[name]
+    model = conversion.random_model(family, **settings)
+    return model, gg.from_transformers(model, prompt=IDS)
+
+
+def run_of(model, folder, edit=None, **options):
+    name, keys, tensors = conversion.converted(model)
+    if name == "phi3":
+        keys["rope.scaling.original_context_length"] = 256
+    if edit:
+        edit(keys, tensors)
+    path = conversion.write(folder / "model.gguf", name, keys, tensors)
+    return conversion.recorded(path, folder / "run.ggtrace", **options)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "mistral"])
+def test_healthy(name, tmp_path):
+    model, ref = model_and_reference(name)
+    assert_healthy(gg.compare(run_of(model, tmp_path, flash_attention=len(name) % 2), ref), 0.99)
+
+
+def key(name, value):
+    return lambda keys, _: keys.update({name: value})
+
+
+def tensor(name, change):
+    return lambda _, tensors: tensors.update({name: change(tensors[name])})
+
+
+def dropped(*names):
+    return lambda _, tensors: [tensors.pop(name) for name in names]
+
+
+def swapped(a, b):
+    return lambda _, tensors: tensors.update({a: tensors[b], b: tensors[a]})
+
+
+def noise(values):
+    return np.random.default_rng(0).normal(0, 0.1, values.shape)
+
+
+def one_bad_row(values):
+    return np.where(np.arange(len(values))[:, None] == 100, 0.5, values)
+
+
+FAULTS = {
+    "window missing": ("mistral", None, "FLASH_ATTN_EXT", "a sliding window of 4 fits"),
+    "window too wide": (
+        "gemma2",
+        key("attention.sliding_window", 7),
+        "FLASH_ATTN_EXT",
+        "gemma2.attention.sliding_window=int:4",
+    ),
+    "soft cap": (
+        "gemma2",
+        key("attn_logit_softcapping", 20.0),
+        "FLASH_ATTN_EXT",
+        "gemma2.attn_logit_softcapping=float:50",
+    ),
+    "final soft cap": (
+        "gemma2",
+        key("final_logit_softcapping", 10.0),
+        "SCALE",
+        "gemma2.final_logit_softcapping=float:30",
+    ),
+    "norm not offset": (
+        "gemma2",
+        tensor("blk.2.attn_norm.weight", lambda w: w - 1),
+        "blk.2.attn_norm.weight",
+        "model.layers.2.input_layernorm.weight + 1 fits",
+    ),
+    "residual scale": ("granite", key("residual_scale", 0.5), "SCALE", "residual_scale=float:0.22"),
+    "no residual scale": ("granite", key("residual_scale", 0.0), "ADD", "multiplying it by 0.22"),
+    "no embedding scale": ("granite", key("embedding_scale", 0.0), "GET_ROWS", "it by 12 fits"),
+    "attention scale": ("granite", key("attention.scale", 0.25), "FLASH_ATTN_EXT", "=float:0.1"),
+    "no RoPE factors": ("llama3", dropped("rope_freqs.weight"), "ROPE", "factors are missing"),
+    "partial RoPE": ("phi3", key("rope.dimension_count", 8), "ROPE", "dimension_count=int:16"),
+    "RoPE scale": ("qwen3", key("rope.scaling.factor", 4.0), "ROPE", "freq_scale is 0.25; 1 fits"),
+    "no bias": ("qwen2", dropped("blk.1.attn_v.bias"), "MUL_MAT", "layers.1.self_attn.v_proj.bias"),
+    "no permuted bias": ("llama3", dropped("blk.1.attn_q.bias"), "MUL_MAT", "lacks a bias"),
+    "bias not permuted": (
+        "llama3",
+        tensor("blk.2.attn_k.bias", lambda b: conversion.separated(b, 16)),
+        "blk.2.attn_k.bias",
+        "in another order",
+    ),
+    "needless interleave": (
+        "qwen2",
+        tensor("blk.2.attn_q.weight", lambda w: conversion.interleaved(w, 16)),
+        "blk.2.attn_q.weight",
+        "mis-ordered",
+    ),
+    "norms swapped": (
+        "qwen3",
+        swapped("blk.1.attn_q_norm.weight", "blk.1.attn_k_norm.weight"),
+        "blk.1.attn_q_norm.weight",
+        "swapped",
+    ),
+    "K for V": (
+        "llama3",
+        swapped("blk.3.attn_k.weight", "blk.3.attn_v.weight"),
+        "blk.3.attn_v.weight",
+        "swapped",
+    ),
+    "layers swapped": (
+        "qwen3",
+        swapped("blk.1.ffn_down.weight", "blk.2.ffn_down.weight"),
+        "blk.1.ffn_down.weight",
+        "holds model.layers.2.mlp.down_proj.weight",
+    ),
+    "transposed": (
+        "qwen3",
+        tensor("blk.0.attn_output.weight", np.transpose),
+        "blk.0.attn_output.weight",
+        "transposed",
+    ),
+    "garbage": ("qwen2", tensor("blk.3.ffn_up.weight", noise), "blk.3.ffn_up.weight", "differs"),
+    "one bad row": (
+        "qwen2",
+        tensor("token_embd.weight", one_bad_row),
+        "token_embd.weight",
+        "in row 100",
+    ),
+    "vocabulary rotated": (
+        "qwen2",
+        tensor("output.weight", lambda w: np.roll(w, 1, axis=0)),
+        "output.weight",
+        "rotated by 1",
+    ),
+    "fused halves swapped": (
+        "phi3",
+        tensor("blk.1.ffn_up.weight", lambda w: np.roll(w, 96, axis=0)),
+        "blk.1.ffn_up.weight",
+        "mis-ordered",
+    ),
+    "experts swapped": (
+        "mixtral",
+        tensor("blk.2.ffn_down_exps.weight", lambda w: w[[1, 0, 2, 3]]),
+        "blk.2.ffn_down_exps.weight",
+        "ordered [1, 0, 2, 3]",
+    ),
+    "expert gate for up": (
+        "mixtral",
+        swapped("blk.1.ffn_gate_exps.weight", "blk.1.ffn_up_exps.weight"),
+        "blk.1.ffn_gate_exps.weight",
+        "swapped",
+    ),
+    "one expert scaled": (
+        "mixtral",
+        tensor("blk.0.ffn_up_exps.weight", lambda w: w * np.array([1, 1, 1.01, 1])[:, None, None]),
+        "blk.0.ffn_up_exps.weight",
+        "rows 192 to 287, which are scaled by 1.01",
+    ),
+    "too few experts": ("mixtral", key("expert_used_count", 1), "ADD", "expert_used_count=int:2"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_faulty(fault, tmp_path):
+    name, edit, culprit, words = FAULTS[fault]
+    model, ref = model_and_reference(name)
+    report = gg.compare(run_of(model, tmp_path, edit), ref)
+    assert len(report.findings) == 1, report
+    assert culprit in (report.findings[0].node, report.findings[0].op), report
+    assert words in str(report.findings[0]), report
+
+
+def test_a_missing_window_without_flash_attention(tmp_path):
+    model, ref = model_and_reference("mistral")
+    trace = run_of(model, tmp_path, batches=[IDS], flash_attention=False).first()
+    words = "3 more layers: it attends with a plain causal mask; a sliding window of 4 fits"
+    finding = only_finding(gg.compare(trace, ref), "kq_soft_max-0", words)
+    assert_healthy(gg.compare(tried(finding, trace), ref))
+
+
+def test_two_faults_in_one_stretch(tmp_path):
+    model, ref = model_and_reference("granite")
+    run = run_of(model, tmp_path, key("attention.scale", 0.25))
+    faulty = gg.run(run.first().graph, patch={"*": {"mode": "neox"}})
+    report = gg.compare(faulty, ref)
+    assert [finding.op for finding in report.findings] == ["ROPE", "FLASH_ATTN_EXT"], report
+
+
+def test_one_decode_step_is_compared_with_its_history(tmp_path):
+    model, ref = model_and_reference("qwen2")
+    run = run_of(model, tmp_path)
+    report = gg.compare(run[2], gg.from_transformers(model, like=run[2]))
+    assert_healthy(report, 0.99)
+    assert report.checked < len(run[2].graph.nodes) + 1
+    alone = gg.compare(gg.run(run[2].graph), ref)
+    assert not alone.findings
+    assert "were not recorded" in alone.unchecked[0].reason
+
+
+def test_fresh_norms_and_biases_are_told_apart_by_their_place(tmp_path):
+    model = conversion.random_model("Qwen3", attention_bias=False)
+    for weight in (weight for weight in model.parameters() if weight.ndim == 1):
+        weight.data.fill_(1)
+    run = run_of(model, tmp_path)
+    assert_healthy(gg.compare(run, gg.from_transformers(model, like=run)), 0.99)
+
+
+def test_distilgpt2(tmp_path):
+    transformers = needs.module("transformers")
+    model = transformers.GPT2LMHeadModel.from_pretrained(models.hub_folder("distilbert/distilgpt2"))
+    ids = [464, 3139, 286, 4881, 318, 6342]
+    ref = gg.from_transformers(model, prompt=ids)
+    run = run_of(model, tmp_path, batches=[ids[:5], ids[5:]])
+    report = gg.compare(run, ref)
+    assert_healthy(report, 0.99)
+    weights = {row["weight"]: row for row in report.tables["weights"].rows}
+    assert weights["blk.0.attn_qkv.weight"]["reference"] == "transformer.h.0.attn.c_attn.weight"
+    assert weights["blk.0.attn_qkv.weight"]["arrangement"] == "transposed"
+
+    for block in model.transformer.h:
+        block.mlp.act = transformers.activations.ACT2FN["gelu"]
+    report = gg.compare(run, gg.from_transformers(model, prompt=ids))
+    only_finding(report, "ffn_gelu-0", "5 more layers: the op is GELU (the tanh form); GELU_ERF")
+
+    (tmp_path / "faulty").mkdir()
+    forgotten = tensor("blk.4.attn_output.weight", np.transpose)
+    run = run_of(model, tmp_path / "faulty", forgotten, batches=[ids])
+    only_finding(gg.compare(run, ref), "blk.4.attn_output.weight", "transposed")
+    for path in tmp_path.rglob("*.gguf"):
+        path.unlink()
