@@ -154,7 +154,7 @@ def _expression(session: Session, value: Value) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     for name, other in list(shell.user_ns.items()) if shell else ():
         if not name.startswith("_") and (path := _path_to(other, session, value.trace)) is not None:
-            return name + path + key
+            return f"{name}{path}{key}"
     return "trace" + key
 
 

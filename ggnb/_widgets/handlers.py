@@ -179,7 +179,7 @@ def finding(session: Session, number: int) -> None:
 @_handler
 def row(session: Session, index: int) -> None:
     """Select the tensor that a row of one of the report's tables is about."""
-    session.open_in(session.report and session.report._trace, index)
+    session.open_in(session.report._trace if session.report else None, index)
 
 
 @_handler

@@ -215,7 +215,8 @@ class Debugger(anywidget.AnyWidget):
     def _watch(self, recording: Any) -> None:
         if isinstance(recording, Recording) and recording is not self._watched:
             self._watched = recording
-            threading.Thread(target=self._tell_of_growth, args=[recording], daemon=True).start()
+            if recording.returncode is None and (recording.command or not recording):
+                threading.Thread(target=self._tell_of_growth, args=[recording], daemon=True).start()
 
     def _tell_of_growth(self, recording: Recording) -> None:
         """Tell the browser when a recording has grown. It then asks for a refresh."""

@@ -18,6 +18,8 @@ export class App {
   box: Box | null = null;
   palette: Palette = paletteOf(false);
   hidden = { view: false, weight: false };
+  /** Only the tensor is on screen, so the other tensors are not read. */
+  single = false;
   matches = new Set<number>();
   /** How many requests are unanswered, and the last failure. */
   pending = 0;
@@ -62,6 +64,12 @@ export class App {
   isHidden(index: number): boolean {
     const role = this.kind(index).role;
     return index !== this.selection && (role === "view" || role === "weight") && this.hidden[role];
+  }
+
+  showGraph(): void {
+    this.single = false;
+    this.emit("selection");
+    void this.attempt(this.measure);
   }
 
   select(index: number | null): void {
@@ -120,6 +128,7 @@ export class App {
         this.matches = new Set();
         topics.push("structure");
       }
+      if (state.single !== this.state?.single) this.single = state.single;
       this.state = state;
       // Until the new numbers come, the old ones flicker less than none.
       if (structure || this.colouring.name !== state.colour) {
@@ -144,7 +153,7 @@ export class App {
   private readonly measure = latest(async () => {
     const { state, structure } = this;
     const colouring = new Colouring(state.colour, structure);
-    let start: number | null = colouring.categories ? null : 0;
+    let start: number | null = colouring.categories || this.single ? null : 0;
     while (start !== null) {
       const reply: Answers["metric"] = await this.ask("metric", { name: state.colour, start });
       if (structure !== this.structure || state.colour !== this.state.colour) return;

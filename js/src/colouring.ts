@@ -60,6 +60,9 @@ export class Colouring {
       [low, high] = [Math.min(low, x), Math.max(high, x)];
       if (x > 0) least = Math.min(least, x);
     }
+    // These two warn of overflow, so ordinary values should not get the most alarming colour.
+    if (this.name === "largest") [high, least] = [Math.max(high, 100), Math.min(least, 1)];
+    if (this.name === "headroom") [least, high] = [Math.min(least, 655), Math.max(high, 65504)];
     this.logarithmic = low >= 0 && high > 30 * least;
     [this.low, this.high] = [this.logarithmic ? Math.max(least, high / 1e16) : low, high];
     if (this.name === "nonfinite" || (this.name === "error" && !this.logarithmic)) this.low = 0;

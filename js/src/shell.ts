@@ -73,7 +73,7 @@ function assemble(root: HTMLElement, app: App): void {
   const waiting = h("div", { class: "gg-late", role: "status" });
   const problem = h("div", { class: "gg-problem", role: "alert" });
   const body = div("gg-body", div("gg-left", graph.element, strip(app)), inspector.element);
-  const unfold = button("Show in graph", () => root.classList.remove("gg-single"), {
+  const unfold = button("Show in graph", () => app.showGraph(), {
     class: "gg-button gg-unfold",
   });
   inspector.actions.prepend(unfold);
@@ -94,11 +94,9 @@ function assemble(root: HTMLElement, app: App): void {
     }
   });
 
-  let single: boolean | null = null;
   app.on(["state", "selection"], () => {
-    if (single !== app.state.single) root.classList.toggle("gg-single", app.state.single);
-    single = app.state.single;
-    if (app.selection === null) root.classList.remove("gg-single");
+    if (app.single && app.selection === null) return app.showGraph();
+    root.classList.toggle("gg-single", app.single);
     root.classList.toggle("gg-inspecting", app.selection !== null);
     root.classList.toggle("gg-empty", app.structure.names.length === 0);
     fill(notes, ...app.state.notes.map((note) => div("gg-note", icon("alert"), note)));

@@ -48,6 +48,7 @@ class Server:
         private = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_DATA_DIR": "data", "IPYTHONDIR": "ipy"}
         env = os.environ | {key: str(folder / name) for key, name in private.items()}
         env |= {"JUPYTER_RUNTIME_DIR": str(folder / "run"), "JUPYTER_TOKEN": self.token}
+        env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # spinning starves the browser
         options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
         options += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]
         options += ["--JupyterNotebookApp.expose_app_in_browser=True", "--LabApp.news_url=None"]
@@ -102,12 +103,17 @@ class Notebook:
         self.page.set_default_timeout(PATIENCE * 1000)
         self.errors = []
         self.page.on("pageerror", self._on_error)
+        self.received = 0  # bytes from the kernel
+        self.page.on("websocket", lambda socket: socket.on("framereceived", self._on_frame))
         self.page.goto(f"{server.url}/{app}/{name}?token={server.token}&reset")
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
             "?.connectionStatus === 'connected'"
         )
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+
+    def _on_frame(self, frame):
+        self.received += len(frame)
 
     def _on_error(self, error):
         if "blob:" in (error.stack or ""):  # where anywidget loads our bundle from
@@ -144,7 +150,7 @@ class Notebook:
                 const request = { code, user_expressions: { result }, store_history: false };
                 return (await kernel.requestExecute(request).done).content;
             }""",
-            [code, f"repr({expression})"],
+            [code, f"repr(({expression}))"],
         )
         result = reply.get("user_expressions", {}).get("result", reply)
         assert result["status"] == "ok", "\n".join(result["traceback"])

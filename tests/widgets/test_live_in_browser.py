@@ -42,13 +42,13 @@ def test_step_back_run_to_and_break(notebook):
 def test_editing_a_value_or_parameter_shows_what_changes(notebook):
     view = notebook.show("gg.show(gg.run(small(), X), select='n')")
     view.get_by_role("tab", name="Node").click()
-    enter(view.get_by_label("eps"), "lots")
+    enter(view.get_by_label("eps", exact=True), "lots")
     expect(view.get_by_role("alert")).to_contain_text("eps")
-    enter(view.get_by_label("eps"), "100")
+    enter(view.get_by_label("eps", exact=True), "100")
     expect(box(view, "b").locator(".gg-badge")).to_have_text("0")
     expect(box(view, "n").locator(".gg-badge")).to_have_text(re.compile(r"0\.\d+"))
     view.get_by_label("Reset steps and edits").click()
-    expect(view.get_by_label("eps")).not_to_have_value("100.0")
+    expect(view.get_by_label("eps", exact=True)).not_to_have_value("100.0")
 
     view.get_by_role("tab", name="Values").click()
     box(view, "x").click()

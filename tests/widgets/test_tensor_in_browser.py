@@ -26,7 +26,9 @@ def test_from_the_whole_tensor_down_to_one_number(notebook):
     )
     heatmap = view.get_by_label("Heatmap")
     expect(heatmap).to_have_attribute("data-rows", "0,6000")
-    expect(view.locator(".gg-heatmap .gg-legend")).to_contain_text(re.compile(r"99.*NaN.*extremes"))
+    expect(view.locator(".gg-heatmap .gg-legend")).to_contain_text(
+        re.compile(r"100.*NaN.*extremes")
+    )
     assert heatmap.evaluate(PIXELS_OF, [0x10, 0x10, 0x14]) > 0  # the NaN
     assert heatmap.evaluate(PIXELS_OF, [0x9C, 0x2F, 0x0C]) > 0  # the outlier
 

@@ -91,7 +91,7 @@ def test_the_tour_works_in_notebook_7(browser, server):
         page = notebook.page
         expect(page.locator('[data-mime-type="application/vnd.jupyter.error"]')).to_have_count(0)
         expect(page.locator(".ggnb.gg-ready")).to_have_count(displays)
-        view = page.locator(".ggnb", has=page.locator(".gg-chip")).last
+        view = page.locator(".ggnb:not(.gg-single)", has=page.locator(".gg-chip")).last
         enter(view.get_by_label("Search"), "result_norm")
         expect(view.locator(".gg-tensor-name")).to_have_text("result_norm")
         assert not notebook.errors

@@ -252,6 +252,7 @@ export class GraphPane {
   private bringIntoSight(rect: Rect, centre: boolean): void {
     const { clientWidth: width, clientHeight: height } = this.surface;
     if (!width) return;
+    if (this.size.width && this.size.width !== width) this.resized(); // the observer comes later
     const { x, y, k } = zoomTransform(this.surface);
     const scale = centre ? Math.max(k, 0.9) : k;
     const along = (
@@ -284,6 +285,7 @@ export class GraphPane {
     const rect = this.layout.rects.get(`t${this.app.selection}`);
     const seen = (at: number, size: number, room: number) => at + size * k > 0 && at < room;
     const { size } = this;
+    this.size = { width, height };
     const wasInSight =
       rect &&
       seen(x + rect.x * k, rect.width, size.width) &&
@@ -292,6 +294,5 @@ export class GraphPane {
     else this.move(x + (width - size.width) / 2, y, k);
     if (!size.width) this.showSelection(this.layout.height * READABLE > height);
     else if (wasInSight) this.showSelection();
-    this.size = { width, height };
   }
 }
