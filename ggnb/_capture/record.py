@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import os
 import platform
 import secrets
@@ -18,9 +19,9 @@ from ggnb._formats.ggtrace import Recording
 from ggnb._formats.ggtrace.ending import signal_name
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.records import Appender, as_json
+from ggnb._formats.ggtrace.weights import PathLike
 
-PathLike = str | os.PathLike[str]
-
+_LARGE = 2**28
 _REBUILD = (
     "Rebuild it with shared libraries: `cmake -B build -DBUILD_SHARED_LIBS=ON && "
     "cmake --build build`."
@@ -124,6 +125,8 @@ def _start_file(out: PathLike, info: Mapping[str, Any], argv: Sequence[str]) -> 
         if path.exists():
             shutil.copymode(path, draft)
             draft.chmod(draft.stat().st_mode | 0o600)
+            if path.stat().st_size > _LARGE:
+                gc.collect()  # a Recording that nobody uses may still hold a replaced file's space
     except (OSError, ValueError) as error:
         if draft:
             draft.unlink(missing_ok=True)

@@ -69,7 +69,7 @@ def test_the_size_limit_stops_the_recording_and_not_the_program(record, out):
 def test_structure_only(record):
     trace = record("mixed", "scheduler", mode="structure").first()
     assert trace["soft"].params["scale"] == 1
-    assert [value.name for value in trace if value.complete] == ["empty", "none"]
+    assert not any(value.complete for value in trace)
     for name in ("x", "out"):
         with pytest.raises(gg.Error, match="only the structure"):
             trace[name].numpy()

@@ -81,7 +81,7 @@ class FileStore(Store):
             tensor = self.graph._tensors[index]
             if tensor.alias or index in self.table.reasons:
                 known.discard(tensor)
-            elif tensor in self.values or (recorded and not tensor.capacity):
+            elif tensor in self.values:
                 # The recorder saves what a node wrote even if the rest of that buffer is unknown.
                 whole = not recorded or tensor.over is None or tensor.over in known
                 if whole or (tensor.op != "SET_ROWS" and _fills(tensor)):
@@ -243,11 +243,9 @@ class FileStore(Store):
     def running(self) -> tuple[int, ...]:
         """The nodes after the last that is known to have finished, up to the next stop."""
         nodes = self.graph.nodes
-        done = (i for i, node in enumerate(nodes) if node in self.seen or node in self.values)
+        done = [self.graph._indices[t] for t in (*self.seen, *self.values) if t.op != "NONE"]
         running = []
-        for index in range(
-            max((i for i in done if nodes[i].op != "NONE"), default=-1) + 1, len(nodes)
-        ):
+        for index in range(max(done, default=-1) + 1, len(nodes)):
             node = nodes[index]
             if node.op != "NONE" and not node.alias and "skipped" not in node.flags:
                 running.append(index)

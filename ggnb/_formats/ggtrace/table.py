@@ -1,6 +1,7 @@
 """What both forms of a GRPH record share: types, layouts, and the checks on every tensor."""
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -32,6 +33,7 @@ class Table(ABC):
         self.tensors: dict[int, Tensor] = {}  # by index, each after all that it depends on
         self.size = len(self.entries)
         self.reasons: dict[int, str] = {}  # why a tensor has no values, where the table knows
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
         for index in range(len(self.entries)):
             if index not in self.tensors:
                 self.tensors[index] = self.make(index)
@@ -54,9 +56,13 @@ class Table(ABC):
         return self.tensors[index]
 
     def layout(self, entry: Mapping[str, Any], base: int = 0) -> Layout:
-        (n0, n1, n2, n3), (b0, b1, b2, b3) = map(natural, entry["ne"]), map(natural, entry["nb"])
-        offset = base + natural(entry.get("offset", 0))
-        return Layout(self.types[entry["type"]], (n0, n1, n2, n3), (b0, b1, b2, b3), offset)
+        """Layers repeat, so most layouts have been read before."""
+        ne, nb, offset = entry["ne"], entry["nb"], base + natural(entry.get("offset", 0))
+        if (key := (entry["type"], offset, *ne, None, *nb)) not in self._layouts:
+            (n0, n1, n2, n3), (b0, b1, b2, b3) = map(natural, ne), map(natural, nb)
+            type = self.types[entry["type"]]
+            self._layouts[key] = Layout(type, (n0, n1, n2, n3), (b0, b1, b2, b3), offset)
+        return self._layouts[key]
 
     def common(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of a Tensor that need no other tensor."""
@@ -95,15 +101,25 @@ class Table(ABC):
 def checked(tensor: Tensor) -> Tensor:
     """`tensor`, opaque if it is unsafe to compute. Raises an Error if it is unsafe to read."""
     label = printable(tensor.name) or "a tensor"
-    tensor.layout.check(label, tensor.capacity)
-    if tensor.layout.size > max(_ALWAYS_ALLOWED, _MAX_REPEATS * tensor.capacity):
-        raise Error(f"{label}: it repeats each of its bytes more than {_MAX_REPEATS} times.")
+    try:
+        _check_layout(tensor.layout, tensor.capacity)
+    except Error as error:
+        raise Error(f"{label}{error}") from None
     for source, owner in zip(tensor.src, tensor.reads, strict=True):
-        if source is not owner and not (source and owner and source.layout.end <= owner.capacity):
+        if source is None and owner is None:
+            continue
+        if not (source and owner and (source is owner or source.layout.end <= owner.capacity)):
             raise Error(f"{label}: an operand lies outside the buffer that it is read from.")
     if tensor.opaque or tensor.op == "NONE" or not (reason := _misplaced(tensor)):
         return tensor
     return dataclasses.replace(tensor, opaque=reason)
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_layout(layout: Layout, capacity: int) -> None:
+    layout.check("", capacity)
+    if layout.size > max(_ALWAYS_ALLOWED, _MAX_REPEATS * capacity):
+        raise Error(f": it repeats each of its bytes more than {_MAX_REPEATS} times.")
 
 
 def _misplaced(node: Tensor) -> str | None:

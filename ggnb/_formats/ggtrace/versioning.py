@@ -12,7 +12,7 @@ from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb._formats.ggtrace.plain import text
 from ggnb._formats.ggtrace.table import Table, checked
-from ggnb.ops._recorded import interpret
+from ggnb.ops._recorded import Reading, interpret
 
 _VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 
@@ -22,6 +22,7 @@ class RecordedTable(Table):
         self.version = text(content["ggml"].get("version", "")) or None
         self._roots: dict[Tensor, Tensor] = {}
         self._latest: dict[Tensor, Tensor] = {}  # by root
+        self._readings: dict[tuple[Any, ...], Reading] = {}
         super().__init__(content)
 
     def find_outputs(self) -> list[int]:
@@ -63,8 +64,7 @@ class RecordedTable(Table):
         src: list[Tensor | None],
         root: Tensor | None,
     ) -> Tensor:
-        op_params = bytes.fromhex(entry.get("op_params", ""))[:64]
-        params, opaque = interpret(op, op_params, src, layout, self.version)
+        params, opaque = self._interpret(op, entry.get("op_params", ""), src, layout)
         version = root and self._latest[root]
         return Tensor(
             op,
@@ -77,6 +77,16 @@ class RecordedTable(Table):
             opaque=opaque,
             **self.common(entry),
         )
+
+    def _interpret(
+        self, op: str, op_params: str, src: list[Tensor | None], layout: Layout
+    ) -> Reading:
+        """Each layer repeats the last. Only the reason for being opaque may name the sources."""
+        key = (op, op_params, layout, *[source and source.layout for source in src])
+        if (reading := self._readings.get(key)) is None or reading[1]:
+            raw = bytes.fromhex(op_params)[:64]
+            reading = self._readings[key] = interpret(op, raw, src, layout, self.version)
+        return reading
 
     def _copy(self, entry: Mapping[str, Any]) -> Tensor:
         """A scheduler's copy holds its original as it was when the copy was first used."""
