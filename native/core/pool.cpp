@@ -97,19 +97,18 @@ class Pool {
   }
 
   // A claimed task keeps its loop from ending, so `loop_` is read only after the claim.
+  // Threads that race for the last task leave `unclaimed_` below zero.
   void work(Team* caller) {
-    for (int64_t left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    for (int64_t left; unclaimed_ > 0 && (left = unclaimed_--) > 0;) {
       int64_t done = 1;
       try {
         loop_.call(loop_.task, loop_.count - left);
         if (caller) caller->check_in();
       } catch (...) {
         fail_at(loop_.count - left);
-        done += unclaimed_.exchange(0);
+        done += std::max<int64_t>(unclaimed_.exchange(0), 0);
       }
       if ((unfinished_ -= done) == 0) finished_.notify();
-      left = unclaimed_;
     }
   }
 

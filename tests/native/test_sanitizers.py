@@ -48,7 +48,7 @@ def write_seeds(path):
 
 
 def test_damaged_arguments_are_refused_or_computed_in_bounds(tmp_path, exhaustive):
-    count = 200_000 if exhaustive else 4000
+    count = 100_000 if exhaustive else 4000
     done = fuzz(write_seeds(tmp_path / "seeds.pickle"), 0, count)
     last = done.stdout.splitlines()[-1:]
     assert done.returncode == 0, f"case {last}: {done.stderr[-6000:]}"

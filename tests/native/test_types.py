@@ -13,7 +13,7 @@ from ggnb._core.layout import Layout
 from ggnb._core.stats import nmse
 from ggnb._core.strided import as_bytes
 from ggnb._core.types import TYPES
-from support import needs, oracle
+from support import needs
 
 QUANTISED = [name for name, type in TYPES.items() if type.quantised]
 
@@ -34,6 +34,18 @@ def assert_same_bits(actual, expected):
     """Signs of zeros count, but not the payloads of NaNs."""
     actual, expected = (np.where(np.isnan(x), np.float32("nan"), x) for x in (actual, expected))
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def random_weights(rng, name, ne):
+    """Quantised weights are any blocks whose values are of a moderate size."""
+    type = TYPES[name]
+    if not type.quantised:
+        return ops.tensor(rng.standard_normal(ne[::-1]), type=name)
+    data = rng.integers(0, 256, (1000, type.size), np.uint8)
+    sizes = np.abs(blocks.decode(np, type, data[None]).reshape(len(data), -1)).max(axis=1)
+    layout = Layout.dense(type, ne)
+    chosen = rng.choice(data[(sizes > 1) & (sizes < 1000)], layout.end // type.size)
+    return gg.Tensor("NONE", layout, data=as_bytes(chosen).view)
 
 
 def awkward_values(rng):
@@ -82,9 +94,7 @@ def test_quantising_gives_the_values_of_the_reference(name, target):
 @pytest.mark.parametrize("name", [name for name, type in TYPES.items() if not type.integer])
 def test_every_type_multiplies_one_column_and_many(name, rounding, target):
     rng = np.random.default_rng(2)
-    values = rng.standard_normal((27, 512))
-    own = blocks.can_encode(TYPES[name])
-    weights = ops.tensor(values, type=name) if own else oracle.quantised(values, name)
+    weights = random_weights(rng, name, (512, 27))
     nodes = [ops.mul_mat(weights, ops.tensor(rng.standard_normal((n, 512)))) for n in (1, 3, 21)]
     actual, expected = (
         gg.run(gg.Graph(*nodes), backend=backend, rounding=rounding)
@@ -97,7 +107,7 @@ def test_every_type_multiplies_one_column_and_many(name, rounding, target):
 @pytest.mark.parametrize("name", ["q8_0", "q4_0", "q4_K"])
 def test_a_quantised_matmul_swallows_nan_where_ggml_does(name, columns, target):
     rng = np.random.default_rng(3)
-    weights = oracle.quantised(rng.standard_normal((5, 256)), name)
+    weights = random_weights(rng, name, (256, 50))
     x = awkward_values(rng)[62:64] if columns == 2 else awkward_values(rng)[10:64]
     node = ops.mul_mat(weights, ops.tensor(x))
     actual, expected = (gg.run(node, backend=b)[node].numpy() for b in ("native", "reference"))

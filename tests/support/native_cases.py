@@ -8,8 +8,9 @@ from support.op_table import CASES, examples
 
 
 def table_nodes(count, **options):
-    """`count` small nodes for each case of the op table."""
-    return [node for name in CASES for node, _ in examples(name, count, **options)]
+    """`count` small nodes for each case of the op table, less those that ggml is slow to make."""
+    names = [name for name in CASES if not any(f"iq{bits}" in name for bits in "123")]
+    return [node for name in names for node, _ in examples(name, count, **options)]
 
 
 def large_nodes():
