@@ -10,7 +10,8 @@ from ggnb._render.fold import consumer_indices, layers, source_indices
 
 ROOT = -1
 _UNFOLDED = 24  # a graph of up to this many nodes has no groups
-_LOOSE = 96  # the most nodes directly in one group
+_LOOSE = 96  # the most nodes outside all groups
+_LAYER = 150  # the most nodes directly in one layer
 _SPAN = 48  # how many go into each part of a group that has more
 _SIBLINGS = 100  # the most groups in one series
 _SHARED = 16  # the most leaves that stand outside the groups that share them
@@ -88,12 +89,12 @@ def _build(graph: Graph) -> Tree:
 def _fill(result: Tree, parent: int, own: Sequence[int], count: int) -> None:
     """Put tensors into a group: directly, or in parts if they are many."""
     groups, parents = result
-    if len(own) <= _LOOSE:
+    if len(own) <= (_LOOSE if parent == ROOT else _LAYER):
         for index in own:
             parents[index] = parent
         return
     runs = [[i for _, i in run] for _, run in groupby(enumerate(own), lambda p: p[1] - p[0])]
-    for run in runs if len(runs) <= 8 else [list(own)]:
+    for run in runs if parent == ROOT and len(runs) <= 8 else [list(own)]:
         series = len(groups) + 2
         for start in range(0, len(run), _SPAN):
             part = run[start : start + _SPAN]

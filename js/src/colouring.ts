@@ -1,6 +1,6 @@
 /** A number or a category for each tensor, and the colour that stands for it. */
 
-import { count, duration, short } from "./format";
+import { clamp, count, duration, short } from "./format";
 import { along, CATEGORIES, type Palette, type Rgb } from "./palette";
 import type { Kind, Structure } from "./types";
 
@@ -61,8 +61,9 @@ export class Colouring {
       if (x > 0) least = Math.min(least, x);
     }
     // These two warn of overflow, so ordinary values should not get the most alarming colour.
-    if (this.name === "largest") [high, least] = [Math.max(high, 100), Math.min(least, 1)];
-    if (this.name === "headroom") [least, high] = [Math.min(least, 655), Math.max(high, 65504)];
+    if (this.name === "largest") [high, least] = [Math.max(high, 100), clamp(least, 0.1, 1)];
+    if (this.name === "headroom")
+      [least, high] = [Math.min(least, 655), clamp(high, 65504, 655040)];
     this.logarithmic = low >= 0 && high > 30 * least;
     [this.low, this.high] = [this.logarithmic ? Math.max(least, high / 1e16) : low, high];
     if (this.name === "nonfinite" || (this.name === "error" && !this.logarithmic)) this.low = 0;

@@ -29,7 +29,7 @@ export function sizeOf(app: App, { tensor, groups = [], stub }: Item): Vertex {
   const first =
     app.structure.names[tensor].length * 6.9 +
     (mark(kind) ? 18 : 0) +
-    (kind.op === "NONE" ? 30 : 46);
+    (kind.op === "NONE" ? 40 : 46);
   const second = opLabel(kind).length * 6.9 + typeLabel(kind).length * 5.9 + 8;
   return {
     width: Math.round(clamp(Math.max(first, second) + 22, 110, 260)),
