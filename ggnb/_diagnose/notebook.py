@@ -87,7 +87,7 @@ def text(finding: Finding, file: str, lookup: Lookup, test: Test, backend: str |
     )
     parts = (f"{p.start}:{p.stop}" if isinstance(p, slice) else str(p) for p in test.region)
     region = f"[np.s_[{', '.join(parts)}] if AGAIN.exists() else ...]" if test.region else ""
-    code = {"cell_type": "code", "execution_count": None, "outputs": []}
+    code: dict[str, Any] = {"cell_type": "code", "execution_count": None, "outputs": []}
     cells: list[dict[str, Any]] = [
         {"cell_type": "markdown", "source": _INTRODUCTION.format(finding=finding)},
         {**code, "source": load},

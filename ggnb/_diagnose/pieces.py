@@ -52,7 +52,7 @@ def pieces(node: Isolated, result: Strided, budget: int = BUDGET) -> Iterator[Pi
         ne = piece.result.layout.ne
         cut = next((c for c in _cuts(piece) if c.size > budget and ne[c.axis] > c.step), None)
         if cut is None:
-            yield piece
+            yield piece._replace(node=_used_experts(piece.node, budget))
             continue
         length = max(ne[cut.axis] // math.ceil(cut.size / budget) // cut.step, 1) * cut.step
         starts = reversed(range(0, ne[cut.axis], length))
@@ -99,7 +99,7 @@ def _cuts(piece: Piece) -> Iterator[_Cut]:
     operands = {slot: operand.layout for slot, operand in enumerate(node.operands) if operand}
     largest = max([math.prod(ne), *(layout.size for layout in operands.values())])
     if node.op in families.PRODUCTS:
-        yield _Cut(0, {0: 1}, operands[0].size)
+        yield _Cut(0, {0: 1}, operands[0].size if node.op == "MUL_MAT" else _used_size(node))
         axis, slots = (1, {1: 1}) if node.op == "MUL_MAT" else (2, {1: 2, 2: 1})
         yield _Cut(axis, slots, max(math.prod(ne), operands[1].size))
     elif node.op == families.ATTENTION:
@@ -135,6 +135,25 @@ def attended(node: Isolated) -> Isolated:
     return node.with_operands(
         {s: part(node[s], axis, 0, cells) for s, axis in ((1, 1), (2, 1), (3, 0))}
     )
+
+
+def _used_size(node: Isolated) -> int:
+    """How many weights MUL_MAT_ID reads."""
+    length, rows, experts, _ = node[0].layout.ne
+    return length * rows * min(len(np.unique(node[2].elements())), experts)
+
+
+def _used_experts(node: Isolated, budget: int) -> Isolated:
+    """A large MUL_MAT_ID with only the experts that it uses."""
+    if node.op != "MUL_MAT_ID" or node[0].layout.size <= budget:
+        return node
+    ids = node[2].elements()
+    used = np.unique(ids.clip(min=0))
+    if not used.size or used[-1] >= node[0].layout.ne[2]:
+        return node
+    renumbered = np.where(ids < 0, ids, np.searchsorted(used, ids)).astype(ids.dtype)
+    few = dense(node[0].elements()[:, used], node[0].layout.type)
+    return node.with_operands({0: few, 2: renumbered})
 
 
 def _read_rows(node: Isolated) -> Isolated:

@@ -12,7 +12,6 @@ from support import op_table, oracle
 from support.op_table import CASES
 from support.tampering import tampered
 
-
 # Their encoders take seconds to start, and the limits treat them like any other block type.
 SLOW = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
 

@@ -93,19 +93,19 @@ class _Audit:
     def _best(self, node: Isolated, result: Strided, setting: Setting) -> Fit:
         """The first arithmetic that matches, or else the nearest."""
         candidates = legitimate(node, setting)
-        parts = list(pieces(attended(node), result))
+        parts = functools.partial(pieces, attended(node), result)
         types = tuple(operand and operand.layout.type.name for operand in node.operands)
         key = (node.op, setting, types, len(candidates))
         likely = self.likely.get(key, 0)
         misses = []
         for number in dict.fromkeys([likely, *range(len(candidates))]):
-            attempt = fit(parts, candidates[number], self.backend, whole=False)
+            attempt = fit(parts(), candidates[number], self.backend, whole=False)
             if attempt.ok:
                 self.likely[key] = number if attempt.arithmetic.tight else likely
                 return attempt
             misses.append(attempt)
         _refuse_non_finite(node, misses)
-        fits = [fit(parts, miss.arithmetic, self.backend, whole=True) for miss in misses]
+        fits = [fit(parts(), miss.arithmetic, self.backend, whole=True) for miss in misses]
         return min(fits, key=_distance)
 
     def _flag(

@@ -42,7 +42,7 @@ def explain(
     """The first hypothesis that accounts for the mismatch. `inputs` names the operands."""
     worst = nearest.worst
     assert worst is not None
-    at = place(worst.index, result.layout.ne)
+    at = place(worst.at, result.layout.ne)
     actual, expected = _told_apart(worst.actual, worst.expected)
     if node.op in SELECTIONS:
         bad = "an index that is out of range or repeated"

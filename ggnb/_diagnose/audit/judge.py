@@ -18,13 +18,12 @@ from ggnb.ops._op import OPS
 
 
 class Worst(NamedTuple):
-    """The element that is furthest beyond its limit, and the piece that holds it."""
+    """The element that is furthest beyond its limit, and the arrays of its piece."""
 
     excess: float
-    index: tuple[int, ...]
+    at: tuple[int, ...]
     actual: float
     expected: float
-    piece: Piece
     case: Case
     limit: Array
 
@@ -129,7 +128,8 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
         total.not_finite += int(broken.sum())
     at = np.unravel_index(excess.argmax(), excess.shape)
     if total.worst is None or excess[at] > total.worst.excess:
-        total.worst = Worst(excess[at], piece.place(at), seen[at], wanted[at], piece, case, limit)
+        pair = float(seen[at]), float(wanted[at])
+        total.worst = Worst(excess[at], piece.place(at), *pair, case, limit)
     if excess[at] > 1:
         wrong = excess > 1
         total.wrong += int(wrong.sum())

@@ -69,10 +69,12 @@ def limits(case: Case) -> Iterator[Array]:
 def drift(node: Isolated, arithmetic: Arithmetic) -> float:
     """How far rounding alone may move the fitted slope from 1, in either direction.
 
-    Once an f16 sum is 2,048 times its terms, they are lost whole, and do not average out.
+    Once an f16 sum is 2,048 times its terms, they are lost whole, and do not average out. The
+    more cells there are, the more terms there are, and the more of them are that small.
     """
     if node.op == families.ATTENTION and arithmetic.sums > F32:
-        return 1e-4 + arithmetic.sums * _cells(node).max() / 128
+        length = int(_cells(node).max()) / 128
+        return 1e-4 + arithmetic.sums * length * (1 + length)
     return 1e-4
 
 
@@ -231,7 +233,7 @@ def _cells(attention: Isolated) -> Array:
     if (mask := attention.get(3)) is None:
         return np.array(max(attention[1].layout.ne[1], 1))
     seen = np.isfinite(mask.numpy()[:, :, : attention[0].layout.ne[1]]).sum(axis=-1)
-    return np.maximum(seen.max(axis=(0, 1)), 1)[:, None, None]
+    return np.array(seen.max(axis=(0, 1), initial=1)).reshape(-1, 1, 1)
 
 
 def _mask_level(node: Isolated, slot: int) -> float:
@@ -259,11 +261,12 @@ def _roundoff(type: ElementType) -> float:
 def _typical(size: Array) -> Array:
     """Twice the median of a sample of each row, which a few huge results do not move."""
     sample = np.sort(size[..., :: max(size.shape[-1] // 32, 1)], axis=-1)
-    return 2 * sample[..., sample.shape[-1] // 2, None]
+    return 2.0 * sample.take([sample.shape[-1] // 2], axis=-1)
 
 
 def _block_maxima(size: Array, block: int) -> Array:
-    return size.reshape(-1, block).max(axis=-1).repeat(block).reshape(size.shape)
+    maxima: Array = size.reshape(-1, block).max(axis=-1)
+    return maxima.repeat(block).reshape(size.shape)
 
 
 def _squares(values: Array) -> tuple[Array, float]:

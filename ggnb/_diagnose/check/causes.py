@@ -64,7 +64,7 @@ def held(evidence: Evidence, leaf: Tensor, seen: Seen, view: Layout) -> Cause:
     """A leaf that is not finite where `view` shows it."""
     trace, type = evidence.trace, leaf.layout.type
     name, first = trace.graph._label(leaf), seen.first_dirty()
-    index = first and index_in(leaf.layout, view, first.index)
+    index = first and index_in(leaf.layout, view, first.at)
     if type.quantised and index:
         row = f" of row {place(index[:3], leaf.ne[1:])}" if len(leaf.shape) > 1 else ""
         text = (
@@ -86,7 +86,7 @@ def born(evidence: Evidence, node: Tensor) -> Cause:
     seen = evidence.in_full(node)
     assert seen is not None
     first = seen.first_dirty()
-    gives = f"{label(node)} gives {_spoilt(seen, first, first and first.index, node)}"
+    gives = f"{label(node)} gives {_spoilt(seen, first, first and first.at, node)}"
     slots = read_slots(node)
     operands = {slot: evidence.operand(node, slot, values=True) for slot in slots}
     for hidden in hidden_halves(evidence, node):
@@ -145,10 +145,11 @@ def overflow(evidence: Evidence, node: Tensor, hidden: Hidden, gives: str | None
     if hidden.what == CAST:
         how = f"{factor}, {operand} is cast to f16"
     elif hidden.block:
-        *row, start = hidden.block.index
+        *row, start = hidden.block.at
         block = place([*row, f"{start}:{start + 32}"], _source(node, slot).ne)
         how = f"{factor}, {operand} is rounded to q8_1, whose block sums are f16"
-        culprit = f"Its elements {block} sum to {number(hidden.block.value)}. {culprit}"
+        why = _because(evidence, node, slot, source)
+        culprit = f"Its elements {block} sum to {number(hidden.block.value)}{why}."
     else:
         how = f"{factor}, {operand} is rounded to 8 bits, whose block scales are f16"
     start_of_text = (
@@ -233,23 +234,26 @@ def size_source(evidence: Evidence, node: Tensor, slot: int) -> Tensor:
 
 
 def _largest(evidence: Evidence, node: Tensor, slot: int, source: Tensor) -> str:
-    trace = evidence.trace
+    peak = _peak(evidence.trace, node.src[slot], evidence.operand(node, slot, values=True))
+    return f"{peak}{_because(evidence, node, slot, source)}."
 
-    def told(tensor: Tensor | None, seen: Seen | None) -> str:
-        if element := seen and seen.largest():
-            return _element(trace, tensor, element)
-        return f"{_name(trace, tensor)} reaches {number(seen.peak if seen else 0)}"
 
-    text = told(node.src[slot], evidence.operand(node, slot, values=True))
-    if source is not node.reads[slot]:
-        text += f", because {told(source, evidence.in_full(source))}"
-    return f"{text}."
+def _because(evidence: Evidence, node: Tensor, slot: int, source: Tensor) -> str:
+    if source is node.reads[slot]:
+        return ""
+    return f", because {_peak(evidence.trace, source, evidence.in_full(source))}"
+
+
+def _peak(trace: Trace, tensor: Tensor | None, seen: Seen | None) -> str:
+    if element := seen and seen.largest():
+        return _element(trace, tensor, element)
+    return f"{_name(trace, tensor)} reaches {number(seen.peak if seen else 0)}"
 
 
 def _spoilt(
     seen: Seen, first: Element | None, index: Any, tensor: Tensor, noun: str = "value"
 ) -> str:
-    """ "NaN at [3, 17] (5 values are not finite)"."""
+    """Such as "NaN at [3, 17] (5 values not finite)"."""
     value = first.value if first else np.nan if seen.nan else np.inf if seen.bad else -np.inf
     at = f" at {place(index, tensor.ne)}" if index else ""
     count = seen.bad or seen.neg_inf
@@ -259,7 +263,7 @@ def _spoilt(
 def _element(trace: Trace, tensor: Tensor | None, element: Element) -> str:
     assert tensor is not None
     value = f"{element.value:.0f}" if tensor.layout.type.integer else number(element.value)
-    return f"{_name(trace, tensor)} is {value} at {place(element.index, tensor.ne)}"
+    return f"{_name(trace, tensor)} is {value} at {place(element.at, tensor.ne)}"
 
 
 def _source(node: Tensor, slot: int) -> Tensor:

@@ -19,7 +19,7 @@ from ggnb.ops._op import OPS
 
 
 class Element(NamedTuple):
-    index: tuple[int, ...]  # four, in NumPy's order
+    at: tuple[int, ...]  # four, in NumPy's order
     value: float
 
 
@@ -121,7 +121,7 @@ class Evidence:
         if stats := self._store.stats(tensor):
             return NOTHING if _unwritten(tensor) else _of_stats(stats, None)
         corners = self._store.corners(tensor)
-        return corners and _of_corners(corners)
+        return None if corners is None else _of_corners(corners)
 
     def _written(self, node: Tensor) -> tuple[Strided, Array | None]:
         """The result, without the memory that the node left as it was."""

@@ -135,7 +135,7 @@ class Flow:
                 continue
             unread = not spoilt and ((node.op, slot) in _PARTLY_READ or bool(node.opaque))
             cause = self.faults.get(owner)
-            if cause is None and seen.bad and not unread:
+            if cause is None and not unread and (seen.bad or self._was_spoilt(owner)):
                 cause = self._origin(node, slot)
             if cause and not (unread and result is not None and not result.dirty):
                 found.append(cause)
@@ -153,6 +153,11 @@ class Flow:
                 mask.suspect = False
         return next(iter(found), None), tuple(dict.fromkeys(carried))[:8]
 
+    def _was_spoilt(self, owner: Tensor) -> bool:
+        """Whether this is a cache that an earlier evaluation wrote bad values to."""
+        root = self.roots.get(owner, owner)
+        return root.op == "NONE" and root.name in self.ledger.spoilt
+
     def _origin(self, node: Tensor, slot: int) -> Cause:
         """The cause of bad values that no node of this evaluation has made."""
         owner = node.reads[slot]
@@ -169,7 +174,9 @@ class Flow:
         source, owner = node.src[slot], node.reads[slot]
         seen = self.evidence.operand(node, slot, values=True)
         assert source and owner and seen
-        return causes.held(self.evidence, self.roots.get(owner, owner), seen, source.layout)
+        cause = causes.held(self.evidence, self.roots.get(owner, owner), seen, source.layout)
+        cause.root = owner.over and "cache"  # one that was never cleared shows in every layer
+        return cause
 
     def _mask_at_origin(self, node: Tensor, slot: int) -> tuple[_Mask, ...]:
         owner = node.reads[slot]
@@ -231,6 +238,8 @@ class Flow:
     ) -> Cause | None:
         """Account for a result that is not finite, though no known fault reaches it."""
         doubtful = any(seen is None or not seen.sure for seen in operands.values())
+        # A log shows two sources at most, and a PyTorch module's are not known.
+        doubtful |= self.trace._store.corners(node) is not None or node.op == "MODULE"
         if not result.bad:
             makes = node.op in _MASK_MAKERS or -float("inf") in node.params.values()
             passes = node.op in families.MOVES | _MASK_ARITHMETIC | _VIEWS

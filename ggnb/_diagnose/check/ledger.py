@@ -62,7 +62,7 @@ def _finding(cause: Cause) -> Finding:
     label, index = trace.graph._label, trace.graph._indices[tensor]
     kind, fix, story = cause.kind, cause.fix, [cause.text]
     if cause.echoes:
-        story.append(f"The same befalls {counted(cause.echoes, 'other node')}.")
+        story.append(f"The same befalls {counted(cause.echoes, 'other tensor')}.")
     if cause.masker:
         kind, fix = "NaN under the mask", "Clear the cache before it is used."
         story.append(

@@ -42,10 +42,10 @@ def under_the_mask(store: Store, node: Tensor, slot: int) -> bool:
     if unused is None or len(unused) != operand.layout.ne[3 - axis]:
         return False
     others = tuple({0, 1, 2, 3} - {axis})
-    return all(
-        unused[start[3 - axis] + np.flatnonzero((~(chunk < np.inf)).any(axis=others))].all()
-        for start, chunk in chunks(operand)
+    cells = np.concatenate(
+        [at[3 - axis] + np.flatnonzero((~(x < np.inf)).any(others)) for at, x in chunks(operand)]
     )
+    return bool(cells.size and unused[cells].all())
 
 
 def _is_attention_weights(tensor: Tensor | None) -> bool:

@@ -1,0 +1,40 @@
+"""Auditing and checking a recording."""
+
+import functools
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import ggnb as gg
+from benchmarks.harness import Pair, job
+from benchmarks.jobs.recording import _completion
+
+_PLAIN = "plain llama-completion"
+
+
+def _diagnosed(diagnose: Callable[[Path], gg.Report]) -> Iterator[Pair]:
+    """Our side starts from the file's path; the peer is a whole run of the recorded program."""
+    command = _completion()
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "run.ggtrace")
+        gg.record(command, out=out)
+        yield Pair(
+            lambda: diagnose(out).raise_if_failed(strict=True),
+            lambda: subprocess.run(command, capture_output=True, check=True),
+        )
+
+
+@job("audit", "Audit a recording of 64 tokens", peer=_PLAIN, target=10.0, rounds=5)
+def audit() -> Iterator[Pair]:
+    yield from _diagnosed(gg.audit)
+
+
+@job("audit-native", "The same on the native backend", peer=_PLAIN, target=10.0, rounds=5)
+def audit_native() -> Iterator[Pair]:
+    yield from _diagnosed(functools.partial(gg.audit, backend="native"))
+
+
+@job("check", "Check that recording", peer=_PLAIN, target=None, rounds=5)
+def check() -> Iterator[Pair]:
+    yield from _diagnosed(gg.check)
