@@ -89,7 +89,7 @@ class Namespace(ABC):
         """`project`, with `x` rounded as ggml rounds it for this type of weights."""
         rounded = self.round_to(x, weights.type.dot)
         product = self.project(rounded, weights)
-        if self.rounding == "none" or weights.type.name not in ("q4_1", "q5_1"):
+        if self.rounding == "none" or weights.type.name not in ("q4_1", "q5_1") or not x.size:
             return product
         # ggml multiplies each block's minimum by the sum that the Q8_1 block holds, an f16.
         sums = blocks.block_sums(self.module, x.astype("float32"), rule=self.rule)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ggnb import ops
+from ggnb._core.types import TYPES
 from support.op_table.case import (
     ANGLES,
     CACHE_TYPES,
@@ -12,13 +13,12 @@ from support.op_table.case import (
     row_length,
 )
 
+# These rows are up to 768 long, and the error of an f32 sum grows: ggml's own reaches 5e-13.
+LONG_ROWS = [type for type in WEIGHT_TYPES if TYPES[type].block == 256]
 
-# ggml sums these types' scales and minima apart, and its own error reaches 5e-13 as they cancel.
-CANCELLING = ("q4_K", "q5_K")
 
-
-@case(*CANCELLING, tolerance=2e-12)
-@case(*(type for type in WEIGHT_TYPES if type not in CANCELLING))
+@case(*LONG_ROWS, tolerance=2e-12)
+@case(*(type for type in WEIGHT_TYPES if type not in LONG_ROWS))
 def mul_mat(d, type):
     k, batch = row_length(d, type, 70), d.lengths(2)
     a = d.normal([k, d.length(20), *d.part(batch)], type, scale=max(k, 1) ** -0.5)
