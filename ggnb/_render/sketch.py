@@ -57,7 +57,7 @@ def sketch(graph: Graph, width: int, least_height: int, selected: int | None) ->
         title, detail, leaf, stack = boxes[box]
         if stack:
             canvas.box(x - room / 2 + 4, y + 4, room, _HEIGHT, "white", LINE)
-        fill = "#e4edfd" if stack else "#eceef2" if leaf else "white"
+        fill = "#cfdffb" if stack else "#e1e4ea" if leaf else "white"
         canvas.box(x - room / 2, y, room, _HEIGHT, fill, ACCENT if box == chosen else LINE)
         canvas.text(x, y + 3, title, anchor="ma", room=room - 8)
         canvas.text(x, y + 19, detail, colour=MUTED, size=10, anchor="ma", room=room - 8)
@@ -86,12 +86,14 @@ def _boxes(graph: Graph) -> tuple[list[_Box], list[int]]:
         else:
             tensor = graph[which]
             op = "" if tensor.op == "NONE" else tensor.op
-            detail = f"{op} {tensor.type} {'x'.join(map(str, trimmed(tensor.ne)))}".strip()
+            detail = f"{op}  {tensor.type}  {'x'.join(map(str, trimmed(tensor.ne)))}".strip()
             boxes.append(_Box(printable(graph._names[which]), printable(detail), leaf=not op))
     return boxes, [numbers[key] for key in keys]
 
 
-def _rows(boxes: list[_Box], edges: list[tuple[int, int]], most: int, chosen: int | None) -> list[list[int]]:
+def _rows(
+    boxes: list[_Box], edges: list[tuple[int, int]], most: int, chosen: int | None
+) -> list[list[int]]:
     """Each box below its sources, and each leaf just above its first consumer."""
     ranks = [0] * len(boxes)
     for source, target in sorted(edges, key=lambda edge: edge[1]):

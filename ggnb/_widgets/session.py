@@ -101,9 +101,8 @@ class Session:
         if recording and self.trace is self.source:
             # A warm-up is shown only for want of anything else, unless the user asked for it.
             waiting = shown is None or (self.source.warmup and self._unchosen)
-            if (
-                trace := recording.first() if waiting else recording[shown or 0]
-            ) is not self.source:
+            trace = recording.first() if waiting else recording[shown or 0]
+            if trace is not self.source:
                 self.load(trace)
         self.revision += self._heard != (len(recording), recording.returncode)
         self._heard = (len(recording), recording.returncode)
