@@ -32,7 +32,7 @@ def by_ggml(value, release="1.0", call=None):
 
 
 def is_one_op(value):
-    """With several, ggml's last node would have had inputs that differ from ours in the last bit."""
+    """With several, the inputs of ggml's last node would differ from ours in the last bit."""
     return all(source is None or source.owner.op == "NONE" for source in value.tensor.src)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 PROGRAM = """
-import re, sys, threading, time
+import sys, threading, time
 from pathlib import Path
 import numpy as np, ggnb as gg
 from ggnb import ops
@@ -17,7 +17,8 @@ peak = 0
 def watch():
     global peak
     while not time.sleep(0.003):
-        peak = max(peak, int(re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]))
+        status = Path("/proc/self/status").read_text()
+        peak = max(peak, int(status.split("RssAnon:")[1].split()[0]))
 threading.Thread(target=watch, daemon=True).start()
 
 model = gg.load(sys.argv[1])

@@ -111,7 +111,9 @@ def born(evidence: Evidence, node: Tensor) -> Cause:
 
 def _from_finite(evidence: Evidence, node: Tensor, gives: str, known: dict[int, Seen]) -> Cause:
     trace = evidence.trace
-    sizes = {s: seen.peak for s, seen in known.items() if not _source(node, s).layout.type.integer}
+    sizes = {
+        s: seen.peak for s, seen in known.items() if not source_of(node, s).layout.type.integer
+    }
     slot = max(sizes, key=sizes.__getitem__, default=None)
     if slot is None:
         return Cause(trace, node, "not finite", f"{gives}.")
@@ -139,14 +141,14 @@ def overflow(evidence: Evidence, node: Tensor, hidden: Hidden, gives: str | None
     """An f16 inside the op is too small. Without `gives`, this run did not use that f16."""
     trace, slot = evidence.trace, hidden.slot
     source = size_source(evidence, node, slot)
-    operand, other = _name(trace, node.src[slot]), _source(node, 1 - slot)
+    operand, other = _name(trace, node.src[slot]), source_of(node, 1 - slot)
     factor = f"to multiply it by the {other.type} of {_name(trace, other)}"
     culprit = _largest(evidence, node, slot, source)
     if hidden.what == CAST:
         how = f"{factor}, {operand} is cast to f16"
     elif hidden.block:
         *row, start = hidden.block.at
-        block = place([*row, f"{start}:{start + 32}"], _source(node, slot).ne)
+        block = place([*row, f"{start}:{start + 32}"], source_of(node, slot).ne)
         how = f"{factor}, {operand} is rounded to q8_1, whose block sums are f16"
         why = _because(evidence, node, slot, source)
         culprit = f"Its elements {block} sum to {number(hidden.block.value)}{why}."
@@ -183,7 +185,7 @@ def squares_overflow(evidence: Evidence, node: Tensor) -> Cause:
 def blind(trace: Trace, node: Tensor, rows: Array | None) -> Cause:
     """Attention in which some rows see nothing; `rows` is None if they cannot be told."""
     slot = families.MASK_SLOTS[node.op]
-    mask = next(filter(None, node.src[slot : slot + 1]), None) or _source(node, 0)
+    mask = next(filter(None, node.src[slot : slot + 1]), None) or source_of(node, 0)
     label, name = trace.graph._label(node), _name(trace, mask)
     if rows is None:
         text = f"{label} gives NaN from finite scores, as when a row of {name} is all -Inf."
@@ -224,7 +226,7 @@ def size_source(evidence: Evidence, node: Tensor, slot: int) -> Tensor:
     while peak > 1000:
         operands = ((evidence.operand(tensor, s), s) for s in read_slots(tensor))
         peaks = [
-            (x.peak, s) for x, s in operands if x and not _source(tensor, s).layout.type.integer
+            (x.peak, s) for x, s in operands if x and not source_of(tensor, s).layout.type.integer
         ]
         largest, slot = max(peaks, default=(0.0, 0))
         if largest < 2 * peak**0.5:
@@ -266,7 +268,7 @@ def _element(trace: Trace, tensor: Tensor | None, element: Element) -> str:
     return f"{_name(trace, tensor)} is {value} at {place(element.at, tensor.ne)}"
 
 
-def _source(node: Tensor, slot: int) -> Tensor:
+def source_of(node: Tensor, slot: int) -> Tensor:
     source = node.src[slot]
     assert source is not None
     return source

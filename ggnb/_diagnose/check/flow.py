@@ -171,10 +171,11 @@ class Flow:
         return self.faults[root]
 
     def _held(self, node: Tensor, slot: int) -> Cause:
-        source, owner = node.src[slot], node.reads[slot]
+        owner, view = node.reads[slot], causes.source_of(node, slot).layout
+        assert owner is not None
         seen = self.evidence.operand(node, slot, values=True)
-        assert source and owner and seen
-        cause = causes.held(self.evidence, self.roots.get(owner, owner), seen, source.layout)
+        assert seen is not None
+        cause = causes.held(self.evidence, self.roots.get(owner, owner), seen, view)
         cause.root = owner.over and "cache"  # one that was never cleared shows in every layer
         return cause
 
