@@ -26,6 +26,10 @@ MODELS = {
     "qwen2": ("Qwen2", {}),
     "qwen3": ("Qwen3", {}),
     "gemma2": ("Gemma2", {"query_pre_attn_scalar": 16, "sliding_window": 4}),
+    "gemma3": (
+        "Gemma3",
+        {"query_pre_attn_scalar": 16, "sliding_window": 4, "num_hidden_layers": 6},
+    ),
     "granite": ("Granite", GRANITE | {"attention_multiplier": 0.1}),
     "phi3": ("Phi3", {"original_max_position_embeddings": 256}),
 }

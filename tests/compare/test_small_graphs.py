@@ -148,6 +148,34 @@ def test_a_module_without_submodules():
     only_finding(compared(functional(module, turn=False), module, x)[0], "a", "transposed")
 
 
+def test_an_epsilon_too_small_to_measure_is_not_made_negative():
+    module = seeded(Block)
+    module.norm.eps = 1e-12
+    only_finding(compared(block(module), module)[0], "norm", "eps is 1e-5; 0 fits")
+
+
+def test_a_head_that_the_graph_leaves_out_is_no_fault():
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Linear(N, N), nn.Linear(N, N)
+
+        def forward(self, x):
+            return (h := self.body(x)), self.head(h[0])
+
+    module = seeded(Pooled)
+    y = ops.mean(ops.cont(ops.transpose(linear(module.body, ops.input("x", ne=(N, N))))))
+    report = compared(y, module)[0]
+    assert report.ok, report
+    assert report.unchecked[-1].op == "MEAN"
+
+
+def test_a_leaf_of_zeros_is_left_unpaired():
+    y = ops.input("x", ne=(N, N)) + ops.tensor(np.zeros((N, N)))
+    module = seeded(lambda: nn.Linear(N, N))
+    assert_healthy(compared(linear(module, y), module)[0], 0.99)
+
+
 def test_a_module_without_weights():
     report = compared(ops.gelu(ops.input("x", ne=(N, N))).named("y"), nn.GELU())[0]
     only_finding(report, "y", "GELU_ERF fits")

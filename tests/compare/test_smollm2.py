@@ -54,7 +54,7 @@ def gate_for_up(w, path):
 
 def scaled_matrix(w, path):
     w.scale("blk.20.ffn_down.weight", 1.01)
-    return "blk.20.ffn_down.weight", "model.layers.20.mlp.down_proj.weight × 1.01"
+    return "blk.20.ffn_down.weight", "model.layers.20.mlp.down_proj.weight × 1.01."
 
 
 def offset_norm(w, path):
@@ -101,9 +101,9 @@ def test_a_planted_fault_is_named(fault, kind, tmp_path):
     ref = smollm2_reference()
     finding = only_finding(gg.compare(run, ref), node, *words)
     if fault is not extra_bos:
-        healthy = recordings.smollm2(kind).first()[-1].numpy()
-        mended = tried(finding, run.first(), ref)[-1].numpy()
-        assert nmse(mended, healthy) < 5e-3  # two runs round their activations differently
+        traces = recordings.smollm2(kind).first(), run.first(), tried(finding, run.first(), ref)
+        healthy, faulty, mended = (gg.run(t.graph, rounding="none")[-1].numpy() for t in traces)
+        assert nmse(mended, healthy) < nmse(faulty, healthy) / 10
     path.unlink()
 
 

@@ -71,7 +71,7 @@ class Explainer:
             # With so many other tensors to try, one of them often comes nearer by chance.
             fair = (step for step in tried if step.tier is not wiring.misplacements)
             best = min(fair, key=lambda step: step.error, default=None)
-            solution = [best] if best and best.error < trials.start / 10 else []
+            solution = [best] if best and best.error < min(trials.start, 1) / 10 else []
         return Explanation([s.change for s in solution], solution[-1].error) if solution else None
 
     def _familiar(self, scene: Scene) -> Iterator[Change]:

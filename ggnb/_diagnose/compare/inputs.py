@@ -121,11 +121,8 @@ def input_fault(
 ) -> Fault | None:
     values = values_of(trace[leaf])
     sides = [side.reshape(-1, leaf.ne[0]).astype(np.float32) for side in (values, right)]
-    fit = Fit.of(
-        row_sums(*sides),
-        leaf.ne[0],
-        max(type_noise(leaf.layout.type), type_noise(their_type), 1e-13),
-    )
+    noise = max(type_noise(leaf.layout.type), type_noise(their_type), 1e-13)
+    fit = Fit.of(row_sums(*sides), leaf.ne[0], noise, 2 * noise)
     found = deviation(sides[0], sides[1], fit, leaf.type, f"the reference's {name}")
     if np.array_equal(values, right) if leaf.layout.type.integer else found is None:
         return None

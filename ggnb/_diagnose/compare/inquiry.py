@@ -56,6 +56,7 @@ class Knowledge:
     edits: dict[Key, list[Edit]] = field(default_factory=dict)  # the repairs so far
     released: set[Key] = field(default_factory=set)  # points that the graph need not pass
     verified: set[Key] = field(default_factory=set)  # products that need no second look
+    material: set[str] = field(default_factory=set)  # the kinds of point that cannot be dropped
     unexplained: set[Key] = field(default_factory=set)
     futile: set[str] = field(default_factory=set)  # the kinds of point where a search has failed
     # For a weight that deviates: whether that is a fault, or what the graph expects.
@@ -168,17 +169,21 @@ class Inquiry:
 
     def _release(self, point: Point) -> None:
         """Give up points that the graph misses if it gets to the next ones by a way of its own."""
-        group = {point.node}
+        group, kind = {point.node}, unlayered(point.name)
         for _ in range(4):
             later = {
                 p for node in group for p in self._followers.get(node, ()) if p.node in self.points
             }
             after = sorted((p for p in later if p.node not in group), key=self._place)
-            if not after or (point.error < _GROSS and all(p.error <= p.limit for p in after)):
-                return
+            # If the next points fit as it is, the difference can only turn out not to matter.
+            if all(p.error <= p.limit for p in after):
+                if not after or point.error < _GROSS or kind in self.known.material:
+                    return
+                self.known.material.add(kind)
             now = {p: self._now(p, group) for p in after}
             stuck = [p for p, (error, limit) in now.items() if error > max(limit, p.error / 100)]
             if not stuck:
+                self.known.material.discard(kind)
                 for node in group:
                     self._drop(node)
                 for other, measures in now.items():
@@ -251,10 +256,13 @@ class Inquiry:
 
     def _explain(self, point: Point) -> None:
         known, replay = self.known, self.replay
-        error, point.limit = self._now(point)
-        if error <= point.limit:
-            return  # an earlier repair has put it right
         stretch = Stretch(replay, point.node)
+        try:
+            error, point.limit = self._measure(point, stretch)
+        except Error:
+            return  # an earlier repair has made an index invalid
+        if error <= point.limit:
+            return  # or has put this right too
         suspects = self._suspects(point, stretch)
         scene = Scene(replay, point, stretch, suspects, known.reference, known.pairing, self.pairs)
         kind = unlayered(point.name)

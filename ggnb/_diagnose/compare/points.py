@@ -111,7 +111,7 @@ class Locator:
             if claim.rank != OUTPUT or claim.rows or claim.names not in taken
             or taken[claim.names] is claim.view.owner
         ]  # fmt: skip
-        found += self._results(replay, nodes)
+        found += self._results(replay, nodes, pairs)
         by_owner: dict[Tensor, list[Claim]] = {}
         for claim in found:
             owner = claim.view.owner
@@ -123,9 +123,14 @@ class Locator:
                 by_owner.setdefault(owner, []).append(claim)
         return {node: by_owner[node] for node in nodes if node in by_owner}
 
-    def _results(self, replay: Replay, nodes: list[Tensor]) -> Iterator[Claim]:
+    def _results(
+        self, replay: Replay, nodes: list[Tensor], pairs: Mapping[Tensor, Pair]
+    ) -> Iterator[Claim]:
         """What the whole module returns belongs to the last of the graph's outputs that fit it."""
         names = self.reference.floats(self.reference.whole.outputs)
+        used = {name for pair in pairs.values() for name in pair.rows.names}
+        if self.reference.users.keys() - used - set(self.reference.buffers):
+            names = names[:1]  # the others may come from a head that the graph leaves out
         returned = [self.reference.trace[name].tensor for name in names]
         rows = [tensor.ne[0] for tensor in returned if replay.count]
         outputs = (node for node in nodes if "output" in node.flags or node in replay.graph.outputs)

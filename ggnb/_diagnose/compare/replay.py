@@ -121,6 +121,13 @@ class Replay:
                 places[node] = index
         return places
 
+    @functools.cached_property
+    def by_op(self) -> dict[str, list[Tensor]]:
+        found: dict[str, list[Tensor]] = {}
+        for node in computed(self.trace):
+            found.setdefault(node.op, []).append(node)
+        return found
+
     def name(self, tensor: Tensor) -> str:
         return self.keys[tensor][0]
 

@@ -269,7 +269,8 @@ class _Search:
         return float(fits.mean())
 
     def result(self) -> tuple[Rows, Array] | None:
-        if np.mean(self.distance[self.matrix[:, :_SKETCH].any(axis=1)] <= self.chance) < 0.25:
+        found = self.distance[self.matrix[:, :_SKETCH].any(axis=1)] <= self.chance
+        if not found.any() or found.mean() < 0.25:
             return None
         # Rows that fit nothing are damaged or zero, if their neighbours leave a place for them.
         for origin, source in enumerate(list(self.sources)):

@@ -67,12 +67,11 @@ def dials(scene: Scene) -> Iterator[Dial]:
             yield Dial(functools.partial(_recapped, inner, outer), outer.params["s"])
     for nodes in scene.groups():
         node = nodes[0]
+        alike = scene.replay.by_op[node.op]
         for param in OPS[node.op].params:
             old = node.params.get(param.name)
             if isinstance(param.kind, Float) and old is not None and np.isfinite(old):
-                others = (
-                    n.params.get(param.name) for n in scene.replay.graph.nodes if n.op == node.op
-                )
+                others = (n.params.get(param.name) for n in alike)
                 likely = [v for v in dict.fromkeys((param.default, *others)) if type(v) is float]
                 yield Dial(functools.partial(_set, nodes, param.name, old), old, likely)
 

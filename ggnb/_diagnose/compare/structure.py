@@ -75,14 +75,11 @@ def paired(
         same = namesakes.get((own_name(node), node.op, node.ne), [])
         while same and same[-1] in taken:
             same.pop()
-        if own_name(node) or not any(likeness(node, other) > 0 for other in options):
-            options += (
-                same[-1:] if own_name(node) or _is_rootless(a[node], consumers, pairs) else []
-            )
-        if (best := max(options, key=lambda o: likeness(node, o), default=None)) and likeness(
-            node, best
-        ) > 0:
-            pairs[node] = best
+        if own_name(node) or _is_rootless(a[node], consumers, pairs):
+            options += same[-1:]
+        scores = {other: likeness(node, other) for other in options}
+        if max(scores.values(), default=0) > 0:
+            pairs[node] = best = max(scores, key=scores.__getitem__)
             taken.add(best)
     return pairs
 

@@ -56,10 +56,11 @@ class Trials:
         """Values near a fitted one, best first, and whether each is one that the model names."""
         numbers = self.scene.reference.numbers
         known = [*dial.likely, *numbers, *(1 / n for n in numbers if n)]
+        reach = max(0.3 * abs(value), 1e-2 * abs(dial.start - value))
         near = sorted(
-            {n for n in known if abs(n - value) <= 0.3 * abs(value)}, key=lambda n: abs(n - value)
+            {n for n in known if n and abs(n - value) <= reach}, key=lambda n: abs(n - value)
         )
-        named = [*near[:3], *[0.0] * (0 in dial.likely)]
+        named = [*near[:3], *[0.0] * (0 in dial.likely or abs(value) <= reach)]
         powers = (
             power for power in (2, -2) if 1e-3 < abs(value) < 1e3 and abs(value) ** power > 1.5
         )

@@ -134,7 +134,7 @@ def _generalise(inquiry: Inquiry, fault: Fault, changed: Setting) -> None:
     everywhere = True
     if changed.literal:
         found = {*fault.culprits, *fault.repeats}
-        nodes = [n for n in replay.graph.nodes if n.op == op and n.layout.size and not n.opaque]
+        nodes = [node for node in replay.by_op[op] if not node.opaque]
         rest = [n for n in nodes if n not in found and (name == "op" or n.params.get(name) == old)]
         edits = {node: [setting(name, new)] for node in rest}
         everywhere = not any(inquiry.refutes(node, edits) for node in rest)

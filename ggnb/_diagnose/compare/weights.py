@@ -52,12 +52,12 @@ class Fit(NamedTuple):
         # A quantiser that rounds has slope 1, and one that minimises the error 1 - NMSE.
         slope = (1 + shift) * (1 + scatter / 2)
         slack = 0.6 * scatter + 5 * max(chance, math.sqrt(2 * noise / len(rr) / width)) + 1e-6
-        bad = dd > min(_ROW_MARGIN * noise, 0.9) * (rr + 0.1 * rr.mean())
+        bad = dd > max(min(_ROW_MARGIN * noise, 0.9), _MARGIN * noise) * (rr + 0.1 * rr.mean())
         return Fit(error, slope, slack + lean, np.flatnonzero(bad).tolist(), noise)
 
     @property
     def limit(self) -> float:
-        return min(_MARGIN * self.noise, 0.75)
+        return max(min(_MARGIN * self.noise, 0.75), _MARGIN / 2 * self.noise)
 
     @property
     def healthy(self) -> bool:
@@ -117,7 +117,8 @@ def _affine(values: Array, reference: Array, fit: Fit) -> tuple[float, float] | 
     """The simplest scale and offset that turn `reference` into `values`, within the noise."""
     spread = float(np.sqrt(np.mean(values**2)))
     margin = spread * math.sqrt(fit.noise) * max(0.1, 8 / math.sqrt(values.size)) + 1e-7 * spread
-    guesses = [(simplest(fit.slope, fit.slack), 0.0)]
+    margins = (max(fit.slack, abs(fit.slope - 1) / 200), fit.slack)
+    guesses = [(simplest(fit.slope, margin), 0.0) for margin in margins]
     guesses.append((1.0, simplest(float(np.mean(values - reference)), margin)))
     if values.size > 4 and np.ptp(reference):
         scale = simplest(float(np.polyfit(reference, values, 1)[0]), 1e-5 + fit.noise)
