@@ -260,8 +260,9 @@ def _roundoff(type: ElementType) -> float:
 
 def _typical(size: Array) -> Array:
     """Twice the median of a sample of each row, which a few huge results do not move."""
-    sample = np.sort(size[..., :: max(size.shape[-1] // 32, 1)], axis=-1)
-    return 2.0 * sample.take([sample.shape[-1] // 2], axis=-1)
+    sample = np.sort(2 * size[..., :: max(size.shape[-1] // 32, 1)], axis=-1)
+    middle: Array = sample[..., sample.shape[-1] // 2, None]
+    return middle
 
 
 def _block_maxima(size: Array, block: int) -> Array:
