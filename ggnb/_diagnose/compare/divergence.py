@@ -117,8 +117,9 @@ class Divergence:
             for name, old, new in changes
         )
         text = f"{'; '.join(shown)} (NMSE {error_text(error)})"
-        alike = sum(n.op == op and n.params == nodes[0].params for n in trace.graph.nodes)
-        flag = alike == len(nodes) and keys.flag_for(trace.metadata, op, changes[0])
+        alike = sum(n.params == nodes[0].params for n in self.own.by_op[op])
+        uniform = len(nodes) == len(self.own.by_op[op])
+        flag = alike == len(nodes) and keys.flag_for(trace.metadata, op, changes[0], uniform)
         near = [n for n in nodes[:2] if n is nodes[0] or _layer(n) == _layer(nodes[0]) != ""]
         kind = "op" if changes[0].name == "op" else "parameter"
         fault = Fault(

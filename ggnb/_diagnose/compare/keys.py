@@ -63,8 +63,11 @@ def override(key: str, value: Any) -> str | None:
     return f"--override-kv {key}={type(value).__name__}:{text}" if safe else None
 
 
-def flag_for(metadata: Mapping[str, Any], op: str, setting: Setting) -> str | None:
-    """The flag that changes a parameter, if a GGUF key is behind it."""
+def flag_for(metadata: Mapping[str, Any], op: str, setting: Setting, uniform: bool) -> str | None:
+    """The flag that changes a parameter, if a GGUF key is behind it.
+
+    uniform: all the nodes of this op have the wrong value, so it may be a default or a flag's.
+    """
     name, old, new = setting
     own = _own(metadata)
     prefix = f"{metadata.get('general.architecture')}."
@@ -90,7 +93,7 @@ def flag_for(metadata: Mapping[str, Any], op: str, setting: Setting) -> str | No
                 and _same(own[key], old**power)
             ):
                 return override(prefix + key, new if power == 1 else 1 / new)
-    if keys and new:
+    if keys and new and uniform:
         return override(prefix + keys[0], 1 / new if inverse else new)
     return None
 

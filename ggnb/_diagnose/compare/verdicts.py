@@ -13,7 +13,7 @@ from ggnb._diagnose.compare.ledger import Fault, Ledger, parameter_patch
 from ggnb._diagnose.compare.orders import reordering
 from ggnb._diagnose.compare.pairing import Pair, Pairing
 from ggnb._diagnose.compare.replay import TRANSFERS, Replay
-from ggnb._diagnose.compare.wording import error_text, listed, number, unlayered
+from ggnb._diagnose.compare.wording import FLOOR, error_text, listed, number, unlayered
 
 
 def enter(ledger: Ledger, inquiry: Inquiry, *, explained_only: bool) -> None:
@@ -90,7 +90,7 @@ def _from_reference(pair: Pair, pairing: Pairing) -> str | None:
 
 
 def _explained(replay: Replay, miss: Miss, change: Change) -> Fault:
-    after = error_text(miss.remaining, miss.point.limit)
+    after = error_text(miss.remaining, FLOOR if miss.remaining <= FLOOR else miss.point.limit)
     verb = "fits the reference" if miss.solved else "partly explains the difference"
     verb += ", together with the other change here" * (len(miss.changes) > 1)
     text = f"{change.text} {verb} (NMSE {error_text(miss.error)} → {after})"
@@ -131,11 +131,12 @@ def _generalise(inquiry: Inquiry, fault: Fault, changed: Setting) -> None:
     """
     replay, op = inquiry.replay, fault.culprits[0].op
     name, old, new = changed
-    everywhere = True
+    everywhere = uniform = True
     if changed.literal:
         found = {*fault.culprits, *fault.repeats}
         nodes = [node for node in replay.by_op[op] if not node.opaque]
         rest = [n for n in nodes if n not in found and (name == "op" or n.params.get(name) == old)]
+        uniform = len(found) + len(rest) == len(nodes)
         edits = {node: [setting(name, new)] for node in rest}
         everywhere = not any(inquiry.refutes(node, edits) for node in rest)
         if everywhere and name != "op":
@@ -143,7 +144,7 @@ def _generalise(inquiry: Inquiry, fault: Fault, changed: Setting) -> None:
         fault.patch = parameter_patch(replay.trace, [*fault.culprits, *fault.repeats], {name: new})
         if not everywhere:
             fault.remedy = f"{fault.remedy} Other {op} nodes are right as they are."
-    if everywhere and (flag := keys.flag_for(replay.trace.metadata, op, changed)):
+    if everywhere and (flag := keys.flag_for(replay.trace.metadata, op, changed, uniform)):
         fault.remedy = f"Try {flag}"
     if everywhere and (op, name) == ("ROPE", "mode") and {old, new} == {"normal", "neox"}:
         step = "interleave" if old == "normal" else "stop interleaving"
