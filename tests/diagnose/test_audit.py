@@ -110,6 +110,13 @@ def test_a_kernel_that_ignores_an_offset_or_adds_one():
     assert "in 64 of 64 elements" in only_finding(trace, "y", noise).message
 
 
+def test_a_message_shows_enough_digits_to_tell_the_values_apart():
+    value = gg.run(ops.neg(ops.tensor([6.748, 0.0])))[0]
+    assert (
+        "[0] is -6.7547, not -6.748" in gg.audit(tampered(value, [-6.7547, 0])).findings[0].message
+    )
+
+
 TIED = [[3, 1, 3, 0, 1, 2]]
 
 

@@ -144,5 +144,6 @@ def _coarse(node: Isolated, result: Strided, nearest: Fit, backend: str) -> Iter
 
 def _told_apart(a: float, b: float) -> tuple[str, str]:
     """Both numbers, with the fewest digits that show how they differ."""
-    digits = next((n for n in range(3, 9) if number(a, n - 1) != number(b, n - 1)), 9)
+    ratio = max(abs(a), abs(b)) / abs(a - b) if a != b and math.isfinite(a - b) else 1.0
+    digits = min(max(math.ceil(math.log10(ratio)) + 1, 3), 9)
     return number(a, digits), number(b, digits)
