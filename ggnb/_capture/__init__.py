@@ -1,0 +1,1 @@
+"""Captures values from running programs and PyTorch modules."""
