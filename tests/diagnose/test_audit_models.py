@@ -97,7 +97,9 @@ def test_smollm2(exhaustive, tmp_path):
             recording = recorded(recordings.completion_command(model, prompt), tmp_path)
         assert recording.first()[0].ne[1] == tokens
         report = assert_healthy(recording, *["native", "jax"] * exhaustive, "reference")
-        assert report.checked == len(recording.first().graph.nodes)
+        assert report.checked == sum(
+            "skipped" not in n.flags for n in recording.first().graph.nodes
+        )
 
 
 @pytest.mark.parametrize(
