@@ -65,7 +65,7 @@ def run(
     computed = execute(backend, plan, [changes.buffer(owner) for owner in plan.given], options)
     trace = Trace(graph, _Results(changes, computed, last), title=backend, notes=changes.notes)
     for follower in list(graph._followers):
-        follower.follow(trace)
+        follower._follow(trace)
     return trace
 
 

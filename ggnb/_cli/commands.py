@@ -71,7 +71,7 @@ def dot(args: Namespace) -> int:
         if args.out:
             gg.save(_one_trace(args), args.out, **options)
         else:
-            sys.stdout.write(gg.to_dot(_one_trace(args), **options))  # type: ignore[arg-type]
+            sys.stdout.write(gg.to_dot(_one_trace(args), **options))
     return 0
 
 

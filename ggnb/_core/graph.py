@@ -76,7 +76,7 @@ class Graph:
         self._store = Store()  # the values of the Trace that this graph was taken from
         # `_with` shares these between a graph and the graphs of its traces.
         self._cache: dict[Any, Any] = {}
-        self._followers: WeakSet[Any] = WeakSet()  # `follow(trace)` is called after each run
+        self._followers: WeakSet[Any] = WeakSet()  # `_follow(trace)` is called after each run
 
     def _with(self, store: Store, metadata: Mapping[str, Any]) -> "Graph":
         graph = copy.copy(self)

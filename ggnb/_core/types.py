@@ -43,7 +43,8 @@ def _dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # takes several times as long to import as NumPy itself
 
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def _plain(name: str, id: int, size: int, storage: str, dot: str = "f32") -> ElementType:

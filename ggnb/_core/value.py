@@ -56,7 +56,7 @@ class Value:
     @property
     def src(self) -> tuple["Value | None", ...]:
         """The sources, by ggml's slot numbers."""
-        return tuple(source and self.trace[source] for source in self.tensor.src)
+        return tuple(self.trace[source] if source else None for source in self.tensor.src)
 
     @property
     def grad(self) -> "Value":

@@ -162,7 +162,7 @@ class Debugger(anywidget.AnyWidget):
         with self._changing() as session:
             session.load(session.source)
 
-    def follow(self, trace: Trace) -> None:
+    def _follow(self, trace: Trace) -> None:
         """Show a new run of the graph on display. `gg.run` calls this."""
         with self._changing() as session:
             session.load(trace)

@@ -130,7 +130,8 @@ class Checkpoint:
         # Q and K rows are not interleaved as in a GGUF, so each head rotates half against half.
         self.rope = {"mode": "neox", "n_dims": self.head_size, "freq_base": base}
         kind = scaling.get("rope_type", scaling.get("type", "default"))
-        context = scaling.get("original_max_position_embeddings")
+        longest = config.get("max_position_embeddings", 0)
+        context = scaling.get("original_max_position_embeddings", longest)
         if kind == "llama3":
             # Long wavelengths slow down by `factor`, short ones stay, and a ramp joins the two.
             frequencies = base ** -(np.arange(0, self.head_size, 2) / self.head_size)
@@ -139,9 +140,7 @@ class Checkpoint:
             factors = 1 / ((1 - kept) / scaling["factor"] + kept)
             self.rope_factors = ops.tensor(factors, name="rope_freqs.weight")
             return
-        self._scale_rope(
-            kind, scaling.get("factor", 1.0), context or config.get("max_position_embeddings", 0)
-        )
+        self._scale_rope(kind, scaling.get("factor", 1.0), context)
         for key in ("beta_fast", "beta_slow"):
             if scaling.get(key):
                 self.rope[key] = float(scaling[key])

@@ -42,7 +42,10 @@ def surface():
             yield f"{module.__name__}.{name}{signature(member) if made_by_users else ''}"
     trace = gg.run(gg.ops.tensor([1.0]))
     yield from members(gg.Trace, trace)
-    for cls in (gg.Graph, gg.Value, gg.Recording, LiveRecording, gg.Report, gg.Finding):
+    yield from members(
+        gg.Recording, gg.Recording(Path(__file__).parents[1] / "data/saved-v1.ggtrace")
+    )
+    for cls in (gg.Graph, gg.Value, LiveRecording, gg.Report, gg.Finding):
         yield from members(cls)
     for cls in (Stats, Table, Unchecked, Debugger):
         yield from members(cls)
