@@ -112,7 +112,7 @@ class Flow:
     def _count(self, tensor: Tensor, seen: Seen | None, what: str) -> None:
         if seen is None:
             reason = f"it has no values: {self.trace._store.why_missing(tensor)}"
-            if tensor.layout.type.id < 0:
+            if tensor.layout.type.id < 0 and self.trace._store.has(tensor.owner):
                 reason = f"ggnb cannot decode the element type {tensor.type}"
             self.ledger.skip(self.trace, tensor, reason)
             return
