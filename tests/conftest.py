@@ -7,7 +7,7 @@ import pytest
 # Tests run side by side. OpenMP's threads, in ggml and torch, would spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
-# A shell starts background jobs with Ctrl-C ignored, and the programs under test would inherit that.
+# A shell starts background jobs with Ctrl-C ignored, which the programs under test would inherit.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
