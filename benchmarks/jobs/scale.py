@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from benchmarks.harness import Pair, Seconds, job
 
 _MEASURED = """
-import resource, sys, time, numpy as np, ggnb as gg
+import re, sys, time, numpy as np, ggnb as gg
 from ggnb import ops
 from ggnb._render.groups import tree
 
 def work(size):
 {body}
 
-def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def peak():  # getrusage's would start from that of the parent process
+    return int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1024
 
 work(2)
 memory, start = peak(), time.perf_counter()

@@ -41,8 +41,7 @@ def new_python(folder):
     return folder / "venv" / "bin" / "python"
 
 
-def do_the_main_job(python, folder):
-    model = models.tiny_models("llama-dense")["llama-dense"]
+def do_the_main_job(python, model, folder):
     bare = os.environ | {"PATH": str(python.parent)}  # no compiler, no Node
     assert (
         run(python, "-c", MAIN_JOB, *models.decode_command(model), cwd=folder, env=bare) == "done\n"
@@ -74,6 +73,7 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.xdist_group("install")
 def test_the_main_job_runs_after_installing(way, sdist, unpacked, tmp_path, exhaustive):
     needs.program("npm")
+    model = models.tiny_models("llama-dense")["llama-dense"]
     python = new_python(tmp_path)
     install = [python, "-m", "pip", "install"]
     if way == "wheel":
@@ -89,7 +89,7 @@ def test_the_main_job_runs_after_installing(way, sdist, unpacked, tmp_path, exha
         run("bash", "binder/postBuild", cwd=unpacked, env=os.environ | {"PATH": path})
     else:
         run(*install, sdist if way == "sdist" else f"git+{needs.ROOT.as_uri()}", cwd=tmp_path)
-    do_the_main_job(python, tmp_path)
+    do_the_main_job(python, model, tmp_path)
 
 
 @pytest.mark.xdist_group("install")

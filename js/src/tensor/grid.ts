@@ -4,7 +4,7 @@ import type { App } from "../app";
 import { button, div, fill, h, keepingFocus, latest, span } from "../dom";
 import { count, parse, short } from "../format";
 import { css, type Shades } from "../palette";
-import { EVERY } from "../types";
+import { type Box, EVERY } from "../types";
 import { point } from "./slice";
 import { elementAt, requestFor, type Subject, tokenAt } from "./subject";
 
@@ -13,6 +13,7 @@ const WHOLE = 8;
 const EXPANSION = 8;
 /** On each axis. Past this, the earliest expansions close again. */
 const MOST_EXPANDED = 64;
+const MOST_AHEAD = 4096;
 
 /** An index, or the start and stop of those that an ellipsis hides. */
 type Line = number | [number, number];
@@ -35,6 +36,8 @@ export class Grid {
   private subject: Subject | null = null;
   private expanded: number[][] = [[], []];
   private shown: { subject: Subject; indices: number[][]; values: string[] } | null = null;
+  private loading = Promise.resolve();
+  private ahead: { subject: Subject; indices: number[][]; values: Promise<string[]> } | null = null;
 
   constructor(
     private readonly app: App,
@@ -51,18 +54,51 @@ export class Grid {
       fill(this.element);
     }
     this.subject = subject;
-    void this.load();
+    this.loading = this.load();
   }
 
-  private wanted({ details, plane }: Subject): number[][] {
+  /** An element's number, if the table has it. That spares a request to the kernel. */
+  async known(subject: Subject, at: number[]): Promise<string | undefined> {
+    await this.loading;
+    if (this.shown?.subject !== subject) return undefined;
+    const { indices, values } = this.shown;
+    const [row, column] = [at[subject.plane.y], at[subject.plane.x]];
+    const [y, x] = [indices[0].indexOf(row), indices[1].indexOf(column)];
+    const here = y >= 0 && x >= 0 && `${elementAt(subject.plane, row, column)}` === `${at}`;
+    return here ? values[y * indices[1].length + x] : undefined;
+  }
+
+  /** Fetches the numbers for any element of `box`, while the kernel is asked which one it is. */
+  expect(box: Box): void {
+    const { subject } = this;
+    if (!subject) return;
+    const indices = this.wanted(subject, box, MOST_AHEAD);
+    if (indices[0].length * indices[1].length > MOST_AHEAD) return;
+    this.ahead = { subject, indices, values: this.fetch(subject, indices) };
+    this.ahead.values.catch(() => {}); // `load` reports it, if it comes to need them
+  }
+
+  private async fetch(subject: Subject, [rows, columns]: number[][]): Promise<string[]> {
+    const { ahead } = this;
+    this.ahead = null;
+    if (ahead?.subject === subject) {
+      const [ys, xs] = [rows, columns].map((own, axis) =>
+        own.map((i) => ahead.indices[axis].indexOf(i)),
+      );
+      if (!ys.includes(-1) && !xs.includes(-1)) {
+        const values = await ahead.values;
+        return ys.flatMap((y) => xs.map((x) => values[y * ahead.indices[1].length + x]));
+      }
+    }
+    return (await this.app.ask("grid", { ...requestFor(subject), rows, columns })).values;
+  }
+
+  private wanted({ details, plane }: Subject, box = this.app.box, most = 2 * WHOLE): number[][] {
     return [plane.y, plane.x].map((own, axis) => {
       const length = details.shape[own];
       if (length <= WHOLE) return range(0, length);
-      const [start, stop] = this.app.box?.[own] ?? [0, 0];
-      const selected = range(
-        start,
-        Math.min(stop, start + (stop - start < length ? 2 * WHOLE : 0)),
-      );
+      const [start, stop] = box?.[own] ?? [0, 0];
+      const selected = range(start, Math.min(stop, start + (stop - start < length ? most : 0)));
       const all = new Set([
         ...range(0, EDGE),
         ...range(length - EDGE, length),
@@ -78,10 +114,9 @@ export class Grid {
     if (!subject) return;
     try {
       const indices = this.wanted(subject);
-      const [rows, columns] = indices;
       const found = subject.details.corners
         ? fromCorners(subject)
-        : { indices, ...(await this.app.ask("grid", { ...requestFor(subject), rows, columns })) };
+        : { indices, values: await this.fetch(subject, indices) };
       if (subject !== this.subject) return;
       this.shown = { subject, ...found };
       this.draw();

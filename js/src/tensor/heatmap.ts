@@ -41,6 +41,7 @@ export class Heatmap {
   constructor(
     private readonly app: App,
     private readonly onShades: () => void,
+    private readonly onPick: (cell: Box) => void,
   ) {
     const tools = div(
       "gg-line",
@@ -250,6 +251,7 @@ export class Heatmap {
     if (!subject) return;
     const pooled = app.host.live && box.some(([start, stop]) => stop > start + 1);
     const { index } = subject.details;
+    if (pooled) this.onPick(box);
     const at = pooled
       ? (await app.ask("locate", { index, mode: subject.mode, target: "largest", box })).at
       : null;

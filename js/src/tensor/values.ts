@@ -35,7 +35,11 @@ export class Values {
   private subject: Subject | null = null;
 
   constructor(private readonly app: App) {
-    this.heatmap = new Heatmap(app, () => this.grid.draw());
+    this.heatmap = new Heatmap(
+      app,
+      () => this.grid.draw(),
+      (cell) => this.grid.expect(cell),
+    );
     this.grid = new Grid(app, () => (this.heatmap.element.hidden ? null : this.heatmap.shades));
     const top = div("gg-controls", div("gg-line gg-grow", this.slice, this.copier), this.jumps);
     this.element = div(
@@ -243,6 +247,8 @@ export class Values {
     const { index, shape, compared, tokenAxis } = subject.details;
     const at = box.map(([start]) => start);
     const exact = async (mode: string) => {
+      const known = mode === subject.mode ? await this.grid.known(subject, at) : undefined;
+      if (known !== undefined) return known;
       const plane = { y: 2, x: 3, fixed: at };
       return (
         await app.ask("grid", {
