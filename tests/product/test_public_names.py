@@ -58,7 +58,7 @@ def surface():
             yield f"$ ggnb {name} {'/'.join(action.option_strings) or action.metavar}{choices}"
 
 
-TENSOR_FIELDS = ("backend", "name", "op", "origin", "params", "src")
+TENSOR_FIELDS = ("backend", "name", "op", "opaque", "origin", "params", "src")
 
 
 def test_the_public_surface_is_as_pinned():
