@@ -7,6 +7,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from ggnb._core.errors import Error, printable, suggestion
+from ggnb._core.progress import notebook_bar
 from ggnb._formats.folder import CONFIG, INDEX, TOKENIZER, indexed_files, main_file
 from ggnb._formats.leaves import shard_names
 
@@ -43,7 +44,7 @@ def _download(repo: str, revision: str | None, inner: str, address: str) -> Path
     def fetch(name: str) -> Path:
         if cached and name in names:
             return cached / name
-        return Path(hub.hf_hub_download(repo, name, revision=revision))
+        return Path(hub.hf_hub_download(repo, name, revision=revision, tqdm_class=notebook_bar()))
 
     chosen = inner
     if inner not in names:

@@ -158,7 +158,7 @@ def fetched(sharded, tmp_path, monkeypatch):
     names = [str(path.relative_to(sharded)) for path in sharded.rglob("*.*")]
     downloads = []
 
-    def download(repo, name, revision):
+    def download(repo, name, revision=None, tqdm_class=None):
         downloads.append(name)
         (tmp_path / "cache" / name).parent.mkdir(parents=True, exist_ok=True)
         return shutil.copy(sharded / name, tmp_path / "cache" / name)

@@ -57,3 +57,22 @@ def test_is_committed_with_its_outputs_and_no_dead_widget(name):
     assert all(out["output_type"] != "error" for cell in cells for out in cell["outputs"])
     assert "image/png" in text
     assert "widget-view" not in text
+
+
+def test_a_first_download_and_a_slow_job_leave_no_text_in_the_cell(tmp_path):
+    nbformat, nbclient = needs.module("nbformat"), needs.module("nbclient")
+    models.hub_folder()
+    code = f"""
+import os, time
+os.environ["HF_HUB_CACHE"] = {str(tmp_path)!r}
+from ggnb._core.progress import progress
+from ggnb._formats.hub import download
+download("hf://{models.SMOLLM2}/tokenizer.json")
+for _ in progress(range(4), "Waiting"):
+    time.sleep(0.5)
+"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    outputs = nbclient.NotebookClient(notebook).execute().cells[0].outputs
+    assert list(tmp_path.rglob("tokenizer.json"))
+    assert outputs  # the bar was shown
+    assert [output.get("data") for output in outputs] == [{}] * len(outputs)
