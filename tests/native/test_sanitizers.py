@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import ggnb as gg
 from ggnb import _native
 from ggnb._backends import native
@@ -24,7 +26,7 @@ def program_of(node):
     return [owner.data() for owner in plan.given], native.describe(plan)
 
 
-def fuzz(seeds, first, count):
+def under_sanitizers(script, *arguments):
     module = native_builds.sanitized_module()
     runtimes = (
         subprocess.check_output([native_builds.compiler(), f"-print-file-name={name}"], text=True)
@@ -34,8 +36,8 @@ def fuzz(seeds, first, count):
         "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=64",
     }
-    command = [sys.executable, HERE / "fuzzer.py", module, seeds, str(first), str(count)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, HERE / script, module, *map(str, arguments)]
+    return subprocess.run(command, cwd=HERE.parent, env=environment, capture_output=True, text=True)
 
 
 def write_seeds(path):
@@ -49,13 +51,29 @@ def write_seeds(path):
 
 def test_damaged_arguments_are_refused_or_computed_in_bounds(tmp_path, exhaustive):
     count = 100_000 if exhaustive else 4000
-    done = fuzz(write_seeds(tmp_path / "seeds.pickle"), 0, count)
+    done = under_sanitizers("fuzzer.py", write_seeds(tmp_path / "seeds.pickle"), 0, count)
     last = done.stdout.splitlines()[-1:]
     assert done.returncode == 0, f"case {last}: {done.stderr[-6000:]}"
     outcomes = json.loads(*last)
     print(outcomes)
     assert sum(outcomes.values()) == count
     assert min(outcomes["computed"], outcomes["refused"]) > count / 5
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors", "log", "dot"])
+def test_damaged_files_are_read_in_bounds(kind, tmp_path):
+    count = 100
+    done = under_sanitizers("sanitized.py", "formats.fuzzing", kind, count, tmp_path)
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert sum(map(int, done.stdout.split())) == count
+
+
+def test_damaged_recordings_are_read_and_run_in_bounds(tmp_path):
+    chosen = ["recording/test_format.py", "-k", "damaged_bytes or lies_under"]
+    chosen.append(f"--basetemp={tmp_path}")  # or pytest would clear out older runs' folders
+    done = under_sanitizers("sanitized.py", "pytest", "-sq", "-p", "no:cacheprovider", *chosen)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert "4 passed" in done.stdout
 
 
 def test_the_pool_has_no_race(tmp_path, exhaustive):
