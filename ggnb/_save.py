@@ -11,13 +11,16 @@ from ggnb._core.errors import Error
 from ggnb._core.report import Finding
 from ggnb._core.value import Value
 from ggnb._formats.arrays import write_arrays
-from ggnb._formats.atomic import replacing
 from ggnb._formats.ggtrace import Recording, write_trace
+from ggnb._formats.guard import replacing
+from ggnb._formats.kinds import Kind, kind_to_save
 from ggnb._render.dot import picture
 
 
 def save(obj: Any, path: str | os.PathLike[str], **options: Any) -> None:
-    """Write `obj` in the format that `path` ends in. An older file is replaced only on success.
+    """Write `obj` in the format that `path` ends in.
+
+    An older file is replaced only on success, and only if it is of the same kind.
 
     .ggtrace: a Graph, Trace or Recording, whole; `embed_weights=True` copies a recording's
         weights in. A Finding gives a small reproduction, and a notebook beside it.
@@ -30,8 +33,7 @@ def save(obj: Any, path: str | os.PathLike[str], **options: Any) -> None:
             f"save takes the object and then a path, but the path is {type(path).__name__}."
         )
     path = Path(os.path.expanduser(path))
-    if (write := _WRITERS.get(path.suffix.lower())) is None:
-        raise Error(f"save: the name must end in one of {', '.join(_WRITERS)}, not {path.name!r}.")
+    write = _WRITERS[kind_to_save(path)]
     known = list(inspect.signature(write).parameters)[2:]
     if unknown := sorted(options.keys() - set(known)):
         have = ", ".join(known) or "none"
@@ -56,7 +58,7 @@ def _picture(
 ) -> None:
     chosen = {} if fold is None else {"fold": fold}
     content = picture(obj, path.suffix.lower(), layers=layers, direction=direction, **chosen)
-    with replacing(path) as file:
+    with replacing(path, kind_to_save(path)) as file:
         file.write(content)
 
 
@@ -66,9 +68,9 @@ def _page(obj: Any, path: Path) -> None:
     write_page(obj, path)
 
 
-_WRITERS: dict[str, Callable[..., None]] = {
-    ".ggtrace": _trace,
-    **dict.fromkeys((".npy", ".npz", ".safetensors"), write_arrays),
-    **dict.fromkeys((".dot", ".svg", ".png"), _picture),
-    ".html": _page,
+_WRITERS: dict[Kind, Callable[..., None]] = {
+    Kind.GGTRACE: _trace,
+    **dict.fromkeys((Kind.NPY, Kind.NPZ, Kind.SAVED_SAFETENSORS), write_arrays),
+    **dict.fromkeys((Kind.DOT, Kind.SVG, Kind.PNG), _picture),
+    Kind.PAGE: _page,
 }

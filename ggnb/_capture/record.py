@@ -5,21 +5,20 @@ import contextlib
 import gc
 import os
 import platform
-import secrets
-import shutil
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ggnb._capture import record_options
 from ggnb._capture.launch import GRACE, OUTPUTS, Program, library
 from ggnb._core.errors import Error, printable
+from ggnb._formats import guard
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.ggtrace.ending import signal_name
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.records import Appender, as_json
-from ggnb._formats.ggtrace.weights import PathLike
+from ggnb._formats.guard import PathLike
 
 _LARGE = 2**28
 _REBUILD = (
@@ -45,7 +44,7 @@ def record(
 ) -> "LiveRecording":
     """Run `command`, and record every graph that ggml evaluates in it or in its children.
 
-    out: the file to write. An older one is replaced once there is an evaluation to put in it.
+    out: the file to write. An older recording is replaced once there is an evaluation to put in it.
     keep: globs for the nodes whose values are kept besides the outputs; None keeps all.
     layers: keep values only for these layers.
     evaluations: record only the first so many, not counting warm-ups; or those with these numbers.
@@ -73,6 +72,8 @@ def record(
     )
     if not isinstance(env, Mapping | None):
         raise Error(f"record: env is a dict of variables, but got {type(env).__name__}.")
+    if not isinstance(out, str | os.PathLike) or not isinstance(cwd, str | os.PathLike | None):
+        raise Error(f"record: out and cwd are paths, but got {out!r} and {cwd!r}.")
     library()
     info = {
         "command": argv,
@@ -82,17 +83,22 @@ def record(
         "layers": layers is not None,
         "sampled": isinstance(evaluations, Iterable),
     }
-    path, draft = _start_file(out, info, argv)
-    try:
+    with contextlib.ExitStack() as claim:
+        # A script may watch the recording grow. Under another name, it would mean its own file.
+        is_new = str(out).endswith(".ggtrace") and not os.path.exists(os.path.expanduser(out))
+        inputs = [] if is_new else record_options.named_files(argv, cwd)
+        path, draft, file = claim.enter_context(guard.recording(out, inputs))
+        Appender(file).append(b"INFO", as_json(info))
+        file.flush()
+        if path.exists() and path.stat().st_size > _LARGE:
+            gc.collect()  # a Recording that nobody uses may still hold a replaced file's space
         prefix = record_options.PREFIX
         places = {"PATH": path, "DRAFT": draft, "INODE": draft.stat().st_ino}
         settings |= {prefix + name: str(value) for name, value in places.items()}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(prefix)}
-        recording = LiveRecording(path, draft)
-        recording._follow(Program(argv, {**inherited, **(env or {}), **settings}, cwd, output))
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
+        recording = LiveRecording(path, draft, file)
+        program = Program(argv, {**inherited, **(env or {}), **settings}, cwd, output)
+        recording._follow(program, claim.pop_all())
     if not wait:
         return recording
     if output != "capture":
@@ -105,36 +111,6 @@ def record(
         raise
 
 
-def _start_file(out: PathLike, info: Mapping[str, Any], argv: Sequence[str]) -> tuple[Path, Path]:
-    """The recording's path, and the draft that the recorder renames to it.
-
-    A new file takes the name, so whoever has the old one open goes on reading the old one.
-    """
-    if not isinstance(out, str | os.PathLike):
-        raise Error(f"record: out is a path, but got {out!r}.")
-    draft = None
-    try:
-        path = Path(os.path.realpath(Path(out).expanduser()))
-        if path.exists() and not path.is_file():
-            raise Error(f"record: out={printable(str(out))} is not a regular file.")
-        if path.exists() and path.suffix != ".ggtrace" and str(path) in map(os.path.realpath, argv):
-            raise Error(f"record: out={printable(str(out))} would replace a file of the command's.")
-        draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.part")
-        with draft.open("xb") as file:
-            Appender(file).append(b"INFO", as_json(info))
-        if path.exists():
-            shutil.copymode(path, draft)
-            draft.chmod(draft.stat().st_mode | 0o600)
-            if path.stat().st_size > _LARGE:
-                gc.collect()  # a Recording that nobody uses may still hold a replaced file's space
-    except (OSError, ValueError) as error:
-        if draft:
-            draft.unlink(missing_ok=True)
-        cause = getattr(error, "strerror", error)
-        raise Error(f"record: cannot write {printable(str(out))}: {cause}.") from None
-    return path, draft
-
-
 class NothingRecorded(Error):
     """`returncode` is the program's own."""
 
@@ -144,15 +120,15 @@ class NothingRecorded(Error):
 class LiveRecording(Recording):
     """A Recording, with the program that makes it."""
 
-    def __init__(self, path: Path, draft: Path) -> None:
+    def __init__(self, path: Path, draft: Path, file: BinaryIO) -> None:
         self._open(path, Reader(draft, path.name))
         self._draft = draft
-        self._file = draft.open("r+b")
+        self._file = file
         self._ended = threading.Event()
         self._last_note: dict[str, Any] = {}  # kept here too, in case the disk has no room for it
 
-    def _follow(self, program: Program) -> None:
-        self._program = program
+    def _follow(self, program: Program, claim: contextlib.ExitStack) -> None:
+        self._program, self._claim = program, claim
         atexit.register(self._stop)
         threading.Thread(target=self._finish, name="ggnb record", daemon=True).start()
 
@@ -200,9 +176,11 @@ class LiveRecording(Recording):
         note = {"returncode": code, "signal": signal_name(code), "asked": self._program.asked}
         self._last_note = note
         try:
-            self._append(note)
-        except (OSError, Error) as error:
-            self._last_note["stopped"] = f"writing failed ({getattr(error, 'strerror', error)})"
+            with self._claim:
+                self._append(note)
+        except Error as error:
+            cause = error.__cause__.strerror if isinstance(error.__cause__, OSError) else error
+            self._last_note["stopped"] = f"writing failed ({cause})"
         finally:
             self._program.close()
             atexit.unregister(self._stop)
@@ -211,11 +189,10 @@ class LiveRecording(Recording):
     def _append(self, note: Mapping[str, Any]) -> None:
         with self._file as file:
             with contextlib.suppress(OSError):  # where a file system has no locks, do without
+                file.seek(0)
                 os.lockf(file.fileno(), os.F_LOCK, 0)  # its children may still be recording
             reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), self.path.name)
-            if not reader.count():
-                self._draft.unlink(missing_ok=True)
-            elif self._draft.exists():  # the program was killed just before renaming it
+            if reader.count() and self._draft.exists():  # it was killed just before the renaming
                 self._draft.replace(self.path)
             file.truncate(file.seek(reader.end))
             Appender(file, reader.last).append(b"NOTE", as_json(note))

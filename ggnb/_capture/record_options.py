@@ -1,5 +1,6 @@
 """`gg.record`'s options: checked, and put into the variables that the recorder reads."""
 
+import contextlib
 import operator
 import os
 import re
@@ -12,6 +13,7 @@ from ggnb._core.errors import Error
 PREFIX = "GGNB_RECORD_"
 MODES = ("full", "structure", "flight")
 
+_PLAIN_WORD = re.compile(r"""[^\s=,;&|<>()'"`]+""")
 _SMALLEST = 4096
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -30,6 +32,17 @@ def arguments(command: Any) -> list[str]:
             f"but got {command!r}."
         )
     return argv
+
+
+def named_files(argv: Iterable[str], cwd: Any = None) -> list[str]:
+    """Whatever in a command may be a path, also after "=" and inside a shell's script."""
+    words = set(argv)
+    for word in tuple(words):
+        with contextlib.suppress(ValueError):  # a prompt need not close its quotes
+            words.update(shlex.split(word))
+    for word in tuple(words):
+        words.update((word.partition("=")[2], *_PLAIN_WORD.findall(word)))
+    return [os.path.join(cwd or "", os.path.expanduser(word)) for word in words if word]
 
 
 def choice(option: str, value: Any, choices: tuple[str, ...]) -> None:

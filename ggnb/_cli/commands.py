@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import ggnb as gg
+from ggnb._capture.record_options import named_files
 from ggnb._core.report import Report
+from ggnb._formats.guard import check_output
+from ggnb._formats.kinds import Kind, kind_to_save
 
 
 def version(args: Namespace) -> int:
@@ -59,6 +62,8 @@ def print_(args: Namespace) -> int:
 
 
 def dot(args: Namespace) -> int:
+    if args.out:
+        check_output(args.out, kind_to_save(Path(args.out)), _inputs(args))
     options = {"layers": _layers(args), "direction": args.direction}
     options |= {"fold": True} if args.fold else {}
     with _scratch_file() as scratch:
@@ -78,19 +83,23 @@ def dot(args: Namespace) -> int:
 def html(args: Namespace) -> int:
     from ggnb._widgets.page import write_page
 
+    check_output(args.out, Kind.PAGE, _inputs(args))
     write_page(_whole(args), args.out)
     return 0
 
 
 def check(args: Namespace) -> int:
+    _check_reproduction(args)
     return _conclude(gg.check(_whole(args)), args)
 
 
 def audit(args: Namespace) -> int:
+    _check_reproduction(args)
     return _conclude(gg.audit(_whole(args), backend=args.backend), args)
 
 
 def compare(args: Namespace) -> int:
+    _check_reproduction(args)
     subject = _whole(args)
     reference = _transformers(subject, args) if args.hf else _opened(args.reference)
     return _conclude(gg.compare(subject, reference), args)
@@ -99,6 +108,7 @@ def compare(args: Namespace) -> int:
 def diagnose(args: Namespace) -> int:
     from ggnb._diagnose.combine import combined
 
+    _check_reproduction(args, args.out)
     with _scratch_file() as scratch:
         out = args.out or scratch
         run = gg.record(args.program, out=out, evaluations=args.evaluations, output="stderr")
@@ -106,6 +116,20 @@ def diagnose(args: Namespace) -> int:
         if args.hf:
             reports["compare"] = gg.compare(run, _transformers(run, args))
         return _conclude(combined(f"diagnosis of {Path(args.program[0]).name}", reports), args)
+
+
+def _inputs(args: Namespace, *more: str | None) -> list[str]:
+    given = [vars(args).get(name) for name in ("file", "weights", "reference", "hf")]
+    return [*filter(None, (*given, *more)), *named_files(args.program)]
+
+
+def _check_reproduction(args: Namespace, recording: str | None = None) -> None:
+    """Refuse its paths before the work starts, not after."""
+    if args.reproduce:
+        path, inputs = Path(args.reproduce), _inputs(args, recording)
+        check_output(path, kind := kind_to_save(path), inputs)
+        if kind is Kind.GGTRACE:
+            check_output(path.with_suffix(".ipynb"), Kind.NOTEBOOK, inputs)
 
 
 def _conclude(report: Report, args: Namespace) -> int:

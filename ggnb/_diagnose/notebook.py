@@ -8,6 +8,7 @@ from ggnb._core.report import Finding
 
 EXPECTED = "expected"
 
+# By its heading and its cells' ids, `kind_of` knows a notebook that may be written over.
 _INTRODUCTION = """\
 # A fault found by ggnb
 

@@ -24,8 +24,9 @@ from ggnb._diagnose.check import check
 from ggnb._diagnose.check.causes import CheckKind, read_slots
 from ggnb._diagnose.isolate import Isolated, dense, leaf_of, operands_of
 from ggnb._diagnose.pieces import Piece, pieces, portions
-from ggnb._formats.atomic import replacing
-from ggnb._formats.ggtrace import write_trace
+from ggnb._formats.ggtrace import Recording, write_trace
+from ggnb._formats.guard import check_output, replacing
+from ggnb._formats.kinds import Kind
 
 _BUDGET = 2**18  # elements in an operand that can be cut down
 _UNREAD = 2**22  # bytes; a larger table is left out when an index never reached it
@@ -42,6 +43,8 @@ def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
     trace = finding._trace
     if trace is None or not 0 <= finding.index < len(trace):
         raise Error(f"The finding about {finding.node!r} has no tensor with values to save.")
+    source = trace._recording
+    check_output(path, Kind.GGTRACE, [source.path] if isinstance(source, Recording) else [])
     tensor = trace.graph[finding.index]
     if tensor.op == "NONE" and finding.kind in ("bad input", "NaN under the mask"):
         tensor = _first_reader(trace, tensor) or tensor
@@ -58,7 +61,7 @@ def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
         evaluation, value.name, value.op, twins.index(value) if value in twins else 0
     )
     text = notebook.text(finding, path.name, again, test, _live_backend(trace, excerpt, test))
-    with replacing(path.with_suffix(".ipynb")) as file:
+    with replacing(path.with_suffix(".ipynb"), Kind.NOTEBOOK) as file:
         write_trace(excerpt.trace, path)
         file.write(text.encode())
 

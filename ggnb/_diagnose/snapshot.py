@@ -12,7 +12,8 @@ from ggnb._core.stats import nmse
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.value import Value
-from ggnb._formats.atomic import replacing
+from ggnb._formats.guard import replacing
+from ggnb._formats.kinds import Kind
 from ggnb._formats.load import load
 
 _SWITCH = "GGNB_UPDATE_SNAPSHOTS"
@@ -41,7 +42,7 @@ def assert_snapshot(
         raise Error(f"assert_snapshot: tolerance is an NMSE of 0 or more, but got {tolerance!r}.")
     values = _by_key(_chosen(obj))
     if update or os.environ.get(_SWITCH, "0") not in ("", "0"):
-        with replacing(path) as file:
+        with replacing(path, Kind.SNAPSHOT) as file:
             arrays = {f"{n}:{key}": _plain(value) for n, (key, value) in enumerate(values.items())}
             np.savez_compressed(file, allow_pickle=False, **arrays)
         return

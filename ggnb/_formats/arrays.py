@@ -1,7 +1,6 @@
 """Writing values as .npy, .npz and safetensors, one tensor in memory at a time."""
 
 import json
-import os
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
@@ -16,18 +15,30 @@ from ggnb._core.progress import progress
 from ggnb._core.strided import as_bytes
 from ggnb._core.types import TYPES, ElementType
 from ggnb._core.value import Value
-from ggnb._formats.atomic import replacing
+from ggnb._formats.guard import is_same_file, replacing
+from ggnb._formats.kinds import Kind, kind_of, kind_to_save
+from ggnb._formats.leaves import Leaves
+
+_SAME_FORMAT = {Kind.NPZ: Kind.SNAPSHOT, Kind.SAVED_SAFETENSORS: Kind.SAFETENSORS}
 
 
-def write_arrays(obj: Any, path: str | os.PathLike[str]) -> None:
+def write_arrays(obj: Any, path: Path) -> None:
     """Save a Value, a list or dict of Values, or what a Trace knows, by `path`'s suffix."""
-    suffix = Path(path).suffix.lower()
-    writers = {".npy": _write_npy, ".npz": _write_npz, ".safetensors": _write_safetensors}
-    if suffix not in writers:
-        raise Error(f"Values are saved as {', '.join(writers)}, not as {suffix!r}.")
-    values = _named_values(obj)
-    with replacing(path) as file:
-        writers[suffix](values, file)
+    kind, values = kind_to_save(path), _named_values(obj)
+    write = {Kind.NPY: _write_npy, Kind.NPZ: _write_npz}.get(kind, _write_safetensors)
+    if _is_saved_back(values, path) and kind_of(path) is _SAME_FORMAT.get(kind):
+        kind = _SAME_FORMAT[kind]
+    with replacing(path, kind) as file:
+        write(values, file)
+
+
+def _is_saved_back(values: Mapping[str, Value], path: Path) -> bool:
+    """Whether some of the values were loaded from `path`, and none of its tensors is left out."""
+    for trace in {value.trace for value in values.values()}:
+        paths = trace._store.paths if isinstance(trace._store, Leaves) else []
+        if len(paths) == 1 and path.is_file() and is_same_file(path, paths[0]):
+            return all(printable(value.name) in values for value in trace)
+    return False
 
 
 def _named_values(obj: Any) -> dict[str, Value]:
@@ -102,6 +113,7 @@ def _write_safetensors(values: Mapping[str, Value], file: BinaryIO) -> None:
             "shape": value.shape,
             "data_offsets": (start, end),
         }
+    # `kind_of` knows ggnb's files by the spaces in this.
     text = json.dumps({name: header[name] for name in values}).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)

@@ -7,21 +7,22 @@ from typing import Any
 from ggnb._core.errors import Error, printable
 from ggnb._core.trace import Trace
 from ggnb._formats.gguf import read_gguf
+from ggnb._formats.kinds import INDEX_SUFFIX
 from ggnb._formats.leaves import Leaves, shard_names
 from ggnb._formats.mapped import MappedFile
 from ggnb._formats.metadata import Metadata
 from ggnb._formats.safetensors import json_object, read_safetensors
 
-CONFIG, TOKENIZER, INDEX = "config.json", "tokenizer.json", ".safetensors.index.json"
+CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 TOKENIZER_KEY = "ggnb.tokenizer"  # in a Trace's metadata: the path of its tokenizer.json
 
 
 def main_file(names: Collection[str], where: str) -> str:
     """Of the files in a model's folder, the one to open: an index, a first shard or the whole."""
-    for usual in (f"model{INDEX}", "model.safetensors"):
+    for usual in (f"model{INDEX_SUFFIX}", "model.safetensors"):
         if usual in names:
             return usual
-    for suffix in (INDEX, ".safetensors", ".gguf"):
+    for suffix in (INDEX_SUFFIX, ".safetensors", ".gguf"):
         found = sorted({shard_names(n)[0] for n in names if n.endswith(suffix) and n[0] != "."})
         found = [name for name in found if "mmproj" not in name] or found
         if len(found) == 1:
@@ -59,7 +60,7 @@ def read_folder(folder: Path) -> Trace:
     path = folder / main_file(names, str(folder))
     if path.suffix == ".gguf":
         return read_gguf(path)
-    if path.name.endswith(INDEX):
+    if path.name.endswith(INDEX_SUFFIX):
         return read_index(path, _title(folder))
     return _whole_model(folder, shard_names(path.name), _title(folder))
 

@@ -12,11 +12,10 @@ from ggnb._core.errors import Error, printable
 from ggnb._core.layout import Layout
 from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, Bytes
+from ggnb._formats.kinds import GGUF_MAGIC
 from ggnb._formats.leaves import MAX_TENSORS, Leaves, shard_names
 from ggnb._formats.mapped import MappedFile, cut_off
 from ggnb._formats.metadata import Deferred, Metadata
-
-MAGIC = b"GGUF"
 
 MAX_HEADER = 2**28  # bytes
 MAX_KEYS = 2**16
@@ -169,7 +168,7 @@ class _Header(_Cursor):
 
     def __init__(self, name: str, content: Callable[[], memoryview]) -> None:
         super().__init__(name, content)
-        if self.view[:4] != MAGIC:
+        if self.view[:4] != GGUF_MAGIC:
             raise Error(f"{name} is not a GGUF file: it starts with {bytes(self.view[:4])!r}.")
         self.take(4)
         version = self.number("<I")

@@ -8,7 +8,8 @@ from huggingface_hub import errors
 
 from ggnb._core.errors import Error, printable, suggestion
 from ggnb._core.progress import notebook_bar
-from ggnb._formats.folder import CONFIG, INDEX, TOKENIZER, indexed_files, main_file
+from ggnb._formats.folder import CONFIG, TOKENIZER, indexed_files, main_file
+from ggnb._formats.kinds import INDEX_SUFFIX
 from ggnb._formats.leaves import shard_names
 
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*?))?/?", re.ASCII)
@@ -56,9 +57,9 @@ def _download(repo: str, revision: str | None, inner: str, address: str) -> Path
     path, folder = fetch(chosen), PurePosixPath(chosen).parent
     # A shard of safetensors that is asked for by name can be read alone; one of a GGUF cannot.
     others = [] if chosen == inner and chosen.endswith(".safetensors") else shard_names(chosen)
-    if chosen.endswith(INDEX):
+    if chosen.endswith(INDEX_SUFFIX):
         others = [str(folder / name) for name in indexed_files(path)]
-    if chosen.endswith((INDEX, ".safetensors")):
+    if chosen.endswith((INDEX_SUFFIX, ".safetensors")):
         others += [
             name for name in (str(folder / CONFIG), str(folder / TOKENIZER)) if name in names
         ]

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class Leaves(Store):
 
     def __init__(self, title: str, *flags: Flag) -> None:
         super().__init__()
+        self.paths: list[Path] = []  # of archives and safetensors, which may be saved back
         self._title = printable(title)
         self._flags = frozenset(flags)
         self._tensors: dict[str, Tensor] = {}

@@ -3,17 +3,22 @@
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ggnb._core.errors import Error, printable, suggestion
 from ggnb._core.trace import Trace
 from ggnb._formats import folder, gguf, numpy_files
+from ggnb._formats.kinds import HEAD, Kind, kind_of
 from ggnb._formats.mapped import unreadable
-from ggnb._formats.safetensors import is_safetensors
 
-_HEAD = 2**14
+_READERS: dict[Kind, Callable[[Path], Trace]] = {
+    Kind.GGUF: gguf.read_gguf,
+    Kind.NPY: numpy_files.read_npy,
+    Kind.RAW: numpy_files.read_raw,
+    **dict.fromkeys((Kind.NPZ, Kind.SNAPSHOT, Kind.ZIP), numpy_files.read_npz),
+}
 _KNOWN = (
     "GGUF, safetensors, .ggtrace, .npy, .npz, raw logits, eval-callback logs, "
     "and ggml's DOT dumps and graph prints"
@@ -72,30 +77,29 @@ def _read(path: Path, title: str | None, weights: Any) -> Sequence[Trace]:
     name = printable(path.name)
     if not stat.S_ISREG(mode):
         raise Error(f"{name} is a pipe or a device. Save its content to a file, and load that.")
-    with path.open("rb") as file:
-        head = file.read(_HEAD)
-    if not head:
+    kind = kind_of(path)
+    if kind is Kind.EMPTY:
         raise Error(f"{name} is empty.")
-    if head.startswith(gguf.MAGIC):
-        return [gguf.read_gguf(path)]
-    if is_safetensors(head):
+    if kind in _READERS:
+        return [_READERS[kind](path)]
+    if kind in (Kind.SAFETENSORS, Kind.SAVED_SAFETENSORS):
         return [folder.read_file(path, title)]
-    if head.startswith(numpy_files.NPY_MAGIC):
-        return [numpy_files.read_npy(path)]
-    if head.startswith(numpy_files.ZIP_MAGIC):
-        return [numpy_files.read_npz(path)]
-    if re.match(rb'\s*\{\s*"', head) and (b'"weight_map"' in head or name.endswith(folder.INDEX)):
+    if kind is Kind.INDEX:
         return [folder.read_index(path, title)]
+    if kind is Kind.GGTRACE:
+        from ggnb._formats.ggtrace import Recording
 
-    from ggnb._formats import ggtrace
+        return Recording(path, weights=weights)
+    return _read_text(path, name)
+
+
+def _read_text(path: Path, name: str) -> Sequence[Trace]:
     from ggnb._formats.dumps import read_dump
 
-    if head.startswith(ggtrace.MAGIC):
-        return ggtrace.Recording(path, weights=weights)
-    if numpy_files.is_raw(path, head):
-        return [numpy_files.read_raw(path)]
     if (traces := read_dump(path)) is not None:
         return traces
+    with path.open("rb") as file:
+        head = file.read(HEAD)
     for start, what in _FOREIGN.items():
         if re.match(start, head):
             raise Error(f"{name} is {what}.")

@@ -3,7 +3,6 @@
 import functools
 import io
 import math
-import re
 import struct
 import warnings
 import zipfile
@@ -20,13 +19,11 @@ from ggnb._core.types import Array
 from ggnb._formats.leaves import MAX_TENSORS, Leaves
 from ggnb._formats.mapped import MappedFile, Region
 
-NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
 MAX_INFLATED = 2**32  # bytes of one compressed array
 MAX_RANK = 32
 
 _HEAD = 10_016  # NumPy's own limit on a header, and what precedes it
 _BEST_DEFLATE = 1032  # no stream inflates by more
-_RAW_NAME = re.compile(r"(llamacpp|pytorch)-.*\.bin", re.DOTALL)
 
 
 def read_npy(path: Path) -> Trace:
@@ -37,6 +34,7 @@ def read_npy(path: Path) -> Trace:
 
 def read_npz(path: Path) -> Trace:
     file, leaves = MappedFile(path), Leaves(path.name)
+    leaves.paths.append(file.path)
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -65,20 +63,6 @@ def read_npz(path: Path) -> Trace:
             content = functools.partial(inflate, stored, size, member.CRC, what)
         _add(leaves, member.filename.removesuffix(".npy"), what, head, size, content)
     return leaves.trace({})
-
-
-def is_raw(path: Path, head: bytes) -> bool:
-    """Raw f32 has no header, so its name or the sizes of its numbers must give it away."""
-    if path.stat().st_size % 4:
-        return False
-    if _RAW_NAME.fullmatch(path.name):
-        return True
-    with np.errstate(invalid="ignore"):
-        sizes = np.abs(np.frombuffer(head, "<f4", len(head) // 4))
-        ordinary = (sizes > 1e-6) & (sizes < 1e5)
-        likely = ordinary | (sizes == 0) | ~np.isfinite(sizes)
-    is_text = not re.search(rb"[\x00-\x08\x80-\xff]", head)
-    return not is_text and len(sizes) >= 16 and ordinary.mean() > 0.25 and likely.mean() > 0.99
 
 
 def read_raw(path: Path) -> Trace:

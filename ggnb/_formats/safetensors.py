@@ -11,6 +11,7 @@ import numpy as np
 
 from ggnb._core.errors import Error, printable
 from ggnb._core.types import Array
+from ggnb._formats.kinds import Kind, kind_of
 from ggnb._formats.leaves import Leaves
 from ggnb._formats.mapped import MappedFile, Region
 
@@ -30,11 +31,6 @@ _ML_DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-
-
-def is_safetensors(head: bytes) -> bool:
-    """The format has no magic number: a length of eight bytes, then a JSON object."""
-    return head[4:9] == b"\0\0\0\0{"
 
 
 def json_object(region: Region) -> dict[str, Any]:
@@ -59,8 +55,9 @@ def read_safetensors(paths: Sequence[Path], leaves: Leaves) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for path in paths:
         file = MappedFile(path)
+        leaves.paths.append(file.path)
         head = bytes(file.view()[:9])
-        if not is_safetensors(head):
+        if kind_of(path) not in (Kind.SAFETENSORS, Kind.SAVED_SAFETENSORS):
             hint = " It is a Git LFS pointer: run `git lfs pull`." * head.startswith(b"version h")
             raise Error(f"{file.name} is not a safetensors file: it starts with {head!r}.{hint}")
         size = int.from_bytes(head[:8], "little")

@@ -19,7 +19,8 @@ from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._core.value import Value
 from ggnb._diagnose.check import check
-from ggnb._formats.atomic import replacing
+from ggnb._formats.guard import replacing
+from ggnb._formats.kinds import Kind
 from ggnb._render.field import EVERY, Field, edges, first_plane, fitting
 from ggnb._widgets import details, handlers, scene
 from ggnb._widgets.bundle import asset
@@ -75,7 +76,7 @@ def write_page(obj: Any, path: str | os.PathLike[str]) -> None:
         numbers=_packed(numbers.astype("<f4").tobytes()),
         script=script,
     )
-    with replacing(path) as file:
+    with replacing(path, Kind.PAGE) as file:
         file.write(page.encode())
 
 

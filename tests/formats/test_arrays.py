@@ -10,7 +10,8 @@ from safetensors.numpy import load_file
 
 import ggnb as gg
 from ggnb._formats.arrays import write_arrays
-from ggnb._formats.atomic import replacing
+from ggnb._formats.guard import replacing
+from ggnb._formats.kinds import Kind
 from support import models, needs
 
 CUBE = np.arange(24.0).reshape(2, 3, 4)
@@ -84,20 +85,23 @@ def test_a_name_cannot_lead_out_of_an_archive(tmp_path):
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path):
-    (path := tmp_path / "a.npy").write_text("old")
+    (path := tmp_path / "a.npy").write_bytes(old := saved(np.save, CUBE))
     with pytest.raises(gg.Error, match="holds one value, not"):
         write_arrays(layered_trace(1), path)
-    with pytest.raises(gg.Error, match=r"Cannot write .*a\.npy: No space"), replacing(path):
+    with (
+        pytest.raises(gg.Error, match=r"Cannot write .*a\.npy: No space"),
+        replacing(path, Kind.NPY),
+    ):
         raise OSError(28, "No space left on device")
     with pytest.raises(gg.Error, match=r"Cannot write .*No such file"):
         write_arrays(value_of(CUBE), tmp_path / "absent" / "a.npy")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def test_replacing_keeps_links_and_permissions(tmp_path):
     (target := tmp_path / "target").touch(0o600)
     (link := tmp_path / "link").symlink_to(target)
-    with replacing(link) as file:
+    with replacing(link, Kind.NPY) as file:
         file.write(b"new")
     assert (link.is_symlink(), target.read_text()) == (True, "new")
     assert target.stat().st_mode & 0o777 == 0o600

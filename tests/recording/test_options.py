@@ -136,10 +136,10 @@ def test_bad_commands_and_paths(program, out):
         gg.record("no-such-program -m x", out=out)
     with pytest.raises(gg.Error, match="not a regular file"):
         gg.record(program("loop", 1), out=out.parent)
-    with pytest.raises(gg.Error, match="cannot write"):
+    with pytest.raises(gg.Error, match="Cannot write"):
         gg.record(program("loop", 1), out=out / "below")
     (model := out.with_name("model.gguf")).write_text("precious")
-    with pytest.raises(gg.Error, match="would replace a file of the command's"):
+    with pytest.raises(gg.Error, match="is an input of this command"):
         gg.record(program("loop", 1, model), out=model)
 
 

@@ -2,8 +2,7 @@
 
 from ggnb._formats.ggtrace.ending import Interruption
 from ggnb._formats.ggtrace.recording import Recording
-from ggnb._formats.ggtrace.records import MAGIC
 from ggnb._formats.ggtrace.store import interruption
 from ggnb._formats.ggtrace.writer import write_trace
 
-__all__ = ["MAGIC", "Interruption", "Recording", "interruption", "write_trace"]
+__all__ = ["Interruption", "Recording", "interruption", "write_trace"]

@@ -20,13 +20,13 @@ from ggnb._formats.ggtrace.records import (
     ALIGNMENT,
     EVAL,
     HEADER,
-    MAGIC,
     MAX_JSON,
     START,
     VERSION,
     Header,
     file_start,
 )
+from ggnb._formats.kinds import GGTRACE_MAGIC
 from ggnb._formats.mapped import unreadable
 
 _FIRST_WINDOW, _WINDOW = 2**12, 2**20  # bytes searched for a header at a time
@@ -66,7 +66,7 @@ class Reader:
         self.refresh()
 
     def _check_start(self, raw: bytes) -> None:
-        if not raw.startswith(MAGIC):
+        if not raw.startswith(GGTRACE_MAGIC):
             raise Error(f"{self.name} is not a .ggtrace file. gg.load opens the other formats.")
         version = int.from_bytes(raw[8:12], "little")
         if version > VERSION:

@@ -21,7 +21,8 @@ from ggnb._formats.ggtrace.records import EVAL, START, WARMUP
 from ggnb._formats.ggtrace.store import FileStore
 from ggnb._formats.ggtrace.table import Table
 from ggnb._formats.ggtrace.versioning import RecordedTable
-from ggnb._formats.ggtrace.weights import LazyMetadata, Model, Models, PathLike
+from ggnb._formats.ggtrace.weights import LazyMetadata, Model, Models
+from ggnb._formats.guard import PathLike
 from ggnb._formats.metadata import Metadata
 
 _KEPT = 4  # how many traces and graphs are kept for their next use

@@ -7,9 +7,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-MAGIC = b"\x89GGTRACE"
+from ggnb._formats.kinds import GGTRACE_MAGIC
+
 VERSION = 1
-START = struct.Struct("<8sII")  # MAGIC, the version, and the checksum of the two
+START = struct.Struct("<8sII")  # the magic, the version, and the checksum of the two
 ALIGNMENT = 16
 
 HEADER = struct.Struct("<4sI5Q8xII")
@@ -66,7 +67,9 @@ class Header(NamedTuple):
 
 
 def file_start(version: int = VERSION) -> bytes:
-    return START.pack(MAGIC, version, zlib.crc32(MAGIC + version.to_bytes(4, "little")))
+    return START.pack(
+        GGTRACE_MAGIC, version, zlib.crc32(GGTRACE_MAGIC + version.to_bytes(4, "little"))
+    )
 
 
 def as_json(content: Any) -> bytes:

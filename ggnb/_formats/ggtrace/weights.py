@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 from ggnb._core.errors import Error, printable
 from ggnb._core.types import Bytes
-from ggnb._formats import gguf
 from ggnb._formats.ggtrace.plain import expect, natural
+from ggnb._formats.guard import PathLike
+from ggnb._formats.kinds import GGUF_MAGIC
 from ggnb._formats.mapped import MappedFile
 from ggnb._formats.metadata import Metadata
-
-PathLike = str | os.PathLike[str]
 
 
 class Model(NamedTuple):
@@ -67,7 +66,7 @@ class Models:
             with contextlib.suppress(Error, ValueError):
                 file = MappedFile(path)
                 header = file.view()[: model.header_size]
-                alike = file.size == model.size and header[:4] == gguf.MAGIC
+                alike = file.size == model.size and header[:4] == GGUF_MAGIC
                 if alike and zlib.crc32(header) == model.header_crc:
                     self._found[model] = file
                     break

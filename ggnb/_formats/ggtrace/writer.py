@@ -14,14 +14,15 @@ from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Bytes
-from ggnb._formats.atomic import replacing
 from ggnb._formats.ggtrace import pure, records, sparse
 from ggnb._formats.ggtrace.plain import encode
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.recording import Recording
 from ggnb._formats.ggtrace.records import Appender, as_json
 from ggnb._formats.ggtrace.store import FileStore, interruption
-from ggnb._formats.ggtrace.weights import Model, PathLike, Stored
+from ggnb._formats.ggtrace.weights import Model, Stored
+from ggnb._formats.guard import PathLike, replacing
+from ggnb._formats.kinds import Kind
 
 _CHUNK = 2**22
 _SMALL = 2**16  # a buffer up to this size is saved whole
@@ -34,7 +35,7 @@ def write_trace(obj: Trace | Recording, path: PathLike, *, embed_weights: bool =
     """
     if not isinstance(obj, Trace | Recording):
         raise Error(f"A .ggtrace holds a Trace or a Recording, but got {type(obj).__name__}.")
-    with replacing(path) as file:
+    with replacing(path, Kind.GGTRACE) as file:
         if isinstance(obj, Trace):
             _Writer(file, {}, embed_weights).add(obj)
         elif not embed_weights:
