@@ -3,15 +3,18 @@
 import argparse
 import os
 import shlex
-from collections.abc import Callable
+import shutil
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
 
 import ggnb as gg
+from ggnb._cli import commands
+from ggnb._cli.arguments import build_parser, parse
 
 _SHOWN = (gg.Graph, gg.Trace, gg.Recording, gg.Value, gg.Report)
+_TAKE_EXPRESSIONS = ("show", "check", "audit")
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -60,94 +63,60 @@ def _fixed_width(prog: str) -> argparse.HelpFormatter:
     return argparse.HelpFormatter(prog, width=88)  # the same text on every machine
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
-        prog="%ggnb",
-        description="Each command gives its result, so `run = %ggnb load run.ggtrace` keeps it. "
-        "`%ggnb COMMAND --help` lists its options. $name and {expression} are filled in.",
+def _parser() -> argparse.ArgumentParser:
+    description = (
+        "Each command gives its result, so `run = %ggnb load run.ggtrace` keeps it. "
+        "`%ggnb COMMAND --help` lists its options. $name and {expression} are filled in. "
+        f"For {', '.join(_TAKE_EXPRESSIONS)}, FILE may be a Python expression."
     )
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-
-    def command(name: str, text: str) -> Callable[..., Any]:
-        return commands.add_parser(name, help=text, description=text).add_argument
-
-    add = command("record", "run a ggml program and record it: record -o FILE -- PROGRAM ...")
-    add("-o", "--out", default="run.ggtrace", metavar="FILE", help="the file to write")
-    add("--keep", action="append", metavar="GLOB", help="keep only these nodes' values")
-    add("--layers", type=int, nargs="+", metavar="N", help="keep only these layers' values")
-    add("--evaluations", type=int, metavar="N", help="record only the first N")
-    add("--max-size", metavar="SIZE", help="stop recording at this size, such as 500MB")
-    add("--mode", choices=("full", "structure", "flight"), default="full", help="what to keep")
-    add("--embed-weights", action="store_true", help="copy the weights into the file")
-    add("--no-wait", dest="wait", action="store_false", help="return at once, and watch it grow")
-    add("program", nargs=argparse.REMAINDER, help="the program and its arguments, after --")
-
-    add = command("load", "open a recording, model, log or other file")
-    add("source", metavar="FILE")
-    add("--evaluation", type=int, metavar="N", help="which evaluation of a recording")
-    add("--weights", metavar="GGUF", help="where a recording's model file is now")
-
-    add = command("check", "look for NaN, Inf and overflow in a file or Python expression")
-    add("subject", metavar="FILE|EXPRESSION")
-
-    add = command("show", "open the debugger on a file or Python expression")
-    add("subject", metavar="FILE|EXPRESSION")
-    add("--select", metavar="TENSOR", help="the name or index of the tensor to open")
-    add("--colour", metavar="NAME", help="op, largest, headroom, nonfinite, error, time or backend")
-    add("--reference", metavar="FILE|EXPRESSION", help="what to show differences from")
-    return parser
+    return build_parser(_Parser(prog="%ggnb", description=description))
 
 
 def _magic(shell: Any, line: str) -> Any:
-    parser = _parser()
+    words = _words(shell, line)
     try:
-        options = vars(parser.parse_args(_words(shell, line)))
+        args = parse(_parser(), words)
     except _Helped:
         return None
-    match options.pop("command"):
-        case "record":
-            program = options.pop("program")
-            return gg.record(program[1:] if program[:1] == ["--"] else program, **options)
-        case "load":
-            return gg.load(options.pop("source"), **options)
-        case "check":
-            return gg.check(_subject(shell, options["subject"]))
-        case "show":
-            select, reference = options["select"], options["reference"]
-            return gg.show(
-                _subject(shell, options["subject"]),
-                select=int(select) if select and select.lstrip("-").isdecimal() else select,
-                colour=options["colour"],
-                reference=reference and _subject(shell, reference),
-            )
-    return parser.print_help()
+    if words[0] in _TAKE_EXPRESSIONS:
+        args.file = _subject(shell, args.file)
+        args.reference = _subject(shell, args.reference) if args.reference else None
+    return commands.run(args)
 
 
 def _words(shell: Any, line: str) -> list[str]:
     """Split as a shell would, then fill in variables, so that a value with spaces is one word."""
     command, _, rest = line.strip().partition(" ")
+    words = [] if command in ("", "help") else [command]
     subject, dashes, flags = rest.strip().partition(" --")
-    whole = command in ("check", "show") and subject[:1] not in "-'\"${"  # it may be an expression
+    if command in _TAKE_EXPRESSIONS and subject[:1] not in "-'\"${":
+        words, rest = [command, subject], dashes + flags
     try:
-        words = shlex.split(dashes + flags if whole else rest)
+        words += [shell.var_expand(word) for word in shlex.split(rest)]
     except ValueError as error:
         raise UsageError(f"{error}: {line}") from None
-    filled = [shell.var_expand(word) for word in words]
-    return [command] * bool(command and command != "help") + [subject] * whole + filled
+    if command == "record":
+        return _with_program_apart(words)
+    if command in ("load", *_TAKE_EXPRESSIONS) and words[-2:-1] == ["--"]:
+        del words[-2]  # it stands before the file, not before a program
+    return words or ["--help"]
+
+
+def _with_program_apart(words: list[str]) -> list[str]:
+    """In `--keep GLOB PROGRAM`, the program is no second glob."""
+    for at, word in enumerate(words[:-2]):
+        if word == "--keep" and "--" not in words[:at] and shutil.which(words[at + 2]):
+            return [*words[:at], f"--keep={words[at + 1]}", *words[at + 2 :]]
+    return words
 
 
 def _subject(shell: Any, text: str) -> Any:
-    """A variable, else a file, else an expression."""
+    """A variable's value, else a file's name, else an expression's value."""
     if text in shell.user_ns:
-        found = shell.user_ns[text]
-    elif text.startswith("hf://") or os.path.exists(os.path.expanduser(text)):
-        found = text
-    else:
-        try:
-            found = shell.ev(text)
-        except (NameError, SyntaxError) as error:
-            raise UsageError(f"{text!r} is no file, and as Python it fails: {error}") from None
-    if not isinstance(found, str | os.PathLike):
-        return found
-    trace = gg.load(found)
-    return trace._recording if isinstance(trace._recording, gg.Recording) else trace
+        return shell.user_ns[text]
+    if text.startswith("hf://") or os.path.exists(os.path.expanduser(text)):
+        return text
+    try:
+        return shell.ev(text)
+    except (NameError, SyntaxError) as error:
+        raise UsageError(f"{text!r} is no file, and as Python it fails: {error}") from None

@@ -1,10 +1,12 @@
-"""The command line's grammar."""
+"""The grammar of `ggnb` and of `%ggnb`."""
 
 import argparse
 import re
 from collections.abc import Callable
+from typing import Any
 
 from ggnb._backends.run import BACKENDS
+from ggnb._capture.record_options import MODES
 from ggnb._cli import commands, demo
 
 Parser = argparse.ArgumentParser
@@ -16,12 +18,12 @@ _STATUS = (
 )
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
+def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
     """What follows the first `--` is a program to run, untouched, in `.program`."""
     cut = argv.index("--") if "--" in argv else len(argv)
-    parser = build_parser()
     args = parser.parse_args(argv[:cut])
-    args.program = argv[cut + 1 :]
+    # In a notebook, `record` also takes a program with no `--` before it.
+    args.program = [*args.program, *argv[cut:]] if args.program else argv[cut + 1 :]
     if args.version:
         args.run = commands.version
     elif "run" not in args:
@@ -37,25 +39,45 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def build_parser() -> Parser:
-    parser = Parser(prog="ggnb", description="A debugger for ggml compute graphs.")
+def build_parser(in_notebook: Parser | None = None) -> Parser:
+    """The `ggnb` command's parser; or else `in_notebook`, with the commands added to it."""
+    parser = in_notebook or Parser(prog="ggnb", description="A debugger for ggml compute graphs.")
+    notebook = in_notebook is not None
     parser.add_argument("--version", action="store_true", help="print the version")
-    subparsers = parser.add_subparsers(metavar="COMMAND", prog="ggnb")
+    parser.set_defaults(notebook=notebook, program=[], wait=True)
+    parser.set_defaults(**dict.fromkeys(("file", "weights", "reference", "hf", "out", "reproduce")))
+    subparsers = parser.add_subparsers(metavar="COMMAND", prog=parser.prog)
 
-    def command(name: str, run: Callable[..., int], summary: str, usage: str = "") -> Parser:
+    def command(name: str, run: Callable[..., Any], summary: str, usage: str = "") -> Parser:
         sub = subparsers.add_parser(
             name, help=summary, description=summary, usage=f"%(prog)s {usage}" if usage else None
         )
-        sub.set_defaults(run=run, parser=sub)
+        sub.set_defaults(run=run, parser=sub, notebook=notebook)
         return sub
 
-    sub = command(
-        "demo", demo.run, "open JupyterLab on the tour", "[--dir DIR] [-- JUPYTER_OPTION…]"
-    )
-    sub.add_argument("--dir", default="ggnb-course", help="where to copy the notebooks")
+    if notebook:
+        sub = command("load", commands.load, "open a recording, model, log or other file")
+        _add_file(sub)
+        sub.add_argument("--evaluation", type=int, metavar="N", help="by default, the first")
+
+        sub = command("show", commands.show, "open the debugger")
+        _add_file(sub)
+        sub.add_argument("--evaluation", type=int, metavar="N", help="by default, all")
+        sub.add_argument("--select", metavar="TENSOR", help="the name or index of one to open")
+        sub.add_argument(
+            "--colour", help="op, largest, headroom, nonfinite, error, time or backend"
+        )
+        sub.add_argument("--reference", metavar="FILE", help="what to show differences from")
+    else:
+        usage = "[--dir DIR] [-- JUPYTER_OPTION…]"
+        sub = command("demo", demo.run, "open JupyterLab on the tour", usage)
+        sub.add_argument("--dir", default="ggnb-course", help="where to copy the notebooks")
 
     sub = command("record", commands.record, "record a ggml program", "[options] -- CMD…")
     _add_recording(sub)
+    if notebook:
+        sub.add_argument("--no-wait", dest="wait", action="store_false", help="return at once")
+        sub.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     sub = command("print", commands.print_, "print tensors, by default as llama-eval-callback does")
     _add_file(sub)
@@ -132,7 +154,7 @@ def _add_recording(sub: Parser) -> None:
     sub.add_argument(
         "--mode",
         default="full",
-        choices=("full", "structure", "flight"),
+        choices=MODES,
         help="structure: no values; flight: statistics, and values only where NaN or Inf appears",
     )
     sub.add_argument("--embed-weights", action="store_true", help="copy the weights into the file")
@@ -145,9 +167,10 @@ def _add_diagnosis(sub: Parser) -> None:
 
 
 def _add_report(sub: Parser) -> None:
-    sub.epilog = _STATUS
-    sub.add_argument("--json", action="store_true", help="print the report as JSON")
-    sub.add_argument("--strict", action="store_true", help="fail if anything is unchecked")
+    if not sub.get_default("notebook"):  # there, the Report itself is the result
+        sub.epilog = _STATUS
+        sub.add_argument("--json", action="store_true", help="print the report as JSON")
+        sub.add_argument("--strict", action="store_true", help="fail if anything is unchecked")
     sub.add_argument(
         "--reproduce", metavar="OUT", help="save the first finding as a .ggtrace, with a notebook"
     )

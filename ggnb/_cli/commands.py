@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import tempfile
 from argparse import Namespace
@@ -11,137 +12,131 @@ from typing import Any
 
 import ggnb as gg
 from ggnb._capture.record_options import named_files
-from ggnb._core.report import Report
 from ggnb._formats.guard import check_output
 from ggnb._formats.kinds import Kind, kind_to_save
 
 
-def version(args: Namespace) -> int:
+def run(args: Namespace) -> Any:
+    """The command's result, if it has one. A bad output path is refused before the work starts."""
+    given = (args.file, args.weights, args.reference, args.hf)
+    inputs = [path for path in given if isinstance(path, str | os.PathLike)]
+    inputs += named_files(args.program)
+    if args.out and args.run in (dot, html):
+        kind = Kind.PAGE if args.run is html else kind_to_save(Path(args.out))
+        check_output(args.out, kind, inputs)
+    if args.reproduce:
+        path, inputs = Path(args.reproduce), [*inputs, args.out] if args.out else inputs
+        check_output(path, kind := kind_to_save(path), inputs)
+        if kind is Kind.GGTRACE:
+            check_output(path.with_suffix(".ipynb"), Kind.NOTEBOOK, inputs)
+
+    result = args.run(args)
+    if not isinstance(result, gg.Report):
+        return result
+    if not args.notebook:
+        print(json.dumps(result.to_dict()) if args.json else repr(result))
+    if args.reproduce and result.findings:
+        gg.save(result.findings[0], args.reproduce)
+    return result
+
+
+def version(args: Namespace) -> None:
     print(f"ggnb {gg.__version__}")
-    return 0
 
 
-def record(args: Namespace) -> int:
-    """Exits as the program did."""
-    from ggnb._capture.record import NothingRecorded
-
-    try:
-        recording = gg.record(
-            args.program,
-            out=args.out,
-            keep=args.keep,
-            layers=_layers(args),
-            evaluations=args.evaluations,
-            max_size=args.max_size,
-            mode=args.mode,
-            embed_weights=args.embed_weights,
-            output="inherit",
-        )
-    except NothingRecorded as error:
-        if not error.returncode:
-            raise
-        _say(f"ggnb: {error}")
-        return _shell_status(error.returncode)
-    _say(f"ggnb: {recording!r}")
-    return _shell_status(recording.returncode or 0)
+def load(args: Namespace) -> gg.Trace:
+    return gg.load(args.file, evaluation=args.evaluation, weights=args.weights)
 
 
-def print_(args: Namespace) -> int:
+def show(args: Namespace) -> Any:
+    select = args.select
+    if select and select.lstrip("-").isdecimal():
+        select = int(select)
+    reference = _opened(args.reference, args)
+    return gg.show(_subject(args), select=select, colour=args.colour, reference=reference)
+
+
+def record(args: Namespace) -> "gg.Recording":
+    return gg.record(
+        args.program,
+        out=args.out,
+        keep=args.keep,
+        layers=_layers(args),
+        evaluations=args.evaluations,
+        max_size=args.max_size,
+        mode=args.mode,
+        embed_weights=args.embed_weights,
+        output="capture" if args.notebook else "inherit",
+        wait=args.wait,
+    )
+
+
+def print_(args: Namespace) -> None:
     from ggnb._formats.load import evaluations
     from ggnb._formats.log_writer import log_lines
 
     options = {"edge": args.edge, "precision": args.precision}
-    options |= {"verbose": False} if args.terse else {}
+    if args.terse:
+        options["verbose"] = False
     if args.evaluation == "all":
         traces: Any = (t for t in evaluations(args.file, weights=args.weights) if not t.warmup)
     else:
         traces = [_one_trace(args)]
     for trace in traces:
         sys.stdout.writelines(log_lines(trace, *args.names, style=args.style, **options))
-    return 0
 
 
-def dot(args: Namespace) -> int:
-    if args.out:
-        check_output(args.out, kind_to_save(Path(args.out)), _inputs(args))
+def dot(args: Namespace) -> None:
     options = {"layers": _layers(args), "direction": args.direction}
-    options |= {"fold": True} if args.fold else {}
+    if args.fold:
+        options["fold"] = True
     with _scratch_file() as scratch:
         if args.program:
             first = 1 if args.evaluation is None else None
-            gg.record(
-                args.program, out=scratch, mode="structure", evaluations=first, output="stderr"
-            )
-            args.file = scratch
+            args.file = _recorded(args, out=scratch, mode="structure", evaluations=first).path
         if args.out:
             gg.save(_one_trace(args), args.out, **options)
         else:
             sys.stdout.write(gg.to_dot(_one_trace(args), **options))
-    return 0
 
 
-def html(args: Namespace) -> int:
+def html(args: Namespace) -> None:
     from ggnb._widgets.page import write_page
 
-    check_output(args.out, Kind.PAGE, _inputs(args))
-    write_page(_whole(args), args.out)
-    return 0
+    write_page(_subject(args), args.out)
 
 
-def check(args: Namespace) -> int:
-    _check_reproduction(args)
-    return _conclude(gg.check(_whole(args)), args)
+def check(args: Namespace) -> gg.Report:
+    return gg.check(_subject(args))
 
 
-def audit(args: Namespace) -> int:
-    _check_reproduction(args)
-    return _conclude(gg.audit(_whole(args), backend=args.backend), args)
+def audit(args: Namespace) -> gg.Report:
+    return gg.audit(_subject(args), backend=args.backend)
 
 
-def compare(args: Namespace) -> int:
-    _check_reproduction(args)
-    subject = _whole(args)
-    reference = _transformers(subject, args) if args.hf else _opened(args.reference)
-    return _conclude(gg.compare(subject, reference), args)
+def compare(args: Namespace) -> gg.Report:
+    subject = _subject(args)
+    reference = _transformers(subject, args) if args.hf else _opened(args.reference, args)
+    return gg.compare(subject, reference)
 
 
-def diagnose(args: Namespace) -> int:
+def diagnose(args: Namespace) -> gg.Report:
     from ggnb._diagnose.combine import combined
 
-    _check_reproduction(args, args.out)
     with _scratch_file() as scratch:
-        out = args.out or scratch
-        run = gg.record(args.program, out=out, evaluations=args.evaluations, output="stderr")
+        run = _recorded(args, out=args.out or scratch, evaluations=args.evaluations)
         reports = {"check": gg.check(run), "audit": gg.audit(run)}
         if args.hf:
             reports["compare"] = gg.compare(run, _transformers(run, args))
-        return _conclude(combined(f"diagnosis of {Path(args.program[0]).name}", reports), args)
+        return combined(f"diagnosis of {Path(args.program[0]).name}", reports)
 
 
-def _inputs(args: Namespace, *more: str | None) -> list[str]:
-    given = [vars(args).get(name) for name in ("file", "weights", "reference", "hf")]
-    return [*filter(None, (*given, *more)), *named_files(args.program)]
+def _recorded(args: Namespace, **options: Any) -> "gg.Recording":
+    """The program's text stays apart from the command's result."""
+    return gg.record(args.program, output="capture" if args.notebook else "stderr", **options)
 
 
-def _check_reproduction(args: Namespace, recording: str | None = None) -> None:
-    """Refuse its paths before the work starts, not after."""
-    if args.reproduce:
-        path, inputs = Path(args.reproduce), _inputs(args, recording)
-        check_output(path, kind := kind_to_save(path), inputs)
-        if kind is Kind.GGTRACE:
-            check_output(path.with_suffix(".ipynb"), Kind.NOTEBOOK, inputs)
-
-
-def _conclude(report: Report, args: Namespace) -> int:
-    print(json.dumps(report.to_dict()) if args.json else repr(report))
-    if args.reproduce and report.findings:
-        gg.save(report.findings[0], args.reproduce)
-    if not report.findings and not report.checked:
-        return 2
-    return int(bool(report.findings or (args.strict and report.unchecked)))
-
-
-def _transformers(subject: Any, args: Namespace) -> Any:
+def _transformers(subject: Any, args: Namespace) -> gg.Trace:
     with contextlib.redirect_stdout(sys.stderr):
         return gg.from_transformers(
             args.hf, like=subject, prompt=args.prompt, trust_remote_code=args.trust_remote_code
@@ -150,24 +145,26 @@ def _transformers(subject: Any, args: Namespace) -> Any:
 
 def _one_trace(args: Namespace) -> gg.Trace:
     """Says which evaluation it chose, and anything amiss with the file."""
-    trace = gg.load(args.file, evaluation=args.evaluation, weights=args.weights)
+    trace = load(args)
     if trace._notes or (args.evaluation is None and len(trace._recording or ()) > 1):
-        _say(f"ggnb: {trace!r}")
+        print(f"ggnb: {trace!r}", file=sys.stderr)
     return trace
 
 
-def _whole(args: Namespace) -> Any:
-    if args.evaluation is None:
-        return _opened(args.file, args.weights)
-    return gg.load(args.file, evaluation=args.evaluation, weights=args.weights)
+def _subject(args: Namespace) -> Any:
+    return _opened(args.file, args, args.weights) if args.evaluation is None else load(args)
 
 
-def _opened(file: str, weights: str | None = None) -> Any:
-    """A Recording, or for any other kind of file its Trace."""
-    from ggnb._formats.load import evaluations
+def _opened(source: Any, args: Namespace, weights: str | None = None) -> Any:
+    """A Recording, or for any other kind of file one Trace. A notebook may give an object."""
+    from ggnb._formats.load import evaluations, first_of
 
-    traces = evaluations(file, weights=weights)
-    return traces if isinstance(traces, gg.Recording) else traces[0]
+    if not isinstance(source, str | os.PathLike):
+        return source
+    traces = evaluations(source, weights=weights)
+    if isinstance(traces, gg.Recording):
+        return traces
+    return first_of(traces) if args.notebook else traces[0]
 
 
 @contextlib.contextmanager
@@ -178,11 +175,3 @@ def _scratch_file() -> Iterator[Path]:
 
 def _layers(args: Namespace) -> list[int] | None:
     return [n for span in args.layers for n in span] if args.layers else None
-
-
-def _shell_status(returncode: int) -> int:
-    return 128 - returncode if returncode < 0 else returncode
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -13,7 +13,7 @@ from ggnb._formats.kinds import kind_of
 _TOUR = "01-tour.ipynb"
 
 
-def run(args: Namespace) -> int:
+def run(args: Namespace) -> None:
     require("jupyterlab", "ggnb demo", "lab")
     folder = Path(args.dir).expanduser()
     folder.mkdir(parents=True, exist_ok=True)

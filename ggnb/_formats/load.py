@@ -43,14 +43,18 @@ def load(
     """
     traces = evaluations(source, weights=weights)
     if evaluation is None:
-        first: Trace = traces.first() if hasattr(traces, "first") else traces[0]
-        return first
+        return first_of(traces)
     if not hasattr(evaluation, "__index__") or not -len(traces) <= evaluation < len(traces):
         raise Error(
             f"{printable(Path(source).name)} has no evaluation {evaluation!r}: "
             f"it has {len(traces)}, numbered from 0."
         )
     return traces[evaluation]
+
+
+def first_of(traces: Sequence[Trace]) -> Trace:
+    first: Trace = traces.first() if hasattr(traces, "first") else traces[0]
+    return first
 
 
 def evaluations(source: str | os.PathLike[str], *, weights: Any = None) -> Sequence[Trace]:

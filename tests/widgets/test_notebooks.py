@@ -47,6 +47,37 @@ def test_magics_give_their_results(shell):
     assert (view.selection.shape, view.colour) == ((5, 576), "headroom")
 
 
+@pytest.mark.parametrize(
+    ("line", "program", "options"),
+    [
+        ("-- true -x", ["true", "-x"], {"keep": None, "wait": True, "output": "capture"}),
+        ("--no-wait true --keep x -- y", ["true", "--keep", "x", "--", "y"], {"wait": False}),
+        ("--keep a --keep b true -x", ["true", "-x"], {"keep": ["a", "b"]}),
+        ("--keep a sh -c x -- y", ["sh", "-c", "x", "--", "y"], {"keep": ["a"]}),
+        ("--keep a-0 b-0 -- true", ["true"], {"keep": ["a-0", "b-0"]}),
+        ("--layers 0 2-3 --evaluations 2 -- true", ["true"], {"layers": [0, 2, 3]}),
+        ("--evaluations 3-4 -- true", ["true"], {"evaluations": [3, 4]}),
+    ],
+)
+def test_the_record_magic_takes_either_spelling(shell, monkeypatch, line, program, options):
+    monkeypatch.setattr(gg, "record", lambda command, **given: (command, given))
+    command, given = shell.run_line_magic("ggnb", f"record {line}")
+    assert (command, {name: given[name] for name in options}) == (program, options)
+
+
+def test_the_magic_has_the_command_lines_commands_and_its_guard(shell, capsys):
+    shell.user_ns["path"] = "a.ggtrace"
+    gg.save(gg.run(gg.ops.sqr(gg.ops.tensor([1e30])).named("y")), "a.ggtrace")
+    assert shell.run_line_magic("ggnb", "audit path --evaluation 0").checked == 1
+    assert shell.run_line_magic("ggnb", "compare $path $path").checked
+    assert shell.run_line_magic("ggnb", "check path --reproduce b.ggtrace").findings[0].node == "y"
+    assert shell.run_line_magic("ggnb", "load -- b.ggtrace")[0].name == "y"
+    assert capsys.readouterr().out == ""
+    for line in ("check path --reproduce a.ggtrace", "html b.ggtrace -o $path"):
+        with pytest.raises(gg.Error, match=r"a\.ggtrace .*Choose another path"):
+            shell.run_line_magic("ggnb", line)
+
+
 @pytest.mark.parametrize("line", ["", "help", "--help", "record -h", "show --help"])
 def test_magics_have_help(shell, capsys, line):
     assert shell.run_line_magic("ggnb", line) is None
