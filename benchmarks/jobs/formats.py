@@ -17,7 +17,7 @@ import ggnb as gg
 gg.load
 peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 before, start = peak(), time.perf_counter()
-evaluations = list(gg.load(sys.argv[1])._recording)
+evaluations = list(gg.load(sys.argv[1]).about.recording)
 print(time.perf_counter() - start, peak() - before)
 """
 

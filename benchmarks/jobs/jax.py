@@ -11,7 +11,7 @@ import pytest
 
 import ggnb as gg
 from benchmarks.harness import THREADS, Pair, Seconds, job
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from support import models, needs
 
 _IDS = (models.PROMPT_IDS * 13)[:64]

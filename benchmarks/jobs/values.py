@@ -20,7 +20,7 @@ def _weights(look: Callable[[gg.Value], object]) -> Iterator[Pair]:
     graph = gg.load(path).graph
 
     def ours() -> None:
-        for value in gg.Trace(graph, graph._store, title="").find("*"):  # with no cached answers
+        for value in gg.Trace(graph, graph.store, title="").find("*"):  # with no cached answers
             look(value)
 
     def peer() -> None:

@@ -40,10 +40,10 @@ def ten_times(graph):
     nodes, leaves = [], []
     for first in range(0, 300, 30):
         names = {t: {"name": layer.sub(lambda n: str(int(n[0]) + first), t.name)} for t in graph}
-        copy = graph._edited(names)
+        copy = edited(graph, names)
         nodes += copy.nodes
         leaves += copy.leaves
-    return gg.Graph._of(nodes, leaves)
+    return graph_of(nodes, leaves)
 """
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from ggnb._backends.edits import Edits, edit_parameters, widen_if_needed
 from ggnb._core.encode import fitted
 from ggnb._core.errors import Error, printable
-from ggnb._core.graph import Graph
+from ggnb._core.graph import Graph, edited
+from ggnb._core.index import per_graph
 from ggnb._core.store import Store
 from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor, buffers_used
@@ -27,24 +28,24 @@ class Changes(Store):
         self.notes: list[str] = []
 
     def _old(self, tensor: Tensor) -> Tensor:
-        return self.before._tensors[self.graph._indices[tensor]]
+        return self.before.index.tensors[self.graph.index.of[tensor]]
 
     def has_old(self, owner: Tensor) -> bool:
-        return self.before._store.has(self._old(owner))
+        return self.before.store.has(self._old(owner))
 
     def has(self, owner: Tensor) -> bool:
         if owner in self.buffers:
             return True
-        return (owner.op == "NONE" or owner in self.known) and self.has_old(owner)
+        return (owner.is_leaf or owner in self.known) and self.has_old(owner)
 
     def buffer(self, owner: Tensor) -> Bytes:
         if owner in self.buffers:
             return self.buffers[owner]
-        if owner.data and type(self.before._store) is Store and not self.before._store.buffers:
+        if owner.data and type(self.before.store) is Store and not self.before.store.buffers:
             return owner.data()  # what the next lines come to, at a third of the cost per weight
         if self.has(owner):
-            return self.before._store.buffer(self._old(owner))
-        name = self.graph._names[self.graph._indices[owner]]
+            return self.before.store.buffer(self._old(owner))
+        name = self.graph.index.name(owner)
         raise Error(
             f"run: {printable(name)} has no values. Pass an array of shape {owner.shape}: "
             f"gg.run(graph, {{{name!r}: array}})."
@@ -61,36 +62,41 @@ def apply_changes(
     values: dict[int, Any] = {}
     edits: Edits = {}
     for key, array in _items("inputs", inputs):
-        if graph[key].op != "NONE":
-            raise Error(f"run: {graph._label(graph[key])} is computed; replace it with patch=.")
-        values[graph._index(key)] = array
+        if not graph[key].is_leaf:
+            raise Error(
+                f"run: {graph.index.label(graph[key])} is computed; replace it with patch=."
+            )
+        values[graph.index.find(key)] = array
     for key, change in _items("patch", patch):
         if isinstance(change, Mapping):
             edit_parameters(edits, graph, key, change)
         else:
-            values[graph._index(key)] = change
+            values[graph.index.find(key)] = change
             widen_if_needed(edits, graph, graph[key], change)
 
-    changed = graph._edited(edits) if edits else graph
+    changed = edited(graph, edits) if edits else graph
     buffers: dict[Tensor, Bytes] = {}
     changes = Changes(changed, graph, buffers)
     for index, array in values.items():
-        tensor, old = changed._tensors[index], graph._tensors[index].owner
-        elements = fitted(f"run: {changed._label(tensor)}", array, tensor.layout)
+        tensor, old = changed.index.tensors[index], graph.index.tensors[index].owner
+        elements = fitted(f"run: {changed.index.label(tensor)}", array, tensor.layout)
         if tensor.owner not in buffers:
             buffers[tensor.owner] = np.zeros(tensor.capacity, np.uint8)
-            if elements.nbytes < tensor.capacity and graph._store.has(old):
-                buffers[tensor.owner][:] = graph._store.buffer(old)
-            elif elements.nbytes < tensor.capacity and tensor.op != "NONE":
-                buffers[tensor.owner][:] = run_until(graph, index)._store.buffer(old)
+            if elements.nbytes < tensor.capacity and graph.store.has(old):
+                buffers[tensor.owner][:] = graph.store.buffer(old)
+            elif elements.nbytes < tensor.capacity and not tensor.is_leaf:
+                buffers[tensor.owner][:] = run_until(graph, index).store.buffer(old)
         Strided(buffers[tensor.owner], tensor.layout).elements()[...] = elements
 
-    if "opaque" not in graph._cache:
-        graph._cache["opaque"] = any(node.opaque for node in graph.nodes)
-    if patch is not None or graph._cache["opaque"]:
-        edited = {changed[graph._index(node)] for node in edits}
-        _keep_unaffected(changes, edited, everywhere=patch is not None)
+    if patch is not None or _has_opaque_nodes(graph):
+        nodes = {changed[graph.index.find(node)] for node in edits}
+        _keep_unaffected(changes, nodes, everywhere=patch is not None)
     return changes
+
+
+@per_graph
+def _has_opaque_nodes(graph: Graph) -> bool:
+    return any(node.opaque for node in graph.nodes)
 
 
 def _items(argument: str, mapping: Mapping[Any, Any] | None) -> list[tuple[Any, Any]]:
@@ -101,7 +107,7 @@ def _items(argument: str, mapping: Mapping[Any, Any] | None) -> list[tuple[Any, 
 
 def _keep_unaffected(changes: Changes, edited: set[Tensor], everywhere: bool) -> None:
     """Keep the old values that no change reaches: all of them, or just those of opaque nodes."""
-    known = {owner for owner in changes.buffers if owner.op != "NONE"}
+    known = {owner for owner in changes.buffers if not owner.is_leaf}
     affected = edited | set(changes.buffers)
     opaque = []
     for node in changes.graph.nodes:
@@ -116,5 +122,5 @@ def _keep_unaffected(changes: Changes, edited: set[Tensor], everywhere: bool) ->
     if opaque and not everywhere:
         changes.notes.append(
             f"Opaque nodes keep their recorded values: {len(opaque)}, "
-            f"from {changes.graph._label(opaque[0])}."
+            f"from {changes.graph.index.label(opaque[0])}."
         )

@@ -12,14 +12,14 @@ from ggnb._core.types import TYPES
 from ggnb._core.value import Value
 from ggnb.ops._op import OPS
 
-Edits = dict[Tensor, dict[str, Any]]  # new field values, for `Graph._edited`
+Edits = dict[Tensor, dict[str, Any]]  # new field values, for `edited`
 
 
 def edit_parameters(edits: Edits, graph: Graph, key: Any, change: Mapping[str, Any]) -> None:
     """Give new parameters, or a new "op", to those nodes under `key` that can take them."""
-    indices = graph._matching(key) if isinstance(key, str) else [graph._index(key)]
+    indices = graph.index.matching(key) if isinstance(key, str) else [graph.index.find(key)]
     if not indices:
-        raise Error(f"run: patch={key!r} matches no tensor.{suggestion(key, graph._by_name)}")
+        raise Error(f"run: patch={key!r} matches no tensor.{suggestion(key, graph.index.by_name)}")
     chosen = [graph[index] for index in indices]
     if "op" in change and change["op"] not in [name for name, op in OPS.items() if op.formula]:
         raise Error(f"run: patch: no op {change['op']!r}.{suggestion(str(change['op']), OPS)}")
@@ -36,16 +36,16 @@ def edit_parameters(edits: Edits, graph: Graph, key: Any, change: Mapping[str, A
             params = op.checked(given)
             layout = op.shape(*node.src, **params)
         except (Error, TypeError) as error:  # TypeError: the new op takes other operands
-            raise Error(f"run: patch of {graph._label(node)}: {error}") from None
+            raise Error(f"run: patch of {graph.index.label(node)}: {error}") from None
         if layout[:2] != node.layout[:2] or (node.alias and layout != node.layout):
-            raise Error(f"run: patch of {graph._label(node)} would change its type or layout.")
+            raise Error(f"run: patch of {graph.index.label(node)} would change its type or layout.")
         edits[node] = {"op": op.name, "params": params}
 
 
 def _takes(node: Tensor, change: Mapping[str, Any]) -> bool:
     if "op" in change:
-        return node.op != "NONE" and node.alias is None
-    return node.op != "NONE" and change.keys() <= node.params.keys()
+        return not node.is_leaf and node.alias is None
+    return not node.is_leaf and change.keys() <= node.params.keys()
 
 
 def widen_if_needed(edits: Edits, graph: Graph, leaf: Tensor, source: Any) -> None:
@@ -55,5 +55,5 @@ def widen_if_needed(edits: Edits, graph: Graph, leaf: Tensor, source: Any) -> No
     if not type.quantised or blocks.can_encode(type) or same_blocks:
         return
     shared = leaf.alias or any(leaf in (node.alias, node.over) for node in graph)
-    if leaf.op == "NONE" and not shared:
+    if leaf.is_leaf and not shared:
         edits[leaf] = {"layout": Layout.dense(TYPES["f32"], leaf.ne), "data": None}

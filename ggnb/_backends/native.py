@@ -28,7 +28,7 @@ def execute(plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:
         node = plan.steps[step]
         if index:
             raise plan.index_error(node, *index) from None
-        raise Error(f"{plan.graph._label(node)}: {printable(reason)}.") from None
+        raise Error(f"{plan.graph.index.label(node)}: {printable(reason)}.") from None
     except ValueError as error:
         raise Error(f"run: {error}.") from None
     return _Computed(results, steps, plan.kept)

@@ -35,7 +35,7 @@ class Plan:
         needed = set(wanted)
         steps = []
         for node in reversed(graph.nodes):
-            if node in needed and node not in known and node.op != "NONE":
+            if node in needed and node not in known and not node.is_leaf:
                 steps.append(node)
                 needed.update(buffers_used(node))
         steps.reverse()
@@ -48,7 +48,8 @@ class Plan:
         """The error that every backend raises for an index out of range."""
         source = node.src[slot]
         assert source is not None
+        label = self.graph.index.label
         return Error(
-            f"{self.graph._label(node)}: {self.graph._label(source)} holds the index {index}, "
+            f"{label(node)}: {label(source)} holds the index {index}, "
             f"but indices must be at least 0 and below {bound}."
         )

@@ -6,8 +6,10 @@ from typing import Any
 
 from ggnb._backends.changes import Changes, apply_changes
 from ggnb._backends.plan import Options, Plan
+from ggnb._backends.watching import announce
 from ggnb._core.errors import Error, suggestion
-from ggnb._core.graph import Graph
+from ggnb._core.graph import Graph, detached
+from ggnb._core.index import per_graph
 from ggnb._core.stats import Stats
 from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor
@@ -57,15 +59,15 @@ def run(
         patch,
         lambda g, index: run(g, inputs, backend=backend, **options._asdict(), until=index),
     )
-    graph = changes.graph
-    last = len(graph.nodes) - 1 if until is None else graph._index(until)
+    given, graph = graph, changes.graph
+    last = len(graph.nodes) - 1 if until is None else graph.index.find(until)
     if last >= len(graph.nodes):
         raise Error(f"run: until={until!r} is a leaf, not a node.")
     plan = _plan(changes, _patterns(keep), last)
     computed = execute(backend, plan, [changes.buffer(owner) for owner in plan.given], options)
-    trace = Trace(graph, _Results(changes, computed, last), title=backend, notes=changes.notes)
-    for follower in list(graph._followers):
-        follower._follow(trace)
+    results = _Results(changes, computed, last)
+    trace = Trace(graph, results, title=backend, notes=changes.notes, backend=backend)
+    announce(given, trace)
     return trace
 
 
@@ -77,7 +79,7 @@ def execute(backend: str, plan: Plan, buffers: Sequence[Bytes], options: Options
     except MemoryError:
         largest = max(plan.steps, key=lambda node: node.capacity)
         raise Error(
-            f"run: out of memory. The largest node, {plan.graph._label(largest)}, takes "
+            f"run: out of memory. The largest node, {plan.graph.index.label(largest)}, takes "
             f"{largest.capacity:,} bytes. Keep fewer nodes with keep=."
         ) from None
     return store
@@ -104,15 +106,20 @@ def _patterns(keep: str | Iterable[str] | None) -> tuple[str, ...] | None:
     return patterns
 
 
+@per_graph
+def _recent_plans(graph: Graph) -> dict[Any, Plan]:
+    return {}
+
+
 def _plan(changes: Changes, keep: tuple[str, ...] | None, last: int) -> Plan:
     graph = changes.graph
-    plans: dict[Any, Plan] = graph._cache.setdefault(Plan, {})
+    plans = _recent_plans(graph)
     key = (keep, last, changes.known)
     if (plan := plans.pop(key, None)) is None:
-        plan = Plan.of(graph._with(Store(), {}), _wanted(graph, keep, last), changes.known)
+        plan = Plan.of(detached(graph), _wanted(graph, keep, last), changes.known)
         for node in plan.steps:
             if node.opaque:
-                raise Error(f"run: {graph._label(node)} cannot be computed: {node.opaque}.")
+                raise Error(f"run: {graph.index.label(node)} cannot be computed: {node.opaque}.")
     plans[key] = plan
     if len(plans) > _PLANS_KEPT:
         del plans[next(iter(plans))]
@@ -122,10 +129,10 @@ def _plan(changes: Changes, keep: tuple[str, ...] | None, last: int) -> Plan:
 def _wanted(graph: Graph, keep: tuple[str, ...] | None, last: int) -> set[Tensor]:
     indices: Iterable[int] = range(last + 1)
     if keep is not None:
-        indices = [last, *map(graph._index, graph.outputs)]
+        indices = [last, *map(graph.index.find, graph.outputs)]
         for pattern in keep:
-            if not (found := graph._matching(pattern)):
-                hint = suggestion(pattern, graph._by_name)
+            if not (found := graph.index.matching(pattern)):
+                hint = suggestion(pattern, graph.index.by_name)
                 raise Error(f"run: keep={pattern!r} matches no tensor.{hint}")
             indices += found
     nodes = (graph.nodes[index] for index in indices if 0 <= index <= last)
@@ -140,10 +147,10 @@ class _Results(Store):
         self.changes, self.computed, self.last = changes, computed, last
 
     def _is_new(self, owner: Tensor) -> bool:
-        return owner.op != "NONE" and self.computed.has(owner)
+        return not owner.is_leaf and self.computed.has(owner)
 
     def has(self, owner: Tensor) -> bool:
-        if owner.op != "NONE" and self.changes.graph._indices[owner] > self.last:
+        if not owner.is_leaf and self.changes.graph.index.of[owner] > self.last:
             return False
         return self._is_new(owner) or self.changes.has(owner)
 
@@ -160,10 +167,10 @@ class _Results(Store):
         return self.computed.seconds(node)
 
     def why_missing(self, tensor: Tensor) -> str:
-        if tensor.owner.op == "NONE":
+        if tensor.owner.is_leaf:
             return "no array was given for it"
         if "skipped" in tensor.flags:
             return "ggml was told to skip it"
-        if self.changes.graph._indices[tensor.owner] > self.last:
+        if self.changes.graph.index.of[tensor.owner] > self.last:
             return f"the run stopped after node {self.last}"
         return "keep= left it out of the run"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from ggnb._capture.tokens import Passage, common_prefix
+from ggnb._analysis.tokens import Passage, common_prefix
 
 # The programs whose -p is the text that they evaluate. In llama-bench, say, it is a count.
 _PROMPTED = {

@@ -13,16 +13,14 @@ from typing import Any
 import numpy as np
 
 from ggnb._core.errors import Error, require
-from ggnb._core.graph import Graph
+from ggnb._core.graph import graph_of
 from ggnb._core.layout import Layout
+from ggnb._core.provenance import Provenance
 from ggnb._core.store import Store
 from ggnb._core.strided import as_bytes
-from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.tensor import LEAF, Flag, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, Array, Bytes
-
-CALLS = "ggnb.calls"  # for each call: module, kind, inputs, outputs, weights, and whether innermost
-BUFFERS = "ggnb.buffers"  # the weights that are not parameters
 
 _MAX_SOURCES = 10  # as in ggml
 
@@ -38,7 +36,9 @@ def from_torch(module: Any, /, *inputs: Any, **keywords: Any) -> Trace:
         raise Error(f"from_torch takes a torch.nn.Module, but got {type(module).__name__}.")
     if isinstance(module, torch.jit.ScriptModule):
         raise Error("from_torch: a TorchScript module takes no hooks. Pass the original module.")
-    return capture(working_copy(module), inputs, keywords, title=type(module).__name__)
+    return capture(
+        working_copy(module), inputs, keywords, title=type(module).__name__, known=Provenance()
+    )
 
 
 def working_copy(module: Any) -> Any:
@@ -60,7 +60,7 @@ def capture(
     keywords: Mapping[str, Any],
     *,
     title: str,
-    metadata: Mapping[str, Any] | None = None,
+    known: Provenance,
     notes: tuple[str, ...] = (),
 ) -> Trace:
     """Run a module that nobody else holds: it keeps its hooks, and lends its weights."""
@@ -91,10 +91,10 @@ def capture(
         raise Error(f"{title} failed on these inputs: {type(error).__name__}: {error}") from error
     if not tape.calls[-1]["outputs"]:
         raise Error(f"{title} returned no tensor, so there is nothing to compare with.")
-    nodes = [tensor for tensor in tape.buffers if tensor.op != "NONE"]
-    leaves = [tensor for tensor in tape.buffers if tensor.op == "NONE"]
-    described = {**_config(module), **(metadata or {}), CALLS: tape.calls, BUFFERS: buffers}
-    graph = Graph._of(nodes, leaves)
+    nodes = [tensor for tensor in tape.buffers if not tensor.is_leaf]
+    leaves = [tensor for tensor in tape.buffers if tensor.is_leaf]
+    described = _config(module) | known._replace(calls=tape.calls, buffers=buffers).metadata()
+    graph = graph_of(nodes, leaves)
     return Trace(graph, Store(tape.buffers), title=title, metadata=described, notes=notes)
 
 
@@ -111,7 +111,7 @@ class _Tape:
         self._kept = WeakIdKeyDictionary()  # a torch tensor -> its version, and its copy here
         self._sources = WeakIdKeyDictionary()  # a torch tensor -> the kept ones that it comes from
 
-    def add(self, value: Any, name: str, op: str = "NONE", flag: Flag | None = None) -> str:
+    def add(self, value: Any, name: str, op: str = LEAF, flag: Flag | None = None) -> str:
         """Keep a tensor, unless it is kept and unchanged, and give its name."""
         import torch
 

@@ -7,15 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ggnb._analysis.tokens import Passage, history, nearest, passages, without_warmups
 from ggnb._capture.prompt import Prompt, prompt_of, readings, retokenised
-from ggnb._capture.tokens import Passage, history, nearest, passages, without_warmups
 from ggnb._capture.torch import capture, working_copy
 from ggnb._core.errors import Error, printable, require
+from ggnb._core.provenance import Provenance
 from ggnb._core.trace import Trace
 from ggnb._formats.load import load
-
-PROMPT_LENGTH = "ggnb.prompt_length"  # how many of the input ids were not generated
-TOKEN_TEXTS = "ggnb.token_texts"
 
 
 def from_transformers(
@@ -48,9 +46,7 @@ def from_transformers(
         if not ids or not all(0 <= id < size for id in ids):
             wrong = next((f"id {id}" for id in ids if not 0 <= id < size), "no tokens")
             raise Error(f"from_transformers: got {wrong}, but the model's ids are 0 to {size - 1}.")
-        metadata: dict[str, Any] = {PROMPT_LENGTH: length}
-        if tokenizer is not None:
-            metadata[TOKEN_TEXTS] = [tokenizer.decode([id]) for id in ids]
+        texts = None if tokenizer is None else [tokenizer.decode([id]) for id in ids]
         return capture(
             model,
             (),
@@ -58,7 +54,7 @@ def from_transformers(
             title=Path(source).name
             if source and not Path(source).exists()
             else type(model).__name__,
-            metadata=metadata,
+            known=Provenance(prompt_length=length, token_texts=texts),
             notes=note,
         )
 
@@ -66,9 +62,9 @@ def from_transformers(
 def _passages(like: Any) -> list[Passage]:
     if isinstance(like, str | os.PathLike):
         trace = load(like)
-        like = trace._recording or trace
+        like = trace.about.recording or trace
     if isinstance(like, Trace):
-        later = like._recording or ()
+        later = like.about.recording or ()
         rest = without_warmups(later, range((like.evaluation or 0) + 1, len(later)))
         found = passages([*history(like), *rest])
         found = [run for run in found if any(step.trace is like for step in run.steps)]
@@ -100,7 +96,7 @@ def _tokens(
     if not runs:
         ids = tokenizer(prompt)["input_ids"]
         return ids, len(ids), ()
-    command = runs[0].steps[0].trace.metadata.get("ggnb.command")
+    command = Provenance.of(runs[0].steps[0].trace.metadata).command
     known = prompt_of(command) if prompt is None else Prompt(prompt)
     if known and tokenizer is not None:
         passage = nearest(runs, readings(tokenizer, known)[0])

@@ -121,7 +121,7 @@ def compare(args: Namespace) -> gg.Report:
 
 
 def diagnose(args: Namespace) -> gg.Report:
-    from ggnb._diagnose.combine import combined
+    from ggnb._diagnose.findings import combined
 
     with _scratch_file() as scratch:
         run = _recorded(args, out=args.out or scratch, evaluations=args.evaluations)
@@ -146,7 +146,7 @@ def _transformers(subject: Any, args: Namespace) -> gg.Trace:
 def _one_trace(args: Namespace) -> gg.Trace:
     """Says which evaluation it chose, and anything amiss with the file."""
     trace = load(args)
-    if trace._notes or (args.evaluation is None and len(trace._recording or ()) > 1):
+    if trace.about.notes or (args.evaluation is None and len(trace.about.recording or ()) > 1):
         print(f"ggnb: {trace!r}", file=sys.stderr)
     return trace
 

@@ -14,7 +14,7 @@ def trace_of(obj: Any, caller: str) -> Trace:
     if isinstance(obj, Tensor):
         obj = Graph(obj)
     if isinstance(obj, Graph):
-        return Trace(obj, obj._store, title="graph")
+        return Trace(obj, obj.store, title="graph")
     if isinstance(obj, Value):
         return obj.trace
     trace = obj.first() if callable(getattr(obj, "first", None)) else obj

@@ -9,7 +9,7 @@ from ggnb._core.errors import Error
 from ggnb._core.layout import Layout, four, trimmed
 from ggnb._core.strided import Strided, as_bytes
 from ggnb._core.types import TYPES, Array, ElementType, type_of_dtype
-from ggnb._core.value import Value
+from ggnb._core.value import Value, strided_of
 
 
 def stored(what: str, source: Any, type: ElementType | None = None) -> Strided:
@@ -17,7 +17,7 @@ def stored(what: str, source: Any, type: ElementType | None = None) -> Strided:
     if isinstance(source, Value):
         own = source.tensor.layout.type
         if type in (None, own):
-            return Strided(as_bytes(source._strided().elements()), Layout.dense(own, source.ne))
+            return Strided(as_bytes(strided_of(source).elements()), Layout.dense(own, source.ne))
     array = _numbers(what, source)
     type = type or _natural_type(array)
     layout = Layout.dense(type, array.shape[::-1])

@@ -7,8 +7,16 @@ from typing import Any, NamedTuple
 from ggnb._core.errors import Error, printable
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
+from ggnb._core.words import counted
 
 _SHOWN = 10
+
+
+class Site(NamedTuple):
+    """The trace that a finding's index counts in, and what should have been there, if known."""
+
+    trace: Trace | None = None
+    expected: Callable[[], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -23,9 +31,7 @@ class Finding:
     message: str
     fix: str | None = None
     _: KW_ONLY
-    _trace: Trace | None = field(default=None, repr=False, compare=False)
-    # Gives what the node should have computed from its own inputs, where that is known.
-    _expected: Callable[[], Array] | None = field(default=None, repr=False, compare=False)
+    about: Site = field(default_factory=Site, repr=False, compare=False)
 
     def __str__(self) -> str:
         return printable(f"{self.message} {self.fix}" if self.fix else self.message)
@@ -46,6 +52,15 @@ class Table(NamedTuple):
     rows: Sequence[Mapping[str, Any]]
 
 
+class Overview(NamedTuple):
+    """What a display of a report shows first: one evaluation, with its errors."""
+
+    title: str = ""  # "audit of run.ggtrace"
+    trace: Trace | None = None
+    errors: Mapping[int, float] = {}  # NMSE by tensor index
+    reference: Callable[[int], Array | None] | None = None  # the other side of a tensor
+
+
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Report:
     """Findings, root cause first, with how much was and was not checked."""
@@ -55,10 +70,7 @@ class Report:
     unchecked: Sequence[Unchecked] = ()
     notes: Sequence[str] = ()
     tables: Mapping[str, Table] = field(default_factory=dict)
-    _title: str = ""  # "audit of run.ggtrace"
-    _trace: Trace | None = None  # the evaluation that the next two are about
-    _errors: Mapping[int, float] = field(default_factory=dict)  # NMSE by tensor index
-    _reference: Callable[[int], Array | None] | None = None  # the other side of a tensor
+    about: Overview = field(default_factory=Overview)
 
     @property
     def ok(self) -> bool:
@@ -82,11 +94,11 @@ class Report:
 
     def __repr__(self) -> str:
         count = len(self.findings)
-        verdict = f"{count} finding{'s' * (count != 1)}" if count else "ok"
+        verdict = counted(count, "finding") if count else "ok"
         if not count and not self.checked:
             verdict = "nothing could be checked"
         totals = f"{self.checked} checked, {len(self.unchecked)} unchecked"
-        lines = [f"{self._title}: {verdict} ({totals})"]
+        lines = [f"{self.about.title}: {verdict} ({totals})"]
         lines += [f"{n}. {finding}" for n, finding in enumerate(self.findings[:_SHOWN], 1)]
         if count > _SHOWN:
             lines.append(f"… and {count - _SHOWN} more findings")

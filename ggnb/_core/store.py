@@ -28,6 +28,7 @@ class Store:
 
     def __init__(self, buffers: Mapping[Tensor, Bytes] | None = None) -> None:
         self.buffers = {} if buffers is None else buffers
+        self._stats: dict[Tensor, Stats | None] = {}
 
     def has(self, owner: Tensor) -> bool:
         """Whether `buffer(owner)` would answer. Reads no data."""
@@ -45,6 +46,11 @@ class Store:
 
     def stats(self, tensor: Tensor) -> Stats | None:
         return self.strided(tensor).stats() if self.has(tensor.owner) else None
+
+    def cached_stats(self, tensor: Tensor) -> Stats | None:
+        if tensor not in self._stats:
+            self._stats[tensor] = self.stats(tensor)
+        return self._stats[tensor]
 
     def corners(self, tensor: Tensor) -> Corners | None:
         return None

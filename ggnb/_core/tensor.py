@@ -23,6 +23,8 @@ from ggnb._core.types import Bytes
 # "weight": read from a model file. "skipped": in the graph, but ggml was told not to compute it.
 Flag = Literal["input", "output", "param", "loss", "weight", "skipped"]
 
+LEAF = "NONE"  # ggml's op for a tensor that is given, not computed
+
 # ggnb.ops, a layer above, enters the functions behind `+ - * /` here.
 OPERATORS: dict[str, Callable[[Any, Any], "Tensor"]] = {}
 
@@ -45,7 +47,7 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[["Tensor", Any],
 class Tensor:
     """A leaf or node of a graph: what to compute, not its values. `ggnb.ops` makes them."""
 
-    op: str  # as `ggml_op_desc` has it ("MUL_MAT", "SILU", "SWIGLU"); "NONE" for a leaf
+    op: str  # as `ggml_op_desc` has it ("MUL_MAT", "SILU", "SWIGLU"), or LEAF
     layout: Layout
     src: tuple["Tensor | None", ...] = ()  # by ggml's slot numbers
     _: KW_ONLY
@@ -60,8 +62,10 @@ class Tensor:
     origin: Origin | None = None
     backend: str | None = None  # the ggml backend that ran a recorded node
     capacity: int = field(init=False)  # the size of the owner's buffer in bytes
+    is_leaf: bool = field(init=False)
 
     def __post_init__(self) -> None:
+        self.is_leaf = self.op == LEAF
         if not self.reads:
             self.reads = tuple(source and source.owner for source in self.src)
         shared = self.alias or self.over

@@ -1,14 +1,24 @@
 """A graph and what is known of its values."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ggnb._core.errors import printable
-from ggnb._core.graph import Graph
-from ggnb._core.stats import Stats
+from ggnb._core.graph import Graph, with_values
 from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value
+
+
+@dataclass
+class About:
+    """What the other packages know of a Trace, besides its graph and values."""
+
+    title: str  # the same on every run and machine: no folder, time or address
+    notes: tuple[str, ...]  # what a reader must know, such as that the file is cut off
+    recording: Sequence["Trace"] | None
+    backend: str | None  # ggnb's own, if one of them computed the values
 
 
 class Trace:
@@ -29,28 +39,26 @@ class Trace:
         evaluation: int | None = None,
         warmup: bool = False,
         recording: Sequence["Trace"] | None = None,
+        backend: str | None = None,
     ) -> None:
-        self.metadata = graph._metadata if metadata is None else metadata
-        self.graph = graph._with(store, self.metadata)
+        self.metadata = graph.metadata if metadata is None else metadata
+        self.graph = with_values(graph, store, self.metadata)
         self.evaluation = evaluation
         self.warmup = warmup
-        self._store = store
-        self._title = title  # the same on every run and machine: no folder, time or address
-        self._notes = tuple(notes)  # what a reader must know, such as that the file is cut off
-        self._recording = recording
-        self._stats: dict[int, Stats | None] = {}
+        self.store = store
+        self.about = About(title, tuple(notes), recording, backend)
 
     def __getitem__(self, key: int | str | Tensor) -> Value:
         """A Value by index or unique name. Negative indices count back from the last node."""
-        return Value(self, self.graph._index(key))
+        return Value(self, self.graph.index.find(key))
 
     def find(self, pattern: str = "*", *, op: str | None = None) -> list[Value]:
         """The Values whose name matches a glob, and whose op is `op` if that is given."""
-        values = (Value(self, index) for index in self.graph._matching(pattern))
+        values = (Value(self, index) for index in self.graph.index.matching(pattern))
         return [value for value in values if op is None or value.op == str(op).upper()]
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self.graph._by_name
+        return isinstance(name, str) and name in self.graph.index.by_name
 
     def __iter__(self) -> Iterator[Value]:
         return (Value(self, index) for index in range(len(self)))
@@ -59,13 +67,16 @@ class Trace:
         return len(self.graph)
 
     def _ipython_key_completions_(self) -> list[str]:
-        return list(self.graph._by_name)
+        return list(self.graph.index.by_name)
 
     def __repr__(self) -> str:
         nodes, leaves = len(self.graph.nodes), len(self.graph.leaves)
         size = f"{nodes} nodes and {leaves} leaves" if nodes else f"{leaves} tensors"
         place = ""
-        if self._recording is not None:
-            place = f", evaluation {self.evaluation} of {len(self._recording)}"
-            place += " (a warm-up)" * self.warmup
-        return "\n".join(map(printable, (f"<Trace {self._title}{place}: {size}>", *self._notes)))
+        if self.about.recording is not None:
+            place = f", evaluation {self.evaluation} of {len(self.about.recording)}"
+            if self.warmup:
+                place += " (a warm-up)"
+        return "\n".join(
+            map(printable, (f"<Trace {self.about.title}{place}: {size}>", *self.about.notes))
+        )

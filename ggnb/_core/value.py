@@ -25,11 +25,11 @@ class Value:
     def __init__(self, trace: "Trace", index: int) -> None:
         self.trace = trace
         self.index = index
-        self.tensor: Tensor = trace.graph._tensors[index]
+        self.tensor: Tensor = trace.graph.index.tensors[index]
 
     @property
     def name(self) -> str:
-        return self.trace.graph._names[self.index]
+        return self.trace.graph.index.names[self.index]
 
     @property
     def op(self) -> str:
@@ -61,24 +61,24 @@ class Value:
     @property
     def grad(self) -> "Value":
         """The gradient of the loss with respect to this tensor, after `gg.backward`."""
-        if (index := self.trace.graph._gradients.get(self.index)) is None:
-            raise Error(f"{self._label} has no gradient in this graph. gg.backward adds them.")
+        if (index := self.trace.graph.index.gradients.get(self.index)) is None:
+            raise Error(f"{label_of(self)} has no gradient in this graph. gg.backward adds them.")
         return self.trace[index]
 
     @property
     def complete(self) -> bool:
         """Whether every element is known, so that `numpy()` answers."""
-        return self.trace._store.has(self.tensor.owner)
+        return self.trace.store.has(self.tensor.owner)
 
     @property
     def stats(self) -> Stats:
-        if (stats := self._known_stats()) is None:
-            raise self._missing()
+        if (stats := stats_of(self)) is None:
+            raise missing(self)
         return stats
 
     def numpy(self) -> Array:
         """All the values as a new array of shape `shape`; quantised types decode to f32."""
-        array = self._strided().numpy()
+        array = strided_of(self).numpy()
         # A copy is the caller's to change, and outlives the file that it was mapped from.
         return (array if self.tensor.layout.type.quantised else array.copy()).reshape(self.shape)
 
@@ -95,17 +95,19 @@ class Value:
             if len(parts) > len(self.shape):
                 raise IndexError(f"{len(parts)} indices are too many")
             if not self.complete:
-                raise self._missing()
+                raise missing(self)
             lead = (0,) * (4 - len(self.shape))
             full = (*lead, *parts, *(slice(None),) * (len(self.shape) - len(parts)))
             chosen = [range(n)[part] for n, part in zip(self.ne[::-1], full, strict=True)]
         except (IndexError, TypeError, ValueError) as error:
-            raise Error(f"{self._label} has shape {self.shape}; [{key}] fails: {error}.") from None
+            raise Error(
+                f"{label_of(self)} has shape {self.shape}; [{key}] fails: {error}."
+            ) from None
         indices = [
             np.array([c]) if isinstance(c, int) else np.arange(c.start, c.stop, c.step)
             for c in chosen
         ]
-        grid = self.trace._store.take(self.tensor, indices)
+        grid = self.trace.store.take(self.tensor, indices)
         return grid[tuple(0 if isinstance(c, int) else slice(None) for c in chosen)]
 
     def __iter__(self) -> Any:
@@ -123,20 +125,21 @@ class Value:
     def __repr__(self) -> str:
         return self.format()
 
-    @property
-    def _label(self) -> str:
-        return self.trace.graph._label(self.tensor)
 
-    def _known_stats(self) -> Stats | None:
-        cache = self.trace._stats
-        if self.index not in cache:
-            cache[self.index] = self.trace._store.stats(self.tensor)
-        return cache[self.index]
+def label_of(value: Value) -> str:
+    return value.trace.graph.index.label(value.tensor)
 
-    def _strided(self) -> Strided:
-        if not self.complete:
-            raise self._missing()
-        return self.trace._store.strided(self.tensor)
 
-    def _missing(self) -> Error:
-        return Error(f"{self._label} has no values: {self.trace._store.why_missing(self.tensor)}.")
+def stats_of(value: Value) -> Stats | None:
+    return value.trace.store.cached_stats(value.tensor)
+
+
+def strided_of(value: Value) -> Strided:
+    if not value.complete:
+        raise missing(value)
+    return value.trace.store.strided(value.tensor)
+
+
+def missing(value: Value) -> Error:
+    """The error for asking after values that are not known."""
+    return Error(f"{label_of(value)} has no values: {value.trace.store.why_missing(value.tensor)}.")

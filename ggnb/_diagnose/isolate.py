@@ -13,7 +13,7 @@ from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.layout import Layout, four
 from ggnb._core.strided import Strided, as_bytes
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array, ElementType, type_of_dtype
 from ggnb.ops._op import OPS
@@ -68,10 +68,10 @@ def isolate(trace: Trace, node: Tensor) -> Isolated:
 def operands_of(trace: Trace, node: Tensor) -> tuple[Strided | None, ...]:
     operands = []
     for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
-        operand = trace._store.operand(node, slot)
+        operand = trace.store.operand(node, slot)
         if source is not None and owner is not None and operand is None:
             if source.layout.size and (node.op, slot) != ("CPY", 1):  # CPY overwrites it all
-                raise Error(f"an input has no values: {trace._store.why_missing(owner)}")
+                raise Error(f"an input has no values: {trace.store.why_missing(owner)}")
             blank = Layout.dense(source.layout.type, source.ne)
             operand = Strided(np.zeros(blank.end, np.uint8), blank)
         operands.append(operand)
@@ -97,7 +97,7 @@ def part(tensor: Strided, axis: int, start: int, stop: int) -> Strided:
 
 def leaf_of(values: Strided) -> Tensor:
     buffer, layout = _packed(values)
-    return Tensor("NONE", layout, data=lambda: buffer)
+    return Tensor(LEAF, layout, data=lambda: buffer)
 
 
 def _packed(operand: Strided) -> Strided:
@@ -111,5 +111,10 @@ def _packed(operand: Strided) -> Strided:
 
 @functools.lru_cache(maxsize=512)
 def _plan(op: str, params: tuple[Any, ...], layouts: tuple[Layout | None, ...]) -> Plan:
-    node = OPS[op](*(layout and Tensor("NONE", layout) for layout in layouts), **dict(params))
+    node = OPS[op](*(layout and Tensor(LEAF, layout) for layout in layouts), **dict(params))
     return Plan.of(Graph(node), {node}, ())
+
+
+def on_gpu(node: Tensor) -> bool:
+    """Whether the node was recorded on anything but ggml's CPU and BLAS backends."""
+    return not (node.backend or "CPU").upper().startswith(("CPU", "BLAS"))

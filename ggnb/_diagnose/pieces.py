@@ -9,8 +9,8 @@ import numpy as np
 from ggnb._core.layout import Four, four
 from ggnb._core.strided import Strided
 from ggnb._core.types import Array
-from ggnb._diagnose import families
 from ggnb._diagnose.isolate import Isolated, dense, part
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 BUDGET = 2**21  # elements in the largest array of a piece
@@ -98,11 +98,11 @@ def _cuts(piece: Piece) -> Iterator[_Cut]:
     node, (_, ne, _, _) = piece.node, piece.result.layout
     operands = {slot: operand.layout for slot, operand in enumerate(node.operands) if operand}
     largest = max([math.prod(ne), *(layout.size for layout in operands.values())])
-    if node.op in families.PRODUCTS:
+    if node.op in traits.PRODUCT:
         yield _Cut(0, {0: 1}, operands[0].size if node.op == "MUL_MAT" else _used_size(node))
         axis, slots = (1, {1: 1}) if node.op == "MUL_MAT" else (2, {1: 2, 2: 1})
         yield _Cut(axis, slots, max(math.prod(ne), operands[1].size))
-    elif node.op == families.ATTENTION:
+    elif node.op in traits.FLASH_ATTENTION:
         cache_heads = operands[1].ne[2]
         heads_alike = not node.params["max_bias"] and (3 not in operands or operands[3].ne[2] == 1)
         if heads_alike and cache_heads == operands[2].ne[2]:
@@ -110,11 +110,11 @@ def _cuts(piece: Piece) -> Iterator[_Cut]:
         yield _Cut(2, {0: 1, 3: 1}, math.prod(ne[1:]) * max(ne[0], operands[1].ne[1]))
     elif node.op == "SOFT_MAX":
         yield _Cut(1, {0: 1, 1: 1}, math.prod(ne))
-    elif node.op in families.ROTATIONS:
+    elif node.op in traits.ROTATION:
         yield _Cut(1, {0: 1}, math.prod(ne))
     elif node.op == "GET_ROWS":
         yield _Cut(1, {1: 0}, math.prod(ne))
-    elif node.op in families.ELEMENTWISE | families.ROW_NORMS | families.SELECTIONS - {"ARGMAX"}:
+    elif node.op in traits.ELEMENTWISE | traits.ROW_NORM | traits.SELECTION - {"ARGMAX"}:
         for axis in (3, 2, 1):
             if all(layout.ne[axis] in (1, ne[axis]) for layout in operands.values()):
                 slots = {slot: axis for slot, layout in operands.items() if layout.ne[axis] > 1}
@@ -125,7 +125,7 @@ def _cuts(piece: Piece) -> Iterator[_Cut]:
 
 def attended(node: Isolated) -> Isolated:
     """Flash attention without the masked cells at the end of its cache, which it does not read."""
-    if node.op != families.ATTENTION or (mask := node.get(3)) is None or node.get(5):
+    if node.op not in traits.FLASH_ATTENTION or (mask := node.get(3)) is None or node.get(5):
         return node
     last = 0
     for start, chunk in chunks(mask):

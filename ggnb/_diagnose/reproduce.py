@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from ggnb._backends.run import BACKENDS, run
+from ggnb._analysis.measures import nmse
+from ggnb._backends.run import run
 from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
+from ggnb._core.graph import Graph, graph_of
+from ggnb._core.provenance import Provenance
 from ggnb._core.report import Finding
-from ggnb._core.stats import nmse
 from ggnb._core.store import Store
 from ggnb._core.strided import Strided
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._diagnose import notebook
@@ -30,7 +31,6 @@ from ggnb._formats.kinds import Kind
 
 _BUDGET = 2**18  # elements in an operand that can be cut down
 _UNREAD = 2**22  # bytes; a larger table is left out when an index never reached it
-_METADATA = ("ggnb.ggml_version", "ggnb.ggml_commit", "ggnb.machine")
 
 
 class _Excerpt(NamedTuple):
@@ -40,19 +40,19 @@ class _Excerpt(NamedTuple):
 
 def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
     """Write `path`, a .ggtrace, and beside it a notebook of the same name."""
-    trace = finding._trace
+    trace = finding.about.trace
     if trace is None or not 0 <= finding.index < len(trace):
         raise Error(f"The finding about {finding.node!r} has no tensor with values to save.")
     source = trace._recording
     check_output(path, Kind.GGTRACE, [source.path] if isinstance(source, Recording) else [])
     tensor = trace.graph[finding.index]
-    if tensor.op == "NONE" and finding.kind in ("bad input", "NaN under the mask"):
+    if tensor.is_leaf and finding.kind in ("bad input", "NaN under the mask"):
         tensor = _first_reader(trace, tensor) or tensor
     try:
-        expected = finding._expected() if finding._expected else None
+        expected = finding.about.expected() if finding.about.expected else None
         excerpt, test = _smallest(finding, trace, tensor, expected)
     except Error as error:
-        raise Error(f"{trace.graph._label(tensor)} cannot be saved: {error}.") from None
+        raise Error(f"{trace.graph.index.label(tensor)} cannot be saved: {error}.") from None
     path = Path(path)
     value = trace[tensor]
     twins = trace.find(value.name, op=value.op)
@@ -114,14 +114,14 @@ def _error(small: Trace) -> float:
 
 
 def _excerpts(trace: Trace, tensor: Tensor, expected: Array | None) -> Iterator[_Excerpt]:
-    store = trace._store
-    if tensor.op == "NONE" or tensor.alias:
+    store = trace.store
+    if tensor.is_leaf or tensor.alias:
         if not store.has(tensor.owner):
             raise Error(f"it has no values: {store.why_missing(tensor)}")
         for start, values in portions(store.strided(tensor), _BUDGET):
             leaf = _named(trace, leaf_of(values), tensor)
-            region = _region(Piece(Isolated("NONE", {}, ()), values, start), tensor)
-            yield _excerpt(trace, Graph._of((), [leaf]), {}, region, expected)
+            region = _region(Piece(Isolated(LEAF, {}, ()), values, start), tensor)
+            yield _excerpt(trace, graph_of((), [leaf]), {}, region, expected)
         return
     whole = Isolated(tensor.op, tensor.params, operands_of(trace, tensor))
     if not store.has(tensor):
@@ -148,10 +148,10 @@ def _graph(trace: Trace, original: Tensor, alone: Isolated, finished: bool) -> G
     node.backend, node.name = original.backend, trace[original].name
     for leaf, source, owner in zip(node.src, original.src, original.reads, strict=False):
         if leaf and source and owner:
-            _named(trace, leaf, owner if owner.op == "NONE" else source)
+            _named(trace, leaf, owner if owner.is_leaf else source)
             if not finished and leaf.capacity > _UNREAD and not leaf.layout.type.integer:
                 leaf.data = None
-    return Graph._of([node], list(filter(None, node.src)))
+    return graph_of([node], list(filter(None, node.src)))
 
 
 def _named(trace: Trace, leaf: Tensor, original: Tensor) -> Tensor:
@@ -165,9 +165,14 @@ def _excerpt(
     if expected is not None:
         kept = expected[region].astype(np.int32 if expected.dtype.kind in "iu" else np.float32)
         leaf = leaf_of(dense(kept.reshape(graph[0].shape))).named(notebook.EXPECTED)
-        graph = Graph._of(graph.nodes, [*graph.leaves, leaf])
-    metadata = {key: trace.metadata[key] for key in _METADATA if key in trace.metadata}
-    return _Excerpt(Trace(graph, Store(buffers), title=trace._title, metadata=metadata), region)
+        graph = graph_of(graph.nodes, [*graph.leaves, leaf])
+    known = Provenance.of(trace.metadata)
+    metadata = Provenance(
+        machine=known.machine, ggml_version=known.ggml_version, ggml_commit=known.ggml_commit
+    ).metadata()
+    return _Excerpt(
+        Trace(graph, Store(buffers), title=trace.about.title, metadata=metadata), region
+    )
 
 
 def _region(piece: Piece, whole: Tensor) -> tuple[Any, ...]:
@@ -186,7 +191,7 @@ def _first_reader(trace: Trace, leaf: Tensor) -> Tensor | None:
     versions = {leaf}
     for node in trace.graph.nodes:
         for slot in [] if node.alias else read_slots(node):
-            operand = trace._store.operand(node, slot) if node.reads[slot] in versions else None
+            operand = trace.store.operand(node, slot) if node.reads[slot] in versions else None
             if operand and (stats := operand.stats()).nan + stats.inf:
                 return node
         if node.over in versions:
@@ -196,7 +201,7 @@ def _first_reader(trace: Trace, leaf: Tensor) -> Tensor | None:
 
 def _live_backend(trace: Trace, excerpt: _Excerpt, test: notebook.Test) -> str | None:
     """The backend of ggnb's that made the trace, if it makes the same mistake on the excerpt."""
-    if test.kind != "audit" or trace._title not in BACKENDS:
+    backend = trace.about.backend
+    if test.kind != "audit" or backend is None:
         return None
-    again = run(excerpt.trace.graph, backend=trace._title)
-    return trace._title if audit(again[0]).findings else None
+    return backend if audit(run(excerpt.trace.graph, backend=backend)[0]).findings else None

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ggnb._analysis.measures import nmse
 from ggnb._core.errors import Error, printable
-from ggnb._core.stats import nmse
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._core.value import Value
+from ggnb._core.value import Value, label_of
 from ggnb._formats.guard import replacing
 from ggnb._formats.kinds import Kind
 from ggnb._formats.load import load
@@ -51,7 +51,7 @@ def assert_snapshot(
 
     pinned = {value.name.partition(":")[2]: value for value in load(path)}
     faults = [
-        f"{value._label} {fault}"
+        f"{label_of(value)} {fault}"
         for key, value in values.items()
         if (fault := _difference(value, pinned.get(key), tolerance))
     ]

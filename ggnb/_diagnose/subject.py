@@ -9,7 +9,7 @@ from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
-from ggnb._core.value import Value
+from ggnb._core.value import Value, label_of
 from ggnb._formats.load import load
 
 
@@ -33,12 +33,12 @@ class Subject:
 
     @property
     def title(self) -> str:
-        return self.focus._label if self.focus else self.first._title
+        return label_of(self.focus) if self.focus else self.first.about.title
 
     @property
     def notes(self) -> list[str]:
         """What a reader of the report must know of the source."""
-        notes = [*getattr(self.source, "_notes", ()), *self.first._notes]
+        notes = [*getattr(self.source, "_notes", ()), *self.first.about.notes]
         if left_out := len(self.source) - len(self):
             notes.append(f"Warm-up evaluations left out: {left_out}.")
         return list(dict.fromkeys(notes))
@@ -55,7 +55,7 @@ def subject_of(tool: str, obj: Any) -> Subject:
         return Subject([obj], [0])
     if isinstance(obj, str | os.PathLike):
         trace = load(obj)
-        obj = trace._recording or [trace]
+        obj = trace.about.recording or [trace]
     if not isinstance(obj, Sequence) or not (hasattr(obj, "_warmup") or _are_traces(obj)):
         hint = " Run it first, with gg.run." if isinstance(obj, Graph | Tensor) else ""
         raise Error(

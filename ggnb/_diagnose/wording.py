@@ -15,7 +15,3 @@ def number(value: float, digits: int = 5) -> str:
     if "e" in text and 1 <= abs(value) < 1e7:
         text = f"{float(text):.0f}"
     return {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}.get(text, text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -14,7 +14,7 @@ from ggnb._core.errors import Error, printable
 from ggnb._core.progress import progress
 from ggnb._core.strided import as_bytes
 from ggnb._core.types import TYPES, ElementType
-from ggnb._core.value import Value
+from ggnb._core.value import Value, missing, strided_of
 from ggnb._formats.guard import is_same_file, replacing
 from ggnb._formats.kinds import Kind, kind_of, kind_to_save
 from ggnb._formats.leaves import Leaves
@@ -35,7 +35,7 @@ def write_arrays(obj: Any, path: Path) -> None:
 def _is_saved_back(values: Mapping[str, Value], path: Path) -> bool:
     """Whether some of the values were loaded from `path`, and none of its tensors is left out."""
     for trace in {value.trace for value in values.values()}:
-        paths = trace._store.paths if isinstance(trace._store, Leaves) else []
+        paths = trace.store.paths if isinstance(trace.store, Leaves) else []
         if len(paths) == 1 and path.is_file() and is_same_file(path, paths[0]):
             return all(printable(value.name) in values for value in trace)
     return False
@@ -55,7 +55,7 @@ def _named_values(obj: Any) -> dict[str, Value]:
     named: dict[str, Value] = {}
     for name, value in zip(names, values, strict=True):
         if not value.complete:
-            raise value._missing()
+            raise missing(value)
         key = printable(name if counts[name] == 1 else f"{name}#{value.index}")
         while key in named:
             key += "#"
@@ -70,7 +70,7 @@ def _known_values(obj: Any) -> list[Value]:
     if trace.graph.nodes:
         known = [value for value in known if "weight" not in value.tensor.flags]
     if not known:
-        raise trace[0]._missing() if len(trace) else Error("save: the trace has no tensors.")
+        raise missing(trace[0]) if len(trace) else Error("save: the trace has no tensors.")
     return known
 
 
@@ -78,7 +78,7 @@ def _write_npy(values: Mapping[str, Value], file: Any) -> None:
     if len(values) > 1:
         raise Error(f"A .npy file holds one value, not {len(values)}. Choose one, or save .npz.")
     (value,) = values.values()
-    array = value._strided().numpy().reshape(value.shape)
+    array = strided_of(value).numpy().reshape(value.shape)
     if value.type in ("bf16", "f8_e4m3"):  # NumPy's format has neither
         array = array.astype(np.float32)
     np.lib.format.write_array(file, array, allow_pickle=False)
@@ -118,4 +118,4 @@ def _write_safetensors(values: Mapping[str, Value], file: BinaryIO) -> None:
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for _, value in progress(ordered, "Saving"):
-        file.write(as_bytes(value._strided().numpy()).data)
+        file.write(as_bytes(strided_of(value).numpy()).data)

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ggnb._core.errors import Error, printable
+from ggnb._core.provenance import Provenance
 from ggnb._core.trace import Trace
 from ggnb._formats.gguf import read_gguf
 from ggnb._formats.kinds import INDEX_SUFFIX
@@ -14,7 +15,6 @@ from ggnb._formats.metadata import Metadata
 from ggnb._formats.safetensors import json_object, read_safetensors
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
-TOKENIZER_KEY = "ggnb.tokenizer"  # in a Trace's metadata: the path of its tokenizer.json
 
 
 def main_file(names: Collection[str], where: str) -> str:
@@ -96,7 +96,7 @@ def _described(folder: Path) -> dict[str, Any]:
     """The metadata that a folder gives its weights."""
     metadata = _json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if (folder / TOKENIZER).is_file():
-        metadata[TOKENIZER_KEY] = str((folder / TOKENIZER).absolute())
+        metadata |= Provenance(tokenizer=str((folder / TOKENIZER).absolute())).metadata()
     return metadata
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ggnb._core.errors import Error, printable
-from ggnb._core.graph import Graph
+from ggnb._core.graph import graph_of
 from ggnb._core.layout import Layout
 from ggnb._core.store import Store
 from ggnb._core.strided import as_bytes
-from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.tensor import LEAF, Flag, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, Array, Bytes, ElementType, type_of_dtype, unknown_type
 
@@ -60,7 +60,7 @@ class Leaves(Store):
             raise Error(f"{self._title} has two tensors named {name!r}.")
         if len(self._tensors) == MAX_TENSORS:
             raise Error(f"{self._title} is past the limit of {MAX_TENSORS} tensors.")
-        leaf = self._tensors[name] = Tensor("NONE", layout, name=name, flags=self._flags, data=data)
+        leaf = self._tensors[name] = Tensor(LEAF, layout, name=name, flags=self._flags, data=data)
         return leaf
 
     def add_undecodable(self, name: str, type: str, shape: Sequence[int]) -> None:
@@ -93,7 +93,7 @@ class Leaves(Store):
             f"{remark}: {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1) + "."
             for remark, names in self._remarks.items()
         ]
-        graph = Graph._of((), list(self._tensors.values()))
+        graph = graph_of((), list(self._tensors.values()))
         return Trace(graph, self, title=self._title, metadata=metadata, notes=[*notes, *remarks])
 
     def why_missing(self, tensor: Tensor) -> str:

@@ -53,8 +53,8 @@ def log_lines(obj: Any, *names: str, style: str = "llama", **options: Any) -> It
 def _chosen(graph: Graph, patterns: Iterable[str]) -> list[int]:
     indices = set()
     for pattern in patterns:
-        if not (found := graph._matching(pattern)):
-            raise Error(f"No tensor matches {pattern!r}.{suggestion(pattern, graph._by_name)}")
+        if not (found := graph.index.matching(pattern)):
+            raise Error(f"No tensor matches {pattern!r}.{suggestion(pattern, graph.index.by_name)}")
         indices.update(found)
     return sorted(indices)
 
@@ -74,10 +74,12 @@ def _table(graph: Graph, indices: Iterable[int]) -> Iterator[str]:
         a, b, c, _ = tensor.ne
         op = printable(_FAMILY.get(tensor.op, tensor.op))
         if index < count:
-            mark = "x" if "param" in tensor.flags else "g" if index in graph._gradients else " "
+            mark = (
+                "x" if "param" in tensor.flags else "g" if index in graph.index.gradients else " "
+            )
             nodes.append(f" - {index:3}: [ {a:5}, {b:5}, {c:5}] {op:>16} {mark}\n")
         else:
-            name = printable(graph._names[index])
+            name = printable(graph.index.names[index])
             leaves.append(f" - {index - count:3}: [ {a:5}, {b:5}] {op:>8} {name:>16}\n")
     yield f"=== GRAPH ===\nn_nodes = {count}\n"
     yield from nodes

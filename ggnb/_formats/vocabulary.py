@@ -6,27 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ggnb._analysis.tokens import token_ids
 from ggnb._core.errors import Error, printable
+from ggnb._core.provenance import Provenance
 from ggnb._core.trace import Trace
-from ggnb._formats.folder import TOKENIZER_KEY
 
 # GPT-2's vocabulary spells each byte as a visible character: itself, or the next from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
-
-
-def token_ids(trace: Trace) -> list[int] | None:
-    """The trace's input tokens: the leaf `inp_tokens`, or the ids of the first GET_ROWS."""
-    lookup = next((node for node in trace.graph.nodes if node.op == "GET_ROWS"), None)
-    candidates = trace.find("inp_tokens")
-    if lookup and len(lookup.src) > 1 and lookup.src[1]:
-        candidates.append(trace[lookup.src[1]])
-    for value in candidates:
-        if value.complete and value.tensor.layout.type.integer:
-            return [int(id) for id in value.numpy().flat]
-    return None
 
 
 def token_texts(trace: Trace) -> list[str] | None:
@@ -57,7 +46,7 @@ def tokenize(weights: Trace, text: str) -> list[int]:
     tokenizer = _tokenizer(weights.metadata)
     if tokenizer is None:
         raise Error(
-            f"{printable(weights._title)} has no tokenizer.json to turn text into tokens. "
+            f"{printable(weights.about.title)} has no tokenizer.json to turn text into tokens. "
             "Give token ids, or load the model's folder."
         )
     return list(tokenizer.encode(text).ids)
@@ -74,7 +63,7 @@ def _text(piece: str, byte_level: bool) -> str:
 
 
 def _tokenizer(metadata: Mapping[str, Any]) -> Any:
-    path = metadata.get(TOKENIZER_KEY)
+    path = Provenance.of(metadata).tokenizer
     if not isinstance(path, str) or not Path(path).is_file():
         return None
     return _read_tokenizer(path, Path(path).stat().st_mtime_ns)

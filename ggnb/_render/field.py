@@ -12,7 +12,7 @@ import numpy as np
 
 from ggnb._core.strided import decode
 from ggnb._core.types import Array
-from ggnb._core.value import Value
+from ggnb._core.value import Value, strided_of
 
 Box = tuple[range, ...]
 EVERY = -1  # in place of an index on a hidden axis: pool over all of that axis
@@ -44,12 +44,12 @@ class Field:
 
     @staticmethod
     def of_value(value: Value) -> "Field":
-        type, store = value.tensor.layout.type, value.trace._store
+        type, store = value.tensor.layout.type, value.trace.store
 
         def read(box: Box) -> Array:
             *rows, columns = _slices(box)
             first, last = columns.start // type.block, -(-columns.stop // type.block)
-            numbers = decode(type, value._strided().elements()[(*rows, slice(first, last))])
+            numbers = decode(type, strided_of(value).elements()[(*rows, slice(first, last))])
             skipped = first * type.block
             return numbers[..., columns.start - skipped : columns.stop - skipped]
 

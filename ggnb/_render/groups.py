@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from ggnb._analysis.layers import layers
+from ggnb._analysis.topology import consumer_indices
 from ggnb._core.graph import Graph
-from ggnb._render.fold import consumer_indices, layers, source_indices
+from ggnb._core.index import per_graph
 
 ROOT = -1
 _UNFOLDED = 24  # a graph of up to this many nodes has no groups
@@ -42,26 +44,20 @@ class Tree(NamedTuple):
     parents: list[int]  # each tensor's innermost group, or ROOT
 
 
+@per_graph
 def tree(graph: Graph) -> Tree:
     """The graph's groups: its layers, ranges of very many layers, and parts of very large ones."""
-    if "tree" not in graph._cache:
-        graph._cache["tree"] = _build(graph)
-    found: Tree = graph._cache["tree"]
-    return found
-
-
-def _build(graph: Graph) -> Tree:
     result = Tree([], [ROOT] * len(graph))
     groups, parents = result
     count = len(graph.nodes)
     if count <= _UNFOLDED and len(graph) <= 3 * _UNFOLDED and (count or len(graph) <= _UNFOLDED):
         return result
-    consumers = consumer_indices(source_indices(graph))
+    consumers = consumer_indices(graph)
     placed = [index for index in range(len(graph)) if index < count or not consumers[index]]
 
     # Gradients visit the layers again in reverse; in the same groups, every edge would be a cycle.
     losses = (index for index, node in enumerate(graph.nodes) if "loss" in node.flags)
-    forward = next(losses, count) if graph._gradients else count
+    forward = next(losses, count) if graph.index.gradients else count
     layer_of = layers(graph)
     members: dict[tuple[bool, int], list[int]] = {}
     loose = []

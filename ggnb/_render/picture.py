@@ -11,7 +11,7 @@ from ggnb._core.layout import trimmed
 from ggnb._core.report import Report
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._core.value import Value
+from ggnb._core.value import Value, stats_of
 from ggnb._render.canvas import ACCENT, BAD, GOOD, LINE, MUTED, TEXT, Canvas, joined, paragraphs
 from ggnb._render.field import Field, edges, first_plane, fitting
 from ggnb._render.sketch import sketch
@@ -46,7 +46,7 @@ def picture(obj: Any, trace: Trace, selected: int | None) -> bytes:
 def _tensor(value: Value, width: int) -> Canvas:
     canvas = Canvas(width, 480)
     canvas.text(12, 10, printable(value.name), size=15)
-    op = "leaf" if value.op == "NONE" else printable(value.op)
+    op = "leaf" if value.tensor.is_leaf else printable(value.op)
     canvas.text(12, 31, f"{op}   {value.type}   ne {trimmed(value.ne)}", colour=MUTED)
     try:
         bottom = _contents(canvas, value, 54)
@@ -59,8 +59,8 @@ def _tensor(value: Value, width: int) -> Canvas:
 
 
 def _contents(canvas: Canvas, value: Value, y: int) -> int:
-    width, store = canvas.image.width - 24, value.trace._store
-    if value.tensor.layout.size and (stats := value._known_stats()):
+    width, store = canvas.image.width - 24, value.trace.store
+    if value.tensor.layout.size and (stats := stats_of(value)):
         figures = {
             name: _short(getattr(stats, name)) for name in ("min", "max", "mean", "std", "sum")
         }

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._analysis.topology import source_indices
 from ggnb._core.errors import printable
 from ggnb._core.graph import Graph
 from ggnb._core.layout import trimmed
 from ggnb._render.canvas import ACCENT, GROUND, LINE, MUTED, Canvas
-from ggnb._render.fold import source_indices
 from ggnb._render.groups import ROOT, tree
 
 _ROWS = 10
@@ -85,9 +85,9 @@ def _boxes(graph: Graph) -> tuple[list[_Box], list[int]]:
             boxes.append(_Box(label, f"{sizes[stack, which]} {noun}", stack=True))
         else:
             tensor = graph[which]
-            op = "" if tensor.op == "NONE" else tensor.op
+            op = "" if tensor.is_leaf else tensor.op
             detail = f"{op}  {tensor.type}  {'x'.join(map(str, trimmed(tensor.ne)))}".strip()
-            boxes.append(_Box(printable(graph._names[which]), printable(detail), leaf=not op))
+            boxes.append(_Box(printable(graph.index.names[which]), printable(detail), leaf=not op))
     return boxes, [numbers[key] for key in keys]
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._analysis.tokens import token_axes
 from ggnb._core import blocks
 from ggnb._core.errors import printable
-from ggnb._core.graph import Graph
 from ggnb._core.tensor import Origin, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._core.value import Value
+from ggnb._core.value import Value, stats_of, strided_of
 from ggnb._formats.vocabulary import token_texts
 from ggnb._render.field import Plane, first_plane
 from ggnb._widgets.scene import Json, number
@@ -26,10 +26,10 @@ from ggnb._widgets.session import Session
 def describe(session: Session, index: int) -> Json:
     """Everything about a tensor but its elements."""
     value = session.trace[index]
-    tensor, graph, store = value.tensor, session.trace.graph, session.trace._store
+    tensor, graph, store = value.tensor, session.trace.graph, session.trace.store
     complete = session.field(index) is not None
     decodable = tensor.layout.type.id >= 0
-    stats = value._known_stats() if decodable else None
+    stats = stats_of(value) if decodable else None
     corners = None if complete else store.corners(tensor)
     error = session.reference.error(value) if session.reference and decodable else None
     missing = store.why_missing(tensor) if decodable else "this ggnb cannot decode its type"
@@ -46,9 +46,9 @@ def describe(session: Session, index: int) -> Json:
         "integer": tensor.layout.type.integer,
         "params": {printable(k): printable(repr(v)) for k, v in tensor.params.items()},
         "flags": sorted(tensor.flags),
-        "slots": [source and graph._indices[source] for source in tensor.src],
-        "shares": shared and {"index": graph._indices[shared], "writes": not tensor.alias},
-        "gradient": graph._gradients.get(index),
+        "slots": [source and graph.index.of[source] for source in tensor.src],
+        "shares": shared and {"index": graph.index.of[shared], "writes": not tensor.alias},
+        "gradient": graph.index.gradients.get(index),
         "origin": tensor.origin and _origin(tensor.origin),
         "opaque": tensor.opaque and printable(tensor.opaque),
         "seconds": seconds,
@@ -83,7 +83,7 @@ def grid_indices(plane: Plane, rows: Sequence[int], columns: Sequence[int]) -> l
 def block(value: Value, at: Sequence[int]) -> Json:
     """The quantised block that holds one element: value = scale * code + offset."""
     type = value.tensor.layout.type
-    raw = value._strided().elements()[(*at[:3], at[3] // type.block)][None]
+    raw = strided_of(value).elements()[(*at[:3], at[3] // type.block)][None]
     scales, codes, offsets = blocks.unpack(np, type, raw)
     return {
         "start": at[3] // type.block * type.block,
@@ -112,44 +112,13 @@ def _origin(origin: Origin) -> Json:
 
 def _token_axis(session: Session, tensor: Tensor) -> int | None:
     """The axis that runs over the input tokens, in NumPy's order."""
-    graph = session.trace.graph
-    if "token axes" not in graph._cache:
-        graph._cache["token axes"] = _token_axes(graph)
-    axis = graph._cache["token axes"].get(tensor)
+    axis = token_axes(session.trace.graph).get(tensor)
     return None if axis is None else 3 - axis
-
-
-def _token_axes(graph: Graph) -> dict[Tensor, int]:
-    """Follow the token axis through the graph: by length alone, nine heads look like nine words."""
-    lookup = next((n for n in graph.nodes if n.op == "GET_ROWS" and len(n.src) > 1), None)
-    named = graph._by_name.get("inp_tokens")
-    ids = graph[named[0]] if named else lookup and lookup.src[1]
-    if ids is None:
-        return {}
-    count = ids.ne[0]
-    axes = {ids: 0}
-    for leaf in graph.leaves:
-        if leaf.layout.type.integer and leaf.ne == ids.ne:
-            axes[leaf] = 0
-        elif "mask" in leaf.name.lower() and leaf.ne[1] == count:
-            axes[leaf] = 1
-    for node in graph.nodes:
-        sources = [source for source in node.src if source in axes]
-        fitting = [axis for axis in range(4) if node.ne[axis] == count]
-        if not sources or not fitting:
-            continue
-        source = sources[-1] if node.op in ("MUL_MAT", "GET_ROWS") else sources[0]
-        assert source is not None
-        axis = {"GET_ROWS": 1, "FLASH_ATTN_EXT": 2}.get(node.op, axes[source])
-        if node.alias:
-            axis = next((a for a in fitting if node.nb[a] == source.nb[axes[source]]), axis)
-        axes[node] = axis if axis in fitting else fitting[-1]
-    return axes
 
 
 def _expression(session: Session, value: Value) -> str:
     """Python for this tensor, using the notebook's own variable names where it has them."""
-    unique = len(value.trace.graph._by_name[value.name]) == 1
+    unique = len(value.trace.graph.index.by_name[value.name]) == 1
     key = f"[{value.name!r}]" if unique else f"[{value.index}]"
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     for name, other in list(shell.user_ns.items()) if shell else ():

@@ -10,6 +10,7 @@ import numpy as np
 
 from ggnb._core.errors import Error, printable
 from ggnb._core.types import Array
+from ggnb._core.value import label_of, missing
 from ggnb._render.field import EVERY, Field, Plane
 from ggnb._widgets import details, scene
 from ggnb._widgets.scene import Json, number
@@ -179,7 +180,7 @@ def finding(session: Session, number: int) -> None:
 @_handler
 def row(session: Session, index: int) -> None:
     """Select the tensor that a row of one of the report's tables is about."""
-    session.open_in(session.report._trace if session.report else None, index)
+    session.open_in(session.report.about.trace if session.report else None, index)
 
 
 @_handler
@@ -243,7 +244,7 @@ def edit_value(session: Session, index: int, box: Sequence[Sequence[int]], text:
 def _field(session: Session, index: int, mode: str) -> Field:
     if (field := session.field(index, mode)) is None:
         value = session.trace[index]
-        raise Error(f"{value._label} has no {mode}.") if value.complete else value._missing()
+        raise Error(f"{label_of(value)} has no {mode}.") if value.complete else missing(value)
     return field
 
 

@@ -3,28 +3,25 @@
 import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
 
 from ggnb._backends.run import run
+from ggnb._backends.watching import quietly
 from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
+from ggnb._core.graph import Graph, with_values
 from ggnb._core.stats import Stats
 from ggnb._core.store import Corners, Store
 from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array, Bytes
+from ggnb._core.value import stats_of
 from ggnb._widgets.metrics import unexpected
 
 
 def run_quietly(graph: Graph, inputs: Mapping[Any, Any] | None = None, **options: Any) -> Trace:
     """`gg.run`, unseen by the displays that follow this graph."""
-    followers = graph._followers
-    graph = graph._with(graph._store, graph._metadata)
-    graph._followers = WeakSet()
-    trace = run(graph, inputs, **options)
-    trace.graph._followers = followers
-    return trace
+    with quietly():
+        return run(graph, inputs, **options)
 
 
 class Stepper:
@@ -41,10 +38,10 @@ class Stepper:
             self.reached -= 1
 
     def _ran(self, node: Tensor) -> bool:
-        store = self.trace._store
-        if node.op == "NONE" or (node.alias and node is not self.trace.graph.nodes[-1]):
+        store = self.trace.store
+        if node.is_leaf or (node.alias and node is not self.trace.graph.nodes[-1]):
             return False
-        if node.alias and node.alias.op == "NONE":
+        if node.alias and node.alias.is_leaf:
             return False
         return store.has(node.owner) or bool(store.corners(node) or store.stats(node))
 
@@ -55,22 +52,22 @@ class Stepper:
         return Trace(
             source.graph,
             _Until(self, position),
-            title=source._title,
+            title=source.about.title,
             metadata=source.metadata,
-            notes=source._notes,
+            notes=source.about.notes,
             evaluation=source.evaluation,
             warmup=source.warmup,
-            recording=source._recording,
+            recording=source.about.recording,
         )
 
     def reach(self, position: int) -> None:
         if position <= self.reached:
             return
         new = self.trace.graph.nodes[self.reached + 1 : position + 1]
-        owners = [node for node in new if not node.alias and node.op != "NONE"]
+        owners = [node for node in new if not node.alias and not node.is_leaf]
         if owners:
-            graph = self.trace.graph._with(_Until(self, self.reached), self.trace.metadata)
-            store = run_quietly(graph, until=position, patch={}, backend=self.backend)._store
+            graph = with_values(self.trace.graph, _Until(self, self.reached), self.trace.metadata)
+            store = run_quietly(graph, until=position, patch={}, backend=self.backend).store
             for node in filter(store.has, owners):
                 self.buffers[node], self.seconds[node] = store.buffer(node), store.seconds(node)
         self.reached = position
@@ -102,10 +99,10 @@ class _Until(Store):
 
     def __init__(self, stepper: Stepper, position: int) -> None:
         super().__init__(stepper.buffers)
-        self.stepper, self.base, self.position = stepper, stepper.trace._store, position
+        self.stepper, self.base, self.position = stepper, stepper.trace.store, position
 
     def _later(self, tensor: Tensor) -> bool:
-        return tensor.op != "NONE" and self.stepper.trace.graph._indices[tensor] > self.position
+        return not tensor.is_leaf and self.stepper.trace.graph.index.of[tensor] > self.position
 
     def has(self, owner: Tensor) -> bool:
         return not self._later(owner) and (owner in self.stepper.buffers or self.base.has(owner))
@@ -126,7 +123,7 @@ class _Until(Store):
         if self._later(tensor.owner):
             return None
         if tensor.owner not in self.stepper.buffers:
-            return self.stepper.trace[tensor]._known_stats()
+            return stats_of(self.stepper.trace[tensor])
         if tensor not in self.stepper.stats:
             self.stepper.stats[tensor] = super().stats(tensor)
         return self.stepper.stats[tensor]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ggnb._core.errors import Error, suggestion
 from ggnb._core.graph import Graph
-from ggnb._core.value import Value
+from ggnb._core.value import Value, stats_of
 
 Metric = Callable[[Value], float | None]
 
@@ -20,9 +20,9 @@ _MAKE_MASKS = ("DIAG_MASK_INF", "FILL")
 
 def _counts(value: Value) -> tuple[int, int] | None:
     """How many elements are known to be NaN or +Inf, and how many -Inf."""
-    if stats := value._known_stats():
+    if stats := stats_of(value):
         return stats.nan + stats.pos_inf, stats.neg_inf
-    if corners := value.trace._store.corners(value.tensor):
+    if corners := value.trace.store.corners(value.tensor):
         low = int((corners.values == -np.inf).sum())
         other = int((~np.isfinite(corners.values)).sum()) - low
         hidden = corners.sum is not None and not low and not math.isfinite(corners.sum)
@@ -36,7 +36,7 @@ def unexpected(value: Value) -> int | None:
         return None
     other, low = counts
     if low and value.op not in _MAKE_MASKS:
-        stats = value._known_stats()
+        stats = stats_of(value)
         mask = not stats or not (stats.min < 0 or stats.max > 0) or "mask" in value.name.lower()
         sources = (_counts(source) for source in value.src if source is not None)
         if not mask and not any(counts and counts[1] for counts in sources):
@@ -48,7 +48,7 @@ def largest(value: Value) -> float | None:
     """The largest magnitude; infinite if anything is unexpectedly not finite."""
     if unexpected(value):
         return math.inf
-    stats = value._known_stats()
+    stats = stats_of(value)
     if stats is None or value.tensor.layout.type.integer:
         return None
     return max(abs(stats.min), abs(stats.max))
@@ -61,7 +61,7 @@ def headroom(value: Value) -> float | None:
 
 
 def seconds(value: Value) -> float | None:
-    return value.trace._store.seconds(value.tensor)
+    return value.trace.store.seconds(value.tensor)
 
 
 BUILT_IN: dict[str, Metric] = {
@@ -86,8 +86,8 @@ def users(colour: Any, graph: Graph) -> Metric:
         raise Error(f"show: colour is a name, a dict of numbers or a function, but got {kind}.")
     table: dict[int, float | None] = {}
     for key, number in colour.items():
-        matches = graph._matching(key) if isinstance(key, str) else []
-        table |= dict.fromkeys(matches or [graph._index(key)], _number(number))
+        matches = graph.index.matching(key) if isinstance(key, str) else []
+        table |= dict.fromkeys(matches or [graph.index.find(key)], _number(number))
     return lambda value: table.get(value.index)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.progress import progress
-from ggnb._core.report import Report
+from ggnb._core.report import Overview, Report
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._core.value import Value
@@ -60,7 +60,7 @@ def write_page(obj: Any, path: str | os.PathLike[str]) -> None:
         try:
             report = check(obj)
         except Error as error:
-            report = Report(checked=0, notes=[str(error)], _title="check")
+            report = Report(checked=0, notes=[str(error)], about=Overview("check"))
         session.report = report
         if report.findings:
             session.open_finding(0)
@@ -110,7 +110,7 @@ def _contents(session: Session) -> tuple[Json, Array]:
             for name in measured
         },
         "findings": [
-            finding.index if same_evaluation(finding._trace or trace, trace) else None
+            finding.index if same_evaluation(finding.about.trace or trace, trace) else None
             for finding in (report.findings if report else ())
         ],
         "tensors": tensors,

@@ -12,7 +12,7 @@ from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.report import Report
 from ggnb._core.trace import Trace
-from ggnb._core.value import Value
+from ggnb._core.value import Value, label_of, strided_of
 from ggnb._render.field import Field
 
 
@@ -38,7 +38,7 @@ class Reference:
         value = trace[selected]
         if _squeezed(other.shape) != _squeezed(value.shape):
             raise Error(
-                f"show: {value._label} has shape {value.shape}, "
+                f"show: {label_of(value)} has shape {value.shape}, "
                 f"but the reference has shape {other.shape}."
             )
         return Reference({selected: other}.get)
@@ -75,9 +75,9 @@ class Reference:
 
 
 def same_evaluation(a: Trace | None, b: Trace) -> bool:
-    if a is None or a._recording is None:
+    if a is None or a.about.recording is None:
         return a is b
-    return a._recording is b._recording and a.evaluation == b.evaluation
+    return a.about.recording is b.about.recording and a.evaluation == b.evaluation
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -86,20 +86,22 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _same_memory(a: Value, b: Value) -> bool:
     """Whether an edit left this tensor alone, in which case nothing need be read."""
-    first, second = a._strided(), b._strided()
+    first, second = strided_of(a), strided_of(b)
     return first.layout == second.layout and first.buffer.ctypes.data == second.buffer.ctypes.data
 
 
 def _of_report(report: Report, trace: Trace) -> Reference:
-    own = [f for f in report.findings if same_evaluation(f._trace or report._trace, trace)]
-    expected = {finding.index: finding._expected for finding in own if finding._expected}
-    about = same_evaluation(report._trace, trace)
+    own = [
+        f for f in report.findings if same_evaluation(f.about.trace or report.about.trace, trace)
+    ]
+    expected = {finding.index: finding.about.expected for finding in own if finding.about.expected}
+    about = same_evaluation(report.about.trace, trace)
 
     def other(index: int) -> Any:
-        found = report._reference(index) if about and report._reference else None
+        found = report.about.reference(index) if about and report.about.reference else None
         return expected[index]() if found is None and index in expected else found
 
-    return Reference(other, report._errors if about else {})
+    return Reference(other, report.about.errors if about else {})
 
 
 def _of_trace(reference: Trace, trace: Trace) -> Reference:
@@ -117,7 +119,7 @@ def _of_trace(reference: Trace, trace: Trace) -> Reference:
 def _keys(graph: Graph) -> list[tuple[Any, ...]]:
     seen: Counter[tuple[Any, ...]] = Counter()
     keys = []
-    for name, tensor in zip(graph._names, graph, strict=True):
+    for name, tensor in zip(graph.index.names, graph, strict=True):
         key = (name, tensor.op, tensor.ne)
         keys.append((*key, seen[key]))
         seen[key] += 1

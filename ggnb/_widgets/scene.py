@@ -8,22 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._analysis.topology import source_indices
 from ggnb._core.errors import printable
 from ggnb._core.graph import Graph
+from ggnb._core.index import per_graph
 from ggnb._core.layout import trimmed
 from ggnb._core.report import Report, Table
 from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value
 from ggnb._formats.ggtrace import Recording
-from ggnb._render.fold import source_indices
 from ggnb._render.groups import tree
 from ggnb._widgets.reference import same_evaluation
 from ggnb._widgets.session import Session
+from ggnb.ops import _traits as traits
 
 Json = dict[str, Any]
 
 _ROWS = 500  # of each of a report's tables
-_VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 
 
 def number(x: Any) -> Any:
@@ -32,47 +33,45 @@ def number(x: Any) -> Any:
     return x if math.isfinite(x) else json.dumps(x)
 
 
+@per_graph
 def structure(graph: Graph) -> Json:
     """All that is drawn without values. `id` is the same for graphs that look the same."""
-    if "structure" not in graph._cache:
-        groups, parents = tree(graph)
-        gradients = set(graph._gradients.values())
-        kinds: dict[tuple[Any, ...], int] = {}
-        keys = (
-            (t.op, t.type, t.ne, _role(t), t.backend, i in gradients, i in graph._gradients)
-            for i, t in enumerate(graph)
-        )
-        found = {
-            "nodes": len(graph.nodes),
-            "names": [printable(name) for name in graph._names],
-            "kind": [kinds.setdefault(key, len(kinds)) for key in keys],
-            "kinds": [
-                {
-                    "op": printable(op),
-                    "type": printable(type),
-                    "ne": list(trimmed(ne)),
-                    "role": role,
-                    "backend": backend and printable(backend),
-                    "gradient": gradient,
-                    "differentiated": differentiated,
-                }
-                for op, type, ne, role, backend, gradient, differentiated in kinds
-            ],
-            "sources": source_indices(graph),
-            "parents": parents,
-            "groups": [vars(group) for group in groups],
-        }
-        found["id"] = hashlib.sha1(json.dumps(found).encode(), usedforsecurity=False).hexdigest()
-        graph._cache["structure"] = found
-    cached: Json = graph._cache["structure"]
-    return cached
+    groups, parents = tree(graph)
+    gradients = set(graph.index.gradients.values())
+    kinds: dict[tuple[Any, ...], int] = {}
+    keys = (
+        (t.op, t.type, t.ne, _role(t), t.backend, i in gradients, i in graph.index.gradients)
+        for i, t in enumerate(graph)
+    )
+    found = {
+        "nodes": len(graph.nodes),
+        "names": [printable(name) for name in graph.index.names],
+        "kind": [kinds.setdefault(key, len(kinds)) for key in keys],
+        "kinds": [
+            {
+                "op": printable(op),
+                "type": printable(type),
+                "ne": list(trimmed(ne)),
+                "role": role,
+                "backend": backend and printable(backend),
+                "gradient": gradient,
+                "differentiated": differentiated,
+            }
+            for op, type, ne, role, backend, gradient, differentiated in kinds
+        ],
+        "sources": source_indices(graph),
+        "parents": parents,
+        "groups": [vars(group) for group in groups],
+    }
+    found["id"] = hashlib.sha1(json.dumps(found).encode(), usedforsecurity=False).hexdigest()
+    return found
 
 
 def _role(tensor: Tensor) -> str:
     if "param" in tensor.flags:
         return "param"
-    if tensor.op != "NONE":
-        return "view" if tensor.op in _VIEWS else "node"
+    if not tensor.is_leaf:
+        return "view" if tensor.op in traits.VIEW else "node"
     named = tensor.name.endswith((".weight", ".bias"))
     constant = tensor.data is not None and tensor.origin is not None
     weight = "weight" in tensor.flags or named or (constant and not tensor.layout.type.integer)
@@ -85,15 +84,18 @@ def state(session: Session) -> Json:
     graph = trace.graph
     colours = ["op", "largest", "headroom", "nonfinite"]
     colours += ["error"] * bool(session.reference)
-    colours += ["time"] * any(trace._store.seconds(node) for node in graph.nodes[:200])
+    colours += ["time"] * any(trace.store.seconds(node) for node in graph.nodes[:200])
     colours += ["backend"] * any(node.backend for node in graph.nodes)
     colours += ["own"] * bool(session._own)
     overall = session.obj._notes if isinstance(session.obj, Recording) else ()
-    notes = [*trace._notes, *(note for note in overall if not note.endswith(trace._notes))]
+    notes = [
+        *trace.about.notes,
+        *(note for note in overall if not note.endswith(trace.about.notes)),
+    ]
     findings = session.report.findings if session.report else ()
     return {
         "revision": session.revision,
-        "title": printable(trace._title),
+        "title": printable(trace.about.title),
         "notes": [printable(note) for note in notes],
         "single": isinstance(session.obj, Value),
         "selected": session.selected,
@@ -110,7 +112,8 @@ def state(session: Session) -> Json:
         "flagged": [
             finding.index
             for finding in findings
-            if session.report and same_evaluation(finding._trace or session.report._trace, source)
+            if session.report
+            and same_evaluation(finding.about.trace or session.report.about.trace, source)
         ],
     }
 
@@ -128,7 +131,7 @@ def _report(report: Report) -> Json:
     ]
     tables = [*report.tables.values(), Table("Unchecked", left_out)]
     return {
-        "title": printable(report._title),
+        "title": printable(report.about.title),
         "checked": report.checked,
         "unchecked": len(report.unchecked),
         "count": len(report.findings),

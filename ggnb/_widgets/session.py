@@ -5,14 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ggnb._analysis.identity import counterpart
 from ggnb._core.coerce import trace_of
 from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
+from ggnb._core.graph import Graph, graph_of
+from ggnb._core.index import per_graph
 from ggnb._core.report import Report
 from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
-from ggnb._core.value import Value
+from ggnb._core.value import Value, label_of
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.field import Field
 from ggnb._widgets import metrics
@@ -48,7 +50,7 @@ class Session:
             if not isinstance(obj, Graph):
                 raise Error("show: inputs= is for a Graph. For a Trace, pass its .graph.")
             trace = run_quietly(obj, inputs, until=0, backend=self.backend)
-            trace._title = "graph"
+            trace.about.title = "graph"
         self.obj = obj
         self.report = obj if isinstance(obj, Report) else None
         self.finding: int | None = None
@@ -84,7 +86,7 @@ class Session:
 
     @property
     def recording(self) -> Sequence[Trace] | None:
-        return self.obj if isinstance(self.obj, Recording) else self.source._recording
+        return self.obj if isinstance(self.obj, Recording) else self.source.about.recording
 
     def open_evaluation(self, number: int) -> None:
         if self.recording is None or not 0 <= number < len(self.recording):
@@ -110,7 +112,7 @@ class Session:
     def open_finding(self, number: int) -> None:
         assert self.report is not None
         finding = self.report.findings[number]
-        self.open_in(finding._trace or self.report._trace, finding.index)
+        self.open_in(finding.about.trace or self.report.about.trace, finding.index)
         self.finding = number
 
     def open_in(self, trace: Trace | None, index: int) -> None:
@@ -127,12 +129,12 @@ class Session:
     def colour(self) -> str:
         if self._colour is not None:
             return str(self._colour)
-        if self.edits or self._given is not None or (self.report and self.report._errors):
+        if self.edits or self._given is not None or (self.report and self.report.about.errors):
             return "error"
         nodes = self.trace.graph.nodes
         if not nodes:
             return "largest" if self.measured else "op"
-        if self.trace._store.corners(nodes[0]) and not self.trace[0].complete:
+        if self.trace.store.corners(nodes[0]) and not self.trace[0].complete:
             return "nonfinite"
         return "largest" if self.position is not None or self.stepper.reached >= 0 else "op"
 
@@ -148,9 +150,7 @@ class Session:
     def measured(self) -> int:
         """How many tensors are coloured, from the first: a large model's weights are left out."""
         graph = self.trace.graph
-        if "elements" not in graph._cache:
-            graph._cache["elements"] = sum(leaf.layout.size for leaf in graph.leaves)
-        return len(graph) if graph._cache["elements"] <= _SCANNED else len(graph.nodes)
+        return len(graph) if _elements_in_leaves(graph) <= _SCANNED else len(graph.nodes)
 
     def metric(self, name: str) -> metrics.Metric:
         if name == "own" and self._own:
@@ -172,7 +172,9 @@ class Session:
         """The user's reference, or else the values before the edits, or else the report's."""
         if self._reference is None:
             report = self.report
-            compares = report and (report._errors or any(f._expected for f in report.findings))
+            compares = report and (
+                report.about.errors or any(f.about.expected for f in report.findings)
+            )
             choices = (self._given, self._unedited, report if compares else None)
             if (other := next((c for c in choices if c is not None), None)) is not None:
                 try:
@@ -224,9 +226,9 @@ class Session:
         self._move((self.stepper.reached if count < 0 and self.position is None else start) + count)
 
     def run_to(self, node: Any) -> None:
-        index = self.trace.graph._index(node)
+        index = self.trace.graph.index.find(node)
         if index > self.stepper.last:
-            raise Error(f"run_to: {self.trace[index]._label} is a leaf, not a node.")
+            raise Error(f"run_to: {label_of(self.trace[index])} is a leaf, not a node.")
         self._move(index)
 
     def resume(self, seconds: float) -> bool:
@@ -251,7 +253,7 @@ class Session:
             raise Error(f"edit takes a dict like gg.run's patch, but got {type(patch).__name__}.")
         edits = dict(self.edits)
         for key, change in patch.items():
-            key = key if isinstance(key, str) else self.trace.graph._index(key)
+            key = key if isinstance(key, str) else self.trace.graph.index.find(key)
             earlier = edits.pop(key, None)
             merge = isinstance(change, Mapping) and isinstance(earlier, Mapping)
             edits[key] = {**earlier, **change} if merge else change
@@ -268,7 +270,7 @@ class Session:
             after = run_quietly(
                 before.graph, patch=edits, until=self.position, backend=self.backend
             )
-        after._title = f"{self.source._title}, edited"
+        after.about.title = f"{self.source.about.title}, edited"
         self.edits, self._unedited, self._stepper, self._reference = edits, before, None, None
         self._edited = self.trace = after
         if self.position is not None:
@@ -276,22 +278,24 @@ class Session:
         self._changed()
 
 
+@per_graph
+def _elements_in_leaves(graph: Graph) -> int:
+    return sum(leaf.layout.size for leaf in graph.leaves)
+
+
 def _blank(title: str = "") -> Trace:
-    return Trace(Graph._of([], []), Store(), title=title)
+    return Trace(graph_of([], []), Store(), title=title)
 
 
 def _trace_of(obj: Any) -> Trace:
     if isinstance(obj, Report):
-        traces = (*(finding._trace for finding in obj.findings), obj._trace)
-        return next((trace for trace in traces if trace is not None), _blank(obj._title))
+        traces = (*(finding.about.trace for finding in obj.findings), obj.about.trace)
+        return next((trace for trace in traces if trace is not None), _blank(obj.about.title))
     if isinstance(obj, Recording) and not obj:
         return _blank(f"{obj.path.name}: no evaluation yet")
     return trace_of(obj, "show")
 
 
 def _counterpart(old: Trace, index: int | None, new: Trace) -> int | None:
-    if index is None:
-        return None
-    value = old[index]
-    same = [i for i in new.graph._by_name.get(value.name, ()) if new[i].op == value.op]
-    return min(same, key=lambda i: abs(i - index), default=None)
+    same = None if index is None else counterpart(old.graph[index], old.graph, new.graph)
+    return None if same is None else new.graph.index.of[same]

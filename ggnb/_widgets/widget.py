@@ -13,11 +13,12 @@ from typing import Any
 import anywidget
 import traitlets
 
+from ggnb._backends.watching import watchers
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.report import Report
 from ggnb._core.trace import Trace
-from ggnb._core.value import Value
+from ggnb._core.value import Value, label_of
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.picture import picture
 from ggnb._widgets.bundle import asset
@@ -54,7 +55,7 @@ class Debugger(anywidget.AnyWidget):
             raise Error(f"show: height is a whole number of pixels from 200, but got {height!r}.")
         session = Session(obj, inputs=inputs, backend=backend)
         if select is not None:
-            session.selected = session.trace.graph._index(select)
+            session.selected = session.trace.graph.index.find(select)
         session.colour = colour
         session.set_reference(reference)
         self._session = session
@@ -63,6 +64,7 @@ class Debugger(anywidget.AnyWidget):
         self._watched: Recording | None = None
         self._esm, self._css = asset("widget.js"), asset("style.css")
         super().__init__(selection=session.selected, _height=height, _revision=session.revision)
+        self._watcher = self._follow  # a bound method lives only while something holds it
         self._follow_runs()
         self.on_msg(self._on_request)
 
@@ -77,7 +79,7 @@ class Debugger(anywidget.AnyWidget):
             before = session.obj
             session.open(obj)
             if isinstance(before, Graph):
-                before._followers.discard(self)
+                watchers(before).discard(self._watcher)
             self._follow_runs()
 
     @property
@@ -169,7 +171,7 @@ class Debugger(anywidget.AnyWidget):
 
     def _follow_runs(self) -> None:
         if isinstance(self._session.obj, Graph):
-            self._session.obj._followers.add(self)
+            watchers(self._session.obj).add(self._watcher)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Session]:
@@ -187,7 +189,7 @@ class Debugger(anywidget.AnyWidget):
     @traitlets.validate("selection")
     def _validate_selection(self, proposal: Any) -> Value | None:
         key, trace = proposal["value"], self._session.trace
-        if isinstance(key, Value) and key.tensor not in trace.graph._indices:
+        if isinstance(key, Value) and key.tensor not in trace.graph.index.of:
             twin = key.index < len(trace) and trace[key.index].name == key.name
             key = key.index if twin else key.name  # a Value from before an edit, or another run
         if "selection" in self._property_lock and key is not None and key >= len(trace):
@@ -260,7 +262,7 @@ def _box_of(value: Value | None, key: Any) -> list[list[int]]:
             box.append([span.start, span.stop])
     except (IndexError, TypeError, ValueError):
         raise Error(
-            f"{value._label} has shape {value.shape}, and {key!r} is no slice of it. "
+            f"{label_of(value)} has shape {value.shape}, and {key!r} is no slice of it. "
             "Use integers, and ranges without a step."
         ) from None
     return box

@@ -49,20 +49,20 @@ class Checkpoint:
         kind = weights.metadata.get("general.architecture" if self._is_gguf else "model_type")
         if kind is None:
             raise Error(
-                f"llama: {weights._title} has no hyperparameters. "
+                f"llama: {weights.about.title} has no hyperparameters. "
                 "Load a GGUF, or the model's folder with its config.json."
             )
         if kind not in ("llama", "mistral"):
             raise Error(
-                f"llama: {weights._title} is a {kind!r} model. "
+                f"llama: {weights.about.title} is a {kind!r} model. "
                 "gg.record gives the graph of any architecture that llama.cpp runs."
             )
         try:
             (self._read_gguf if self._is_gguf else self._read_config)(weights.metadata)
         except KeyError as key:
-            raise Error(f"llama: {weights._title} lacks the setting {key}.") from None
+            raise Error(f"llama: {weights.about.title} lacks the setting {key}.") from None
         except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
-            raise Error(f"llama: {weights._title} has an unusable setting: {error}.") from None
+            raise Error(f"llama: {weights.about.title} has an unusable setting: {error}.") from None
 
     def optional(self, name: str) -> Tensor | None:
         stored = self._stored_name(name)
@@ -73,7 +73,7 @@ class Checkpoint:
 
     def weight(self, name: str) -> Tensor:
         if (tensor := self.optional(name)) is None:
-            raise Error(f"llama: {self._weights._title} has no {self._stored_name(name)}.")
+            raise Error(f"llama: {self._weights.about.title} has no {self._stored_name(name)}.")
         return tensor
 
     def check_all_used(self) -> None:

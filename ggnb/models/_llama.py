@@ -66,7 +66,7 @@ def llama(
 
     model.check_all_used()
     graph = Graph(logits)
-    graph._metadata = weights.metadata
+    graph.metadata = weights.metadata
     return graph
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ggnb._core.layout import Layout, four
 from ggnb._core.tensor import OPERATORS, Tensor
 from ggnb._core.types import TYPES
+from ggnb.ops import _traits as traits
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace
@@ -56,7 +57,9 @@ def _binary(name: str, apply: Callable[[Any, Any], Any], gradient: Callable[...,
         return [first, summed_to(second, node.src[1])]
 
     params = [Param("type", None, TypeName(), None, recover=_other_type)]
-    return Op(name, _broadcast_shape, formula, params=params, gradient=gradients)
+    return Op(
+        name, _broadcast_shape, formula, params=params, gradient=gradients, traits=[traits.BINARY]
+    )
 
 
 ADD = _binary("ADD", operator.add, lambda grad, a, b, y: (grad, grad))
@@ -90,7 +93,7 @@ def _add1_shape(a: Tensor, b: Tensor) -> Layout:
     return _broadcast_shape(a, b)
 
 
-ADD1 = Op("ADD1", _add1_shape, ADD.formula, gradient=ADD.gradient)
+ADD1 = Op("ADD1", _add1_shape, ADD.formula, gradient=ADD.gradient, traits=[traits.BINARY])
 
 
 def add1(a: Tensor, b: Tensor) -> Tensor:
@@ -104,6 +107,7 @@ SCALE = Op(
     lambda xp, node, a, s, bias: a * s + bias if bias else a * s,
     params=[Param("s", 0, F32), Param("bias", 1, F32, 0.0)],
     gradient=lambda node, grad: [scale(grad, node.params["s"])],
+    traits=[traits.ELEMENTWISE],
 )
 
 
@@ -117,7 +121,13 @@ def _clamp(xp: Namespace, node: Tensor, a: Any, *, min: float, max: float) -> An
     return xp.where(capped > min, capped, min)
 
 
-CLAMP = Op("CLAMP", elementwise, _clamp, params=[Param("min", 0, F32), Param("max", 1, F32)])
+CLAMP = Op(
+    "CLAMP",
+    elementwise,
+    _clamp,
+    params=[Param("min", 0, F32), Param("max", 1, F32)],
+    traits=[traits.MOVE, traits.ELEMENTWISE],
+)
 
 
 def clamp(a: Tensor, min: float, max: float) -> Tensor:

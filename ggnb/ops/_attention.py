@@ -6,6 +6,7 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._math import panels
 from ggnb.ops._matmul import PRECISION, grouped, ungrouped
 from ggnb.ops._namespace import Namespace, Packed
@@ -121,6 +122,7 @@ FLASH_ATTN_EXT = Op(
     packed=(1, 2),
     indices=lambda node: {5: node.src[1].ne[1]} if any(node.src[5:]) else {},
     lowest_index=-(2**31),
+    traits=[traits.FLASH_ATTENTION],
 )
 
 

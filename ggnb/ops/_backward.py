@@ -29,7 +29,7 @@ def backward(loss: Tensor) -> Graph:
     loss.flags |= {"loss"}
     graph = Graph(loss, *grads.values())
     graph.outputs = (loss, *(grads[t] for t in order if "param" in t.flags))
-    graph._gradients = {graph._indices[t]: graph._indices[grad] for t, grad in grads.items()}
+    graph.index.gradients = {graph.index.of[t]: graph.index.of[grad] for t, grad in grads.items()}
     return graph
 
 
@@ -59,13 +59,13 @@ def _gradients(order: list[Tensor], varying: set[Tensor]) -> dict[Tensor, Tensor
             for source, share in _shares(node, grad, varying):
                 partial[source] = add(partial[source], share) if source in partial else share
         except Error as error:
-            raise Error(f"{Graph(order[-1])._label(node)}: {error}") from None
+            raise Error(f"{Graph(order[-1]).index.label(node)}: {error}") from None
     return grads
 
 
 def _shares(node: Tensor, grad: Tensor, varying: set[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """What `node` adds to the gradient of each of its varying sources."""
-    if node.op == "NONE" or not node.layout.size:
+    if node.is_leaf or not node.layout.size:
         return
     op = None if node.opaque else OPS[node.op]
     if op is None or op.gradient is None:

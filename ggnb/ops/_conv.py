@@ -9,6 +9,7 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._copies import cont
 from ggnb.ops._im2col import im2col, im2col_3d
 from ggnb.ops._matmul import mul_mat
@@ -52,7 +53,14 @@ def _conv_2d(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: int) -> Any:
     return _convolved(xp, a, b, slides(a.data.shape[:1:-1], p), node.ne[2])
 
 
-CONV_2D = Op("CONV_2D", _conv_2d_shape, _conv_2d, params=slide_params(2), packed=(0,))
+CONV_2D = Op(
+    "CONV_2D",
+    _conv_2d_shape,
+    _conv_2d,
+    params=slide_params(2),
+    packed=(0,),
+    traits=[traits.CONVOLUTION],
+)
 
 
 def conv_2d_direct(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
@@ -78,6 +86,7 @@ CONV_3D = Op(
     _conv_3d,
     params=[*slide_params(3), Param("c", 9, COUNT), Param("n", 10, COUNT), Param("oc", 11, COUNT)],
     packed=(0,),
+    traits=[traits.CONVOLUTION],
 )
 
 
@@ -101,7 +110,9 @@ def _depthwise(xp: Namespace, node: Tensor, a: Any, b: Any, **p: int) -> Any:
     return (gathered(xp, b, slides(a.shape[:1:-1], p)) * a.reshape(len(a), 1, -1)).sum(-1)
 
 
-CONV_2D_DW = Op("CONV_2D_DW", _depthwise_shape, _depthwise, params=slide_params(2))
+CONV_2D_DW = Op(
+    "CONV_2D_DW", _depthwise_shape, _depthwise, params=slide_params(2), traits=[traits.CONVOLUTION]
+)
 
 
 def conv_2d_dw_direct(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
@@ -139,6 +150,7 @@ CONV_TRANSPOSE_1D = Op(
     lambda xp, node, a, b, s0, **_: _transposed(xp, node, a, b, 1, s0),
     params=[Param("s0", 0, STRIDE), Param("p0", 1, Int(0, 0)), Param("d0", 2, Int(1, 1))],
     packed=(0,),
+    traits=[traits.CONVOLUTION],
 )
 
 
@@ -153,6 +165,7 @@ CONV_TRANSPOSE_2D = Op(
     lambda xp, node, a, b, stride: _transposed(xp, node, a, b, 2, stride),
     params=[Param("stride", 0, STRIDE)],
     packed=(0,),
+    traits=[traits.CONVOLUTION],
 )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from ggnb._core.layout import Four, Layout
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import TYPES
+from ggnb.ops import _traits as traits
 from ggnb.ops._leaves import tensor
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op, building
@@ -24,7 +25,9 @@ def _copy_gradient(node: Any, grad: Tensor) -> list[Tensor | None]:
     return [reshaped(grad, node.src[0]), None]
 
 
-DUP = Op("DUP", lambda a: like(a), converted, packed=(0,), gradient=_copy_gradient)
+DUP = Op(
+    "DUP", lambda a: like(a), converted, packed=(0,), gradient=_copy_gradient, traits=[traits.COPY]
+)
 
 
 def dup(a: Tensor) -> Tensor:
@@ -49,6 +52,7 @@ CONT = Op(
     packed=(0,),
     gradient=_copy_gradient,
     suffix="cont",
+    traits=[traits.COPY],
 )
 
 
@@ -79,6 +83,7 @@ CPY = Op(
     writes=1,
     gradient=_copy_gradient,
     suffix="copy",
+    traits=[traits.COPY],
 )
 
 
@@ -135,7 +140,15 @@ def _window_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     return [grad if node.op == "ACC" else SET(grad, zeros(b.ne), **window), inside]
 
 
-SET = Op("SET", _set_shape, _write, params=_WINDOW, gradient=_window_gradient, ignored=(4,))
+SET = Op(
+    "SET",
+    _set_shape,
+    _write,
+    params=_WINDOW,
+    gradient=_window_gradient,
+    ignored=(4,),
+    traits=[traits.MOVE],
+)
 ACC = Op("ACC", _acc_shape, _write, params=_WINDOW, gradient=_window_gradient, ignored=(4,))
 
 

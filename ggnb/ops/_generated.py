@@ -7,6 +7,7 @@ import numpy as np
 
 from ggnb._core.layout import MAX_ELEMENTS, Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._math import padded
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op
@@ -19,6 +20,7 @@ FILL = Op(
     lambda xp, node, a, c: xp.full(node.ne[::-1], c, xp.float),
     params=[Param("c", 0, F32)],
     packed=(0,),
+    traits=[traits.MOVE],
 )
 
 

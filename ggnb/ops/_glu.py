@@ -5,6 +5,7 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops import _unary
 from ggnb.ops._math import sigmoid
 from ggnb.ops._namespace import Namespace
@@ -33,7 +34,15 @@ def _declare(
         return gated(xp, node, a, b, **given)
 
     params = (Param("swapped", 1, BOOL, False), *params)
-    return Op(name, _shape, formula, params=params, gradient=gradient, variant=("GLU", number))
+    return Op(
+        name,
+        _shape,
+        formula,
+        params=params,
+        gradient=gradient,
+        variant=("GLU", number),
+        traits=[traits.GATED],
+    )
 
 
 def _gated_by(name: str, formula: Callable[[Namespace, Any], Any]) -> Callable[..., Any]:

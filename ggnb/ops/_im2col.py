@@ -6,6 +6,7 @@ from typing import Any
 
 from ggnb._core.layout import Four, Layout, four, trimmed
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op
 from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param
@@ -60,6 +61,7 @@ IM2COL = Op(
     params=[*_GEOMETRY, _DST_TYPE],
     packed=(0,),
     gradient=_im2col_gradient,
+    traits=[traits.MOVE],
 )
 
 
@@ -122,6 +124,7 @@ IM2COL_3D = Op(
     _im2col_3d,
     params=[*slide_params(3), Param("IC", 9, POSITIVE), _DST_TYPE],
     packed=(0,),
+    traits=[traits.MOVE],
 )
 
 

@@ -8,9 +8,9 @@ from ggnb._core.encode import stored
 from ggnb._core.errors import Error
 from ggnb._core.layout import Layout
 from ggnb._core.strided import as_bytes
-from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.tensor import LEAF, Flag, Tensor
 from ggnb._core.types import Bytes, element_type
-from ggnb._core.value import Value
+from ggnb._core.value import Value, missing, strided_of
 from ggnb.ops._op import building, caller
 from ggnb.ops._params import BOOL, RESULT_NE, Param
 from ggnb.ops._rules import encodable, floats
@@ -23,7 +23,7 @@ def input(name: str, *, ne: int | Sequence[int], type: str = "f32") -> Tensor:
             raise Error(f"its first argument is a name such as 'x', but got {name!r}.")
         layout = Layout.dense(element_type(type), RESULT_NE.checked(ne))
         layout.check(name)
-    return Tensor("NONE", layout, name=name, flags=frozenset({"input"}), origin=caller())
+    return Tensor(LEAF, layout, name=name, flags=frozenset({"input"}), origin=caller())
 
 
 def tensor(values: Any, *, name: str = "", type: str | None = None, param: bool = False) -> Tensor:
@@ -49,7 +49,7 @@ def tensor(values: Any, *, name: str = "", type: str | None = None, param: bool 
                 encodable(wanted)
             buffer, layout = stored(name or "tensor", values, wanted)
             data = buffer.view
-        leaf = Tensor("NONE", layout, name=name, flags=frozenset(flags), data=data, origin=caller())
+        leaf = Tensor(LEAF, layout, name=name, flags=frozenset(flags), data=data, origin=caller())
         if param:
             floats(leaf)
     return leaf
@@ -58,8 +58,8 @@ def tensor(values: Any, *, name: str = "", type: str | None = None, param: bool 
 def _adopted(value: Value) -> tuple[Layout, Callable[[], Bytes]]:
     """Nothing is read until the graph runs, and nothing is copied unless the Value is strided."""
     if not value.complete:
-        raise value._missing()
+        raise missing(value)
     layout = Layout.dense(value.tensor.layout.type, value.ne)
     if (value.tensor.layout, value.tensor.capacity) == (layout, layout.end):
-        return layout, functools.partial(value.trace._store.buffer, value.tensor.owner)
-    return layout, lambda: as_bytes(value._strided().elements())
+        return layout, functools.partial(value.trace.store.buffer, value.tensor.owner)
+    return layout, lambda: as_bytes(strided_of(value).elements())

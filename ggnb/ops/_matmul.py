@@ -5,6 +5,7 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._math import panels, tiled
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op
@@ -76,6 +77,7 @@ MUL_MAT = Op(
     params=[*_PRECISIONS, Param("hint", 1, Enum(src0_is_hadamard=1), None)],
     packed=(0,),
     gradient=_mul_mat_gradient,
+    traits=[traits.PRODUCT],
 )
 
 
@@ -135,6 +137,7 @@ MUL_MAT_ID = Op(
     packed=(0,),
     indices=lambda node: {2: node.src[0].ne[2]},
     lowest_index=-1,
+    traits=[traits.PRODUCT, traits.ROUTING],
 )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op
 from ggnb.ops._params import COUNT, Enum, Param
@@ -33,6 +34,7 @@ TRI = Op(
     _tri,
     params=[Param("type", 0, Enum(upper_diag=0, upper=1, lower_diag=2, lower=3))],
     gradient=lambda node, grad: [tri(grad, **node.params)],
+    traits=[traits.MOVE],
 )
 
 
@@ -47,7 +49,12 @@ def _diag_shape(a: Tensor) -> Layout:
     return result(a.type, a.ne[0], a.ne[0], *a.ne[2:])
 
 
-DIAG = Op("DIAG", _diag_shape, lambda xp, node, a: xp.where(_above(xp, node) == 0, a, 0))
+DIAG = Op(
+    "DIAG",
+    _diag_shape,
+    lambda xp, node, a: xp.where(_above(xp, node) == 0, a, 0),
+    traits=[traits.MOVE],
+)
 
 
 def diag(a: Tensor) -> Tensor:
@@ -62,6 +69,7 @@ def _diag_mask(name: str, value: float) -> Op:
         lambda xp, node, a, n_past: xp.where(_above(xp, node) > n_past, value, a),
         params=[Param("n_past", 0, COUNT, 0)],
         gradient=lambda node, grad: [diag_mask_zero(grad, **node.params)],
+        traits=[traits.MOVE],
     )
 
 

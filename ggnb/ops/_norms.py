@@ -3,6 +3,7 @@
 from typing import Any
 
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op
 from ggnb.ops._params import F32, POSITIVE, Param
@@ -21,6 +22,7 @@ RMS_NORM = Op(
     _rms_norm,
     params=_EPS,
     gradient=lambda node, grad: [rms_norm_back(grad, node.src[0], **node.params)],
+    traits=[traits.ROW_NORM],
 )
 
 
@@ -46,7 +48,7 @@ def _norm(xp: Namespace, node: Tensor, a: Any, *, eps: float) -> Any:
     return _rms_norm(xp, node, a - a.mean(-1, keepdims=True), eps=eps)
 
 
-NORM = Op("NORM", elementwise, _norm, params=_EPS)
+NORM = Op("NORM", elementwise, _norm, params=_EPS, traits=[traits.ROW_NORM])
 
 
 def norm(a: Tensor, *, eps: float) -> Tensor:
@@ -58,7 +60,7 @@ def _l2_norm(xp: Namespace, node: Tensor, a: Any, *, eps: float) -> Any:
     return a / xp.fmax(xp.sqrt((a * a).sum(-1, keepdims=True)), eps)
 
 
-L2_NORM = Op("L2_NORM", elementwise, _l2_norm, params=_EPS)
+L2_NORM = Op("L2_NORM", elementwise, _l2_norm, params=_EPS, traits=[traits.ROW_NORM])
 
 
 def l2_norm(a: Tensor, *, eps: float) -> Tensor:
@@ -81,6 +83,7 @@ GROUP_NORM = Op(
     elementwise,
     _group_norm,
     params=[Param("n_groups", 0, POSITIVE), Param("eps", 1, F32)],
+    traits=[traits.NORM],
 )
 
 

@@ -13,6 +13,7 @@ from ggnb._core.errors import Error, printable, suggestion
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Origin, Tensor
 from ggnb.ops._params import Param
+from ggnb.ops._traits import VIEW, WRITE, Trait
 
 OPS: dict[str, "Op"] = {}
 
@@ -48,6 +49,7 @@ class Op:
     formula: Callable[..., Any] | None
     _: KW_ONLY
     params: Sequence[Param] = ()
+    traits: Sequence[Trait] = ()  # VIEW and WRITE follow from `formula` and `writes`
     # `gradient(node, grad)` gives an f32 Tensor, or None for zero, for each of the first few
     # sources. The sources after those cannot be differentiated.
     gradient: Callable[..., Sequence[Tensor | None]] | None = None
@@ -66,6 +68,12 @@ class Op:
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
+        for trait in self.traits:
+            trait.add(self.name)
+        if self.formula is None:
+            VIEW.add(self.name)
+        if self.writes is not None:
+            WRITE.add(self.name)
 
     @functools.cached_property
     def slots(self) -> dict[str, bool]:
@@ -123,6 +131,21 @@ class Op:
                 raise Error(f"there is no parameter {name!r}.{hint}")
         values = ((name, p.checked(given.get(name, p.default))) for name, p in known.items())
         return {name: value for name, value in values if value is not None}
+
+
+def slot_of(op: str, operand: str) -> int | None:
+    """The slot in which an op takes the operand of this name, if it has one."""
+    slots = list(OPS[op].slots) if op in OPS else []
+    return slots.index(operand) if operand in slots else None
+
+
+@functools.cache
+def variants(op: str) -> list[str]:
+    """The other ops that take the same operands and parameters, and so can be mistaken for `op`."""
+    if op not in OPS:
+        return []
+    takes = {name: (o.shape, [p.name for p in o.params]) for name, o in OPS.items() if o.formula}
+    return [name for name in takes if name != op and takes[name] == takes.get(op)]
 
 
 def _check_tensor(source: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op
 from ggnb.ops._params import BOOL, COUNT, I32, Int, Param
@@ -24,6 +25,7 @@ CONCAT = Op(
     lambda xp, node, a, b, dim: Packed(a.type, xp.concatenate([a.data, b.data], 3 - dim)),
     params=[Param("dim", 0, Int(0, 3))],
     packed=(0, 1),
+    traits=[traits.MOVE],
 )
 
 
@@ -72,6 +74,7 @@ PAD = Op(
         Param("circular", 8, BOOL, False),
     ],
     upgrade=_implicit_padding,
+    traits=[traits.MOVE],
 )
 
 
@@ -104,6 +107,7 @@ PAD_REFLECT_1D = Op(
     _reflect_shape,
     lambda xp, node, a, p0, p1: xp.pad(a, [(0, 0)] * 3 + [(p0, p1)], mode="reflect"),
     params=[Param("p0", 0, COUNT), Param("p1", 1, COUNT)],
+    traits=[traits.MOVE],
 )
 
 
@@ -122,6 +126,7 @@ ROLL = Op(
     _roll_shape,
     lambda xp, node, a, **shifts: xp.roll(a, tuple(shifts.values()), (3, 2, 1, 0)),
     params=[Param(f"shift{axis}", axis, I32, 0) for axis in range(4)],
+    traits=[traits.MOVE],
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ggnb._core.errors import Error, printable
 from ggnb._core.layout import Layout, trimmed
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb.ops._op import OPAQUE, OPS, Op
 from ggnb.ops._params import OP_PARAMS_BYTES, encode
 
@@ -39,7 +39,7 @@ def interpret_named(
     desc: str, params: Mapping[str, Any], src: Sequence[Tensor | None], layout: Layout
 ) -> Reading:
     """As `interpret`, for parameters that are already named."""
-    if desc == "NONE":
+    if desc == LEAF:
         return {}, None
     if desc not in OPS:
         return {}, OPAQUE.get(desc, f"ggnb does not know the op {printable(desc)}")

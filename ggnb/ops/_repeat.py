@@ -5,6 +5,7 @@ from typing import Any
 
 from ggnb._core.layout import Four, Layout, trimmed
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op
 from ggnb.ops._params import RESULT_NE
@@ -33,6 +34,7 @@ REPEAT = Op(
     _repeat,
     params=[RESULT_NE],
     gradient=lambda node, grad: [summed_to(grad, node.src[0])],
+    traits=[traits.MOVE],
 )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
+from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, building
 from ggnb.ops._params import COUNT, F32, I32, Bool, Enum, Ints, Param
@@ -114,13 +115,14 @@ def _rotate(
     return xp.concatenate([piece for piece in pieces if piece.size], -1)
 
 
-ROPE_BACK = Op("ROPE_BACK", _shape, _rotate, params=_PARAMS)
+ROPE_BACK = Op("ROPE_BACK", _shape, _rotate, params=_PARAMS, traits=[traits.ROTATION])
 ROPE = Op(
     "ROPE",
     _shape,
     _rotate,
     params=_PARAMS,
     gradient=lambda node, grad: [ROPE_BACK(grad, *node.src[1:], **node.params)],
+    traits=[traits.ROTATION],
 )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from ggnb._core.layout import Four, Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._copies import cast
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
@@ -60,6 +61,7 @@ GET_ROWS = Op(
     packed=(0,),
     indices=lambda node: {1: node.src[0].ne[1]},
     gradient=_get_rows_gradient,
+    traits=[traits.LOOKUP],
 )
 
 
@@ -121,6 +123,7 @@ SET_ROWS = Op(
     packed=(2,),
     writes=2,
     indices=lambda node: {1: node.ne[1]},
+    traits=[traits.SCATTER],
 )
 
 
@@ -143,7 +146,12 @@ def _add_id(xp: Namespace, node: Tensor, a: Any, b: Any, ids: Any) -> Any:
 
 
 ADD_ID = Op(
-    "ADD_ID", _add_id_shape, _add_id, indices=lambda node: {2: node.src[1].ne[1]}, lowest_index=-1
+    "ADD_ID",
+    _add_id_shape,
+    _add_id,
+    indices=lambda node: {2: node.src[1].ne[1]},
+    lowest_index=-1,
+    traits=[traits.ROUTING],
 )
 
 

@@ -13,7 +13,7 @@ FLOATS = ("f32", "f16", "bf16", "f64")
 
 
 def label(tensor: Tensor) -> str:
-    unnamed = "an unnamed leaf" if tensor.op == "NONE" else f"an unnamed {tensor.op}"
+    unnamed = "an unnamed leaf" if tensor.is_leaf else f"an unnamed {tensor.op}"
     return printable(tensor.name or unnamed)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._math import softmax, tiled
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op
@@ -72,6 +73,7 @@ SOFT_MAX = Op(
     _soft_max,
     params=SCALING,
     gradient=lambda node, grad: [soft_max_back(grad, node, scale=node.params["scale"])],
+    traits=[traits.SOFTMAX],
 )
 
 

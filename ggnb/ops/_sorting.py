@@ -6,6 +6,7 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, building
 from ggnb.ops._params import COUNT, I32, Enum, Param
@@ -23,7 +24,13 @@ def _argsort(xp: Namespace, node: Tensor, a: Any, *, order: str) -> Any:
     return xp.argsort(a if order == "asc" else -a, axis=-1, stable=True)
 
 
-ARGSORT = Op("ARGSORT", _argsort_shape, _argsort, params=[Param("order", 0, Enum(asc=0, desc=1))])
+ARGSORT = Op(
+    "ARGSORT",
+    _argsort_shape,
+    _argsort,
+    params=[Param("order", 0, Enum(asc=0, desc=1))],
+    traits=[traits.SELECTION],
+)
 
 
 def argsort(a: Tensor, order: str = "asc") -> Tensor:
@@ -47,6 +54,7 @@ TOP_K = Op(
     _top_k_shape,
     _top_k,
     params=[Param("k", None, COUNT, recover=lambda layout, _: layout.ne[0])],
+    traits=[traits.SELECTION],
 )
 
 
@@ -73,7 +81,7 @@ def _argmax(xp: Namespace, node: Tensor, a: Any) -> Any:
     return a.shape[3] - 1 - xp.argmax(xp.where(xp.isnan(a), -np.inf, a)[..., ::-1], -1)
 
 
-ARGMAX = Op("ARGMAX", _argmax_shape, _argmax)
+ARGMAX = Op("ARGMAX", _argmax_shape, _argmax, traits=[traits.SELECTION])
 
 
 def argmax(a: Tensor) -> Tensor:

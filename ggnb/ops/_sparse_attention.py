@@ -7,6 +7,7 @@ import numpy as np
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb.ops import _rules
+from ggnb.ops import _traits as traits
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op
@@ -97,7 +98,7 @@ def _top_k_mask(
     return xp.where(kept[:, :width].reshape(shape), tiled(xp, mask, shape), -np.inf)
 
 
-TOP_K_MASK = Op("TOP_K_MASK", _top_k_mask_shape, _top_k_mask)
+TOP_K_MASK = Op("TOP_K_MASK", _top_k_mask_shape, _top_k_mask, traits=[traits.MOVE])
 
 
 def top_k_mask(

@@ -4,6 +4,7 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._math import padded
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, building
@@ -33,7 +34,11 @@ def _part(xp: Namespace, node: Tensor, a: Any, *, npx: int, npy: int, w: int) ->
 
 
 WIN_PART = Op(
-    "WIN_PART", _part_shape, _part, params=[Param("npx", 0, COUNT), Param("npy", 1, COUNT), _WINDOW]
+    "WIN_PART",
+    _part_shape,
+    _part,
+    params=[Param("npx", 0, COUNT), Param("npy", 1, COUNT), _WINDOW],
+    traits=[traits.MOVE],
 )
 
 
@@ -62,6 +67,7 @@ WIN_UNPART = Op(
     _unpart_shape,
     _unpart,
     params=[_length("w0", 1), _length("h0", 2), Param("w", 0, POSITIVE)],
+    traits=[traits.MOVE],
 )
 
 
@@ -82,6 +88,7 @@ GET_REL_POS = Op(
     _get_shape,
     lambda xp, node, a, qh, kh: a[0, 0][xp.arange(qh)[:, None] - xp.arange(kh) + kh - 1],
     params=[_length("qh", 2), _length("kh", 1)],
+    traits=[traits.MOVE],
 )
 
 

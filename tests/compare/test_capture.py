@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import ggnb as gg
+from ggnb._analysis.tokens import Passage, Step
 from ggnb._capture.prompt import Prompt, prompt_of, retokenised
-from ggnb._capture.tokens import Passage, Step
 from support import conversion, models, needs, recordings
 from support.comparing import assert_healthy, only_finding
 

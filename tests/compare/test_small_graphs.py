@@ -5,7 +5,7 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from support import needs
 from support.comparing import assert_healthy, only_finding, tried
 
@@ -93,9 +93,9 @@ def test_the_patch_mends_it_and_the_expected_values_are_right(fault):
     (finding,) = report.findings
     mended = tried(finding, trace)
     assert nmse(mended[-1].numpy(), ref[-1].numpy()) < 1e-12
-    assert nmse(finding._expected(), mended[finding.index].numpy()) < 1e-12
-    assert nmse(report._reference(finding.index), mended[finding.index].numpy()) < 1e-12
-    assert max(report._errors, key=report._errors.get) == finding.index
+    assert nmse(finding.about.expected(), mended[finding.index].numpy()) < 1e-12
+    assert nmse(report.about.reference(finding.index), mended[finding.index].numpy()) < 1e-12
+    assert max(report.about.errors, key=report.about.errors.get) == finding.index
 
 
 def test_two_faults_are_both_named_in_order():

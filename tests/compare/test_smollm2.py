@@ -7,7 +7,7 @@ import struct
 import numpy as np
 
 import ggnb as gg
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from support import conversion, models, recordings
 from support.comparing import assert_healthy, only_finding, smollm2_reference, tried
 from support.planting import planted

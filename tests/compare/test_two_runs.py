@@ -39,7 +39,7 @@ def test_own_error_is_told_from_inherited():
     assert found["norm"]["nmse"] == found["up"]["inherited"] == found["act"]["own"] == 0
     assert found["up"]["own"] == found["up"]["nmse"] > 1e-3
     assert found["act"]["inherited"] == found["act"]["nmse"] > 1e-3
-    assert np.array_equal(report._reference(found["act"]["index"]), small()["act"].numpy())
+    assert np.array_equal(report.about.reference(found["act"]["index"]), small()["act"].numpy())
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 
 KEYS = [
     1,

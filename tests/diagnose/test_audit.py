@@ -40,10 +40,10 @@ def test_a_healthy_run_is_checked_in_full(backend):
     matched = {row["op"]: row["arithmetic"] for row in report.tables["nodes"].rows}
     assert matched["MUL_MAT"] == "q8_0 activations"
     assert (matched["GELU"], matched["ROPE"], matched["CPY"]) == ("f16 table", "f32", "exact")
-    assert sum(row["nodes"] for row in report.tables["arithmetic"].rows) == len(report._errors)
+    assert sum(row["nodes"] for row in report.tables["arithmetic"].rows) == len(report.about.errors)
     up = trace["up"]
-    np.testing.assert_allclose(report._reference(up.index), up.numpy(), atol=1e-4)
-    assert report._reference(trace["x"].index) is None
+    np.testing.assert_allclose(report.about.reference(up.index), up.numpy(), atol=1e-4)
+    assert report.about.reference(trace["x"].index) is None
 
 
 def test_unrounded_activations_are_legitimate_too():
@@ -60,7 +60,7 @@ def test_any_one_node_slightly_off_is_flagged_alone(type, factor):
         if value.type == "f32":
             assert finding.kind == "scaled result"
             assert f"is {factor} times what its inputs give" in finding.message
-        np.testing.assert_allclose(finding._expected(), value.numpy(), 2e-3, 1e-4)
+        np.testing.assert_allclose(finding.about.expected(), value.numpy(), 2e-3, 1e-4)
 
 
 def test_the_chosen_backend_does_all_the_recomputing(backend, monkeypatch):
@@ -149,7 +149,7 @@ def test_a_write_into_a_cache_is_checked_in_its_rows_and_outside_them(row):
 def test_what_cannot_be_recomputed_is_unchecked_with_the_reason():
     x = normal(8)
     custom = Tensor("MAP_CUSTOM1", x.layout, (x,), name="custom", opaque="it is a callback")
-    report = gg.audit(gg.Trace(gg.Graph(custom), gg.Graph(x)._store, title="t"))
+    report = gg.audit(gg.Trace(gg.Graph(custom), gg.Graph(x).store, title="t"))
     assert report.unchecked == [("custom", "MAP_CUSTOM1", "it is a callback")]
     assert not report.ok
 

@@ -6,6 +6,7 @@ import pytest
 import ggnb as gg
 from ggnb import ops
 from ggnb._core.types import TYPES
+from ggnb._core.value import strided_of
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.pieces import pieces
 from support import op_table, oracle
@@ -53,7 +54,7 @@ def test_ggml_passes_and_a_factor_of_1_001_does_not(name, exhaustive):
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith(SLOW)])
 def test_the_pieces_of_a_node_make_up_the_whole(name):
     for value, _ in examples(name, 3):
-        node, result = isolate(value.trace, value.tensor), value._strided()
+        node, result = isolate(value.trace, value.tensor), strided_of(value)
         covered = np.zeros(value.ne[::-1], int)
         for piece in pieces(node, result, budget=24):
             ours, theirs = piece.node.compute().numpy(), piece.result.numpy()
@@ -132,7 +133,7 @@ def test_activations_on_ties_match_each_releases_quantiser(release, type, backen
     node = ops.mul_mat(ops.tensor(random.standard_normal((8, 64)), type=type), ops.tensor(ties))
     report = gg.audit(by_ggml(gg.run(node)[node], release), backend=backend)
     assert report.ok
-    assert report._errors[0] < 1e-12
+    assert report.about.errors[0] < 1e-12
 
 
 def test_a_cache_write_may_break_ties_either_way_but_not_miss_by_a_step():

@@ -106,7 +106,7 @@ def test_a_q8_1_block_sum_overflows(rounding, backend):
     assert (finding.node, finding.kind) == ("y", "q8_1 overflow")
     assert "[2, 32:64] sum to 96000" in finding.message
     assert ("stayed finite" in finding.message) == (rounding == "none")
-    assert np.isfinite(finding._expected()).all()
+    assert np.isfinite(finding.about.expected()).all()
 
 
 @pytest.mark.parametrize("spike", [70_000, -70_000])
@@ -244,7 +244,7 @@ def test_an_opaque_node_is_checked_by_its_values():
     x = ops.tensor([1.0, 2.0], name="x")
     result = ops.tensor([1.0, np.nan]).data
     custom = Tensor("CUSTOM", x.layout, (x,), opaque="a callback", data=result)
-    (finding,) = gg.check(gg.Trace(gg.Graph(custom), gg.Graph(x)._store, title="t")).findings
+    (finding,) = gg.check(gg.Trace(gg.Graph(custom), gg.Graph(x).store, title="t")).findings
     assert "gives NaN at [1] from finite inputs" in finding.message
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
+from ggnb._core.report import Site
 from ggnb._diagnose import reproduce
 from support import models, needs
 from support.planting import planted
@@ -82,7 +83,7 @@ def test_a_fault_in_one_of_our_backends_is_computed_afresh(tmp_path, monkeypatch
 
     def execute(plan, buffers, options):
         store = gg.run(ops.tensor([1.0, 2.0]) * 5, backend="reference")
-        return type(store._store.computed)({plan.steps[0]: store._store.buffer(store.graph[0])}, {})
+        return type(store.store.computed)({plan.steps[0]: store.store.buffer(store.graph[0])}, {})
 
     with monkeypatch.context() as patch:
         patch.setattr(jax, "execute", execute)
@@ -146,7 +147,7 @@ def test_a_factor_on_quantised_weights_is_tested_by_its_slope(knows_expected, tm
         gg.run(ops.cont(ops.tensor(right * f, type="q4_0", name="w"))) for f in (1.02, 1)
     )
     expected = (lambda: right) if knows_expected else None
-    finding = gg.Finding("w", 1, None, "NONE", "scaled", "…", _trace=faulty, _expected=expected)
+    finding = gg.Finding("w", 1, None, "NONE", "scaled", "…", about=Site(faulty, expected))
     assert_tests_for(finding, faulty, fixed, tmp_path)
 
 

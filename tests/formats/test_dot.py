@@ -8,7 +8,8 @@ from formats.building import layered_trace, loaded
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._render import dot, fold
+from ggnb._analysis.layers import layers
+from ggnb._render import dot
 from support import needs
 
 TRACE = layered_trace(4)
@@ -107,7 +108,7 @@ def test_a_models_dump_matches_its_log_and_is_drawn_folded():
     log = gg.load(needs.shared("samples/smollm2-q8_0.b9222.log.gz"))
     for ours, logged in zip(trace.graph.nodes, log.graph.nodes, strict=True):
         assert (ours.name, ours.op) == (logged.name, logged.op.replace("SWIGLU", "GLU"))
-    assert set(fold.layers(trace.graph)) == {None, *range(30)}
+    assert set(layers(trace.graph)) == {None, *range(30)}
     needs.program("dot")
     assert re.search(rb"layers \d to 28", dot.picture(trace, ".svg"))
     assert "Too large" in gg.to_dot(trace)._repr_mimebundle_()["text/plain"]

@@ -17,7 +17,7 @@ STDERR = "llama_model_loader: - kv 5: scores arr[f32,3] = [0.000000, 0.000000]\n
 
 
 def corners(value):
-    return value.trace._store.corners(value.tensor)
+    return value.trace.store.corners(value.tensor)
 
 
 def sample(name):
@@ -91,7 +91,7 @@ def test_corners_never_pose_as_complete(tmp_path):
 @pytest.mark.parametrize("way", SAVED)
 def test_a_log_as_people_save_it(tmp_path, way):
     trace = loaded(tmp_path, SAVED[way](LOG))
-    assert trace._notes == ()
+    assert trace.about.notes == ()
     assert everything(trace) == everything(loaded(tmp_path, LOG))
 
 
@@ -100,7 +100,7 @@ def test_a_log_as_people_save_it(tmp_path, way):
 def test_other_dumps_as_people_save_them(tmp_path, name, way):
     text = needs.shared(f"samples/{name}").read_text(encoding="utf-8")
     trace, clean = loaded(tmp_path, SAVED[way](text)), loaded(tmp_path, text)
-    assert (everything(trace), trace._notes) == (everything(clean), clean._notes)
+    assert (everything(trace), trace.about.notes) == (everything(clean), clean._notes)
 
 
 def test_a_message_in_the_middle_of_a_row(tmp_path):
@@ -146,7 +146,7 @@ def test_a_cut_off_gzip(tmp_path):
 def test_a_damaged_row_costs_only_its_tensors_corners(tmp_path, damage, note):
     rows = LOG.splitlines(keepends=True)
     trace = loaded(tmp_path, "".join([*rows[:4], damage(rows[4]), *rows[5:]]))
-    assert trace._notes == (f"Line 1: embd has no values: {note}.",)
+    assert trace.about.notes == (f"Line 1: embd has no values: {note}.",)
     assert corners(trace[0]).values.size == 0
     assert corners(trace[0]).sum == corners(loaded(tmp_path, LOG)[0]).sum
     assert corners(trace[1]).values.size == 36
@@ -154,7 +154,7 @@ def test_a_damaged_row_costs_only_its_tensors_corners(tmp_path, damage, note):
 
 def test_headers_and_sums_alone(tmp_path):
     trace = loaded(tmp_path, by_line(lambda line: line * ("=" in line))(LOG))
-    assert trace._notes == ()
+    assert trace.about.notes == ()
     assert corners(trace[-1]).sum == corners(loaded(tmp_path, LOG)[-1]).sum
 
 
@@ -213,7 +213,7 @@ ggml_debug: short = (f32)  ... = {torch.Size([1, 1, 4])}
      sum = 10.000000
 """,
     )
-    assert trace._notes == ()
+    assert trace.about.notes == ()
     assert trace[0].ne == (12, 2, 2, 1)
     indices = [axis.tolist() for axis in corners(trace[0]).indices]
     assert indices == [[0], [0], [0, 1], [0, 1, 2, 9, 10, 11]]
@@ -252,7 +252,7 @@ def test_an_old_prefix_with_whole_sums(tmp_path):
 
 def test_the_metal_sample_sees_through_backend_copies():
     trace = sample("metal-excerpt.log")
-    assert trace._notes == ()
+    assert trace.about.notes == ()
     assert [source.index for source in trace["node_5"].src] == [2, 4]
     assert (trace["node_4"].src[0].index, trace[3].name) == (3, " (view)")
     assert trace[9].ne == (0, 1, 1, 1)
@@ -267,7 +267,7 @@ def test_ollamas_sample_is_read():
 
 def test_ollamas_wrong_order_of_axes_is_not_believed(tmp_path):
     trace = loaded(tmp_path, ">>> a NONE (i32): [3 2 1 1]\n    [[0, 1], \n [2, 3], \n [4, 5]]\n")
-    assert trace._notes == (
+    assert trace.about.notes == (
         "Line 1: a has no values: its rows are cut off, or do not fit its shape.",
     )
 

@@ -12,8 +12,8 @@ from jaxlib import _jax
 
 import ggnb as gg
 from ggnb import ops
+from ggnb._analysis.measures import nmse
 from ggnb._backends.jax import placement, programs
-from ggnb._core.stats import nmse
 
 
 def model():

@@ -23,7 +23,7 @@ def accelerator():
 def test_results_stay_on_the_default_device():
     weights = ops.tensor(np.ones((8, 64)), type="q8_0")
     trace = gg.run(ops.mul_mat(weights, ops.tensor(np.ones((3, 64)))), backend="jax")
-    (array,) = trace._store.computed.arrays.values()
+    (array,) = trace.store.computed.arrays.values()
     assert array.devices() == {jax.local_devices()[0]}
 
 

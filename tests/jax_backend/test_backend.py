@@ -9,9 +9,9 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
+from ggnb._analysis.measures import nmse
 from ggnb._backends import jax as backend
 from ggnb._backends.jax import namespace, placement, programs, settings
-from ggnb._core.stats import nmse
 
 
 def run(graph, inputs=None, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ggnb as gg
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from support import models, needs
 
 _LLAMA_CPP_LOGITS = """

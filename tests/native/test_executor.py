@@ -106,7 +106,7 @@ def test_a_result_larger_than_memory_is_an_error():
 
 def test_each_node_is_timed():
     node = ops.exp(inner := ops.scale(ops.tensor(np.ones(1000)), 2.0)).named("y")
-    store = gg.run(node, keep="y")._store
+    store = gg.run(node, keep="y").store
     assert store.seconds(inner) > 0
     assert store.seconds(node) > 0
 

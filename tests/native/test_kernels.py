@@ -5,7 +5,7 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from support.native_cases import large_nodes, table_nodes
 from support.oracle import assert_close
 

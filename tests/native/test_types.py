@@ -8,9 +8,9 @@ import pytest
 
 import ggnb as gg
 from ggnb import _native, ops
+from ggnb._analysis.measures import nmse
 from ggnb._core import blocks
 from ggnb._core.layout import Layout
-from ggnb._core.stats import nmse
 from ggnb._core.strided import as_bytes
 from ggnb._core.types import TYPES
 from support import needs

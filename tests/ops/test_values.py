@@ -118,7 +118,7 @@ def test_the_reference_holds_neither_whole_weights_nor_unwanted_nodes():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 12e6  # The weights decode to 67 MB, and the nodes take 32 MB.
-    assert trace._store.seconds(y) > 0
+    assert trace.store.seconds(y) > 0
 
 
 def test_the_reference_needs_no_native_code_and_warns_of_nothing(monkeypatch, recwarn):

@@ -18,6 +18,14 @@ from ggnb._core.report import Table, Unchecked
 from ggnb._core.stats import Stats
 from ggnb._widgets.widget import Debugger
 
+# What ggnb's packages reach one another by. Each leads to a class of a private module.
+HANDLES = {
+    gg.Graph: ("index", "metadata", "store"),
+    gg.Trace: ("about", "store"),
+    gg.Report: ("about",),
+    gg.Finding: ("about",),
+}
+
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
@@ -29,7 +37,7 @@ def members(cls, instance=None):
     own = [base for base in cls.__mro__ if base.__module__.startswith("ggnb")]
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
     for name in sorted(names | set(getattr(instance, "__dict__", ()))):
-        if not name.startswith("_"):
+        if not name.startswith("_") and name not in HANDLES.get(cls, ()):
             member = inspect.getattr_static(cls, name, None)
             yield f"{cls.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
 

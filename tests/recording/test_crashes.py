@@ -10,6 +10,7 @@ import time
 import pytest
 
 import ggnb as gg
+from ggnb._core.value import missing, strided_of
 from ggnb._formats.ggtrace import interruption
 from support import models, needs
 
@@ -52,7 +53,7 @@ def test_the_node_that_was_running_is_named(record, out, number):
     assert interruption(recording[1]).crashed == (number != signal.SIGINT)
     running = f"by {number.name} while step-4 (node 4, MAP_CUSTOM1) was running"
     assert running in repr(recording)
-    assert running in str(recording[1]["step-6"]._missing())
+    assert running in str(missing(recording[1]["step-6"]))
 
 
 def test_between_kept_nodes_a_stretch_is_named(record):
@@ -130,7 +131,7 @@ def test_a_child_killed_while_writing_does_not_spoil_the_next(program, out):
 def test_recording_again_leaves_an_open_recording_as_it_was(record, out):
     record("announced", 5)
     old = gg.Recording(out)
-    mapped = old[4]["step-7"]._strided().buffer
+    mapped = strided_of(old[4]["step-7"]).buffer
     assert len(record("loop", 1)) == 1
     assert mapped.view("f4")[-1] == 8
     assert not old.refresh()

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ggnb as gg
+from ggnb._core.value import missing
 from ggnb._formats.ggtrace import records
 from ggnb._formats.ggtrace.reader import Reader
 
@@ -205,7 +206,7 @@ def readable(path):
                 trace = recording[number]
                 for value in trace:
                     with contextlib.suppress(gg.Error):
-                        trace._store.seconds(value.tensor), str(value._missing()), value.stats
+                        trace.store.seconds(value.tensor), str(missing(value)), value.stats
                         if value.tensor.layout.size <= 2**20:
                             found[number, value.index] = zlib.crc32(value.numpy().tobytes())
                 with contextlib.suppress(gg.Error):

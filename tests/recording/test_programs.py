@@ -9,6 +9,7 @@ import pytest
 
 import ggnb as gg
 from ggnb._capture.launch import library
+from ggnb._core.value import strided_of
 from ggnb._formats.ggtrace import interruption
 from support import needs, programs
 
@@ -53,13 +54,13 @@ def test_slots_names_casts_and_empty_tensors(record):
     assert [source.name for source in trace["half"].src] == ["sum"]
     assert trace["product"].src[0].name == 'w "<b>\\\n\ufffd'
     assert trace["empty"].numpy().shape == (0, 4)
-    assert 0 < trace._store.seconds(trace["product"].tensor) < 60
+    assert 0 < trace.store.seconds(trace["product"].tensor) < 60
 
 
 def test_a_cache_takes_the_room_of_its_used_rows(record, out):
     put = record("mixed", "plan")[1]["put"]
     assert out.stat().st_size < 16_000 < put.tensor.capacity
-    assert vars_of(put.stats) == pytest.approx(vars_of(put._strided().stats()))
+    assert vars_of(put.stats) == pytest.approx(vars_of(strided_of(put).stats()))
 
 
 def vars_of(stats):
@@ -200,7 +201,7 @@ def test_a_weight_that_the_program_changes_is_saved_as_it_is(record, tmp_path):
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
     writer.close()
     before, after = record("tampering", path)
-    assert (len(before._store.stored), len(after._store.stored)) == (2, 1)
+    assert (len(before.store.stored), len(after.store.stored)) == (2, 1)
     assert (before["b"][0], after["b"][0], after["a"][1]) == (0, 100, 1)
 
 

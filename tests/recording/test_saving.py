@@ -11,6 +11,7 @@ import pytest
 import ggnb as gg
 from ggnb import ops
 from ggnb._core.store import Store
+from ggnb._core.value import missing, stats_of, strided_of
 from ggnb._formats.ggtrace import interruption, plain
 from support import models, needs, recordings
 
@@ -20,7 +21,7 @@ def fields(value):
     links = [*tensor.src, "reads", *tensor.reads, tensor.alias, tensor.over]
     own = ("op", "layout", "name", "flags", "opaque", "origin", "backend", "capacity")
     return (
-        [graph._indices.get(link) for link in links],
+        [graph.index.of.get(link) for link in links],
         [getattr(tensor, name) for name in own],
         repr(dict(tensor.params)),
         value.complete,
@@ -29,20 +30,20 @@ def fields(value):
 
 def assert_same(got, want):
     assert (len(got), len(got.graph.nodes)) == (len(want), len(want.graph.nodes))
-    assert (got.warmup, got._notes) == (want.warmup, want._notes)
+    assert (got.warmup, got.about.notes) == (want.warmup, want.about.notes)
     assert interruption(got) == interruption(want)
-    assert got.graph._gradients == want.graph._gradients
+    assert got.graph.index.gradients == want.graph.index.gradients
     assert [got[t].index for t in got.graph.outputs] == [want[t].index for t in want.graph.outputs]
     np.testing.assert_equal(dict(got.metadata), dict(want.metadata))
     for a, b in zip(got, want, strict=True):
         assert fields(a) == fields(b)
         if b.complete:
-            assert a._strided().elements().tobytes() == b._strided().elements().tobytes()
+            assert strided_of(a).elements().tobytes() == strided_of(b).elements().tobytes()
         else:
-            assert str(a._missing()) == str(b._missing())
-            assert repr(a._known_stats()) == repr(b._known_stats())
-        assert got._store.seconds(a.tensor) == want._store.seconds(b.tensor)
-        corners = [v.trace._store.corners(v.tensor) for v in (a, b)]
+            assert str(missing(a)) == str(missing(b))
+            assert repr(stats_of(a)) == repr(stats_of(b))
+        assert got.store.seconds(a.tensor) == want.store.seconds(b.tensor)
+        corners = [v.trace.store.corners(v.tensor) for v in (a, b)]
         np.testing.assert_equal(*(c and dataclasses.asdict(c) for c in corners))
 
 
@@ -203,7 +204,7 @@ def test_weights_embedded_when_recording(moved, out):
     assert out.stat().st_size < 1.5 * model.stat().st_size
     for trace in gg.Recording(out):
         assert replays(trace)
-        assert (trace.metadata["general.architecture"], trace._notes) == ("llama", ())
+        assert (trace.metadata["general.architecture"], trace.about.notes) == ("llama", ())
 
 
 def test_weights_embedded_afterwards(moved, out, tmp_path):

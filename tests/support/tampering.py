@@ -23,9 +23,9 @@ class _Tampered(Store):
 def tampered(value, array):
     """`value` holding `array` instead. Nothing is recomputed, so audit only the Value."""
     trace, node = value.trace, value.tensor
-    buffer = np.array(trace._store.buffer(node))
+    buffer = np.array(trace.store.buffer(node))
     Strided(buffer, node.layout).elements()[...] = fitted("tampered", array, node.layout)
-    store = _Tampered(trace._store, node, buffer)
+    store = _Tampered(trace.store, node, buffer)
     return gg.Trace(trace.graph, store, title="tampered", metadata=trace.metadata)[value.index]
 
 

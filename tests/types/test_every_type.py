@@ -5,9 +5,9 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
+from ggnb._analysis.measures import nmse
 from ggnb._core import blocks
 from ggnb._core.layout import Layout
-from ggnb._core.stats import nmse
 from ggnb._core.types import TYPES
 
 ROWS, WIDTH = 5, 512

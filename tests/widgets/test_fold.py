@@ -5,7 +5,8 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._render.fold import layers
+from ggnb._analysis.layers import layers
+from ggnb._core.graph import edited
 from ggnb._render.groups import ROOT, tree
 from support import needs, recordings
 
@@ -69,7 +70,7 @@ def test_smollm2_leaves_only_its_ends_and_shared_inputs_outside():
 
 def test_smollm2_without_its_names_has_the_same_thirty_layers():
     graph = recordings.smollm2().first().graph
-    nameless = graph._edited({tensor: {"name": ""} for tensor in graph})
+    nameless = edited(graph, {tensor: {"name": ""} for tensor in graph})
     found = layers(nameless)[: len(graph.nodes)]
     assert [layer for layer, _ in itertools.groupby(found) if layer is not None] == [*range(30)]
 

@@ -67,7 +67,7 @@ def test_the_evaluation_selector_keeps_the_selection(notebook, smollm2):
     view.get_by_label("Previous evaluation").click()
     expect(view.locator(".gg-evaluations")).to_contain_text("warm-up")
     expect(cell(view, 0, 0)).to_have_attribute(
-        "title", str(smollm2._recording[0]["embd"].numpy().flat[0])
+        "title", str(smollm2.about.recording[0]["embd"].numpy().flat[0])
     )
     view.get_by_label("Colour by").select_option("backend")
     expect(box(view, "embd").locator(".gg-badge")).to_have_text("CPU")

@@ -5,7 +5,7 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from ggnb._widgets.handlers import answer
 from ggnb._widgets.session import Session
 from support import needs, recordings

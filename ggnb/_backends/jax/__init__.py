@@ -73,7 +73,7 @@ class _Runner:
     ) -> Callable[[Plan, Arrays], Arrays]:
         checks = indices.checks(nodes)
         structure = Structure.of(forms, nodes, kept, checks, self.rounding, self.placement)
-        compiled = program(structure, [plan.graph._names[plan.graph._indices[n]] for n in nodes])
+        compiled = program(structure, [plan.graph.index.name(n) for n in nodes])
 
         def call(plan: Plan, given: Arrays) -> Arrays:
             results, verdicts = compiled(*given.values())

@@ -14,7 +14,7 @@ from ggnb._backends.jax import views
 from ggnb._backends.jax.namespace import JaxNamespace
 from ggnb._backends.jax.placement import Placement
 from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb.ops._namespace import Namespace, Packed
 
 
@@ -35,7 +35,7 @@ class Kernel:
 
     def node(self) -> Tensor:
         """A node that has nothing of a particular graph, which a cache must not keep alive."""
-        sources = tuple(layout and Tensor("NONE", layout) for layout in self.operands)
+        sources = tuple(layout and Tensor(LEAF, layout) for layout in self.operands)
         return Tensor(self.op, self.layout, sources, params=self.params)
 
 

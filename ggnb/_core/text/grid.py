@@ -8,6 +8,7 @@ import numpy as np
 
 from ggnb._core.errors import Error
 from ggnb._core.types import Array
+from ggnb._core.value import label_of
 
 if TYPE_CHECKING:
     from ggnb._core.value import Value
@@ -31,11 +32,13 @@ def ends(length: int, edge: int) -> Array:
 
 def grid_of(value: "Value", edges: Sequence[int]) -> Grid | None:
     """The ends of each axis, decoding no more; or as much of them as a log printed."""
-    lengths, store = value.ne[::-1], value.trace._store
+    lengths, store = value.ne[::-1], value.trace.store
     if value.complete and value.tensor.layout.type.id >= 0:
         count = math.prod(max(1, min(n, 2 * edge)) for n, edge in zip(lengths, edges, strict=True))
         if count > MAX_PRINTED:
-            raise Error(f"{value._label}: {count} values are past the limit of 2^24 in one print.")
+            raise Error(
+                f"{label_of(value)}: {count} values are past the limit of 2^24 in one print."
+            )
         indices = [ends(n, edge) for n, edge in zip(lengths, edges, strict=True)]
         if 0 in lengths:
             return Grid(indices, np.empty([len(axis) for axis in indices]))

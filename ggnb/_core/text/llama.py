@@ -9,6 +9,7 @@ from ggnb._core.errors import printable
 from ggnb._core.strided import Strided, decode
 from ggnb._core.text.grid import MAX_PRINTED, Grid, grid_of, like_printf, numbers, with_gaps
 from ggnb._core.types import Array
+from ggnb._core.value import strided_of
 
 if TYPE_CHECKING:
     from ggnb._core.value import Value
@@ -18,13 +19,13 @@ _PIECE = 2**18  # elements summed at a time
 
 def text(value: "Value", *, edge: int = 3, precision: int = 4) -> str:
     # The original prints no quantised node's values. It never prints a leaf at all.
-    if value.tensor.layout.type.quantised and value.op != "NONE":
+    if value.tensor.layout.type.quantised and not value.tensor.is_leaf:
         return _header(value)
     grid = grid_of(value, (MAX_PRINTED, edge, edge, edge))
-    corners = value.trace._store.corners(value.tensor)
+    corners = value.trace.store.corners(value.tensor)
     total = corners.sum if corners else None
     if grid and value.complete:
-        total = _sequential_sum(value._strided())
+        total = _sequential_sum(strided_of(value))
     footer = [] if total is None else [f"    sum = {like_printf(total, 6)}"]
     if grid is None:
         return "\n".join([_header(value), *footer])
@@ -34,7 +35,7 @@ def text(value: "Value", *, edge: int = 3, precision: int = 4) -> str:
 
 def _header(value: "Value") -> str:
     first, second = (*value.src, None, None)[:2]
-    if value.op == "CPY" and first is not None and second is None:
+    if first is not None and second is None and "type" in value.params:
         second = value  # in ggml, a cast is its own destination
     name = printable(value.name)
     padding = " " * (24 - len(name.encode()))

@@ -16,6 +16,7 @@ from ggnb._core.errors import printable
 from ggnb._core.layout import trimmed
 from ggnb._core.stats import Stats
 from ggnb._core.text.grid import Grid, grid_of, like_printf, nested, numbers
+from ggnb._core.value import label_of, stats_of
 
 if TYPE_CHECKING:
     from ggnb._core.value import Value
@@ -26,14 +27,14 @@ _LOG_DECIMALS = 4
 
 def text(value: "Value", *, edge: int | None = None, precision: int | None = None) -> str:
     layout = value.tensor.layout
-    header = f"{value._label} {printable(value.type)} ne={trimmed(value.ne)}"
+    header = f"{label_of(value)} {printable(value.type)} ne={trimmed(value.ne)}"
     if not layout.size:
         return f"{header}\nempty"
     if value.complete and layout.type.id < 0:
         return f"{header}\nno values: this ggnb cannot decode the element type"
     small = max(value.ne) <= _FULL_AXIS and layout.size <= _FULL_SIZE
     edges = (edge,) * 4 if edge else (_FULL_AXIS,) * 4 if small else (1, 1, 3, 3)
-    grid, stats = grid_of(value, edges), value._known_stats()
+    grid, stats = grid_of(value, edges), stats_of(value)
     shown = numbers(grid.values) if grid else []
     step = _grid_step(stats, shown) if stats else -_LOG_DECIMALS
     lines = [header]
@@ -53,7 +54,7 @@ def text(value: "Value", *, edge: int | None = None, precision: int | None = Non
 
 
 def _what_is_known(value: "Value", grid: Grid | None, stats: Stats | None) -> str:
-    store = value.trace._store
+    store = value.trace.store
     corners = store.corners(value.tensor)
     total = ""
     if corners and corners.sum is not None:

@@ -11,18 +11,18 @@ import numpy as np
 from ggnb._backends.run import BACKENDS
 from ggnb._core.errors import Error
 from ggnb._core.progress import progress
-from ggnb._core.report import Finding, Report, Table, Unchecked
+from ggnb._core.report import Finding, Overview, Report, Site, Table, Unchecked
 from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
+from ggnb._core.words import counted
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.explain import explain
 from ggnb._diagnose.audit.judge import Fit, fit
 from ggnb._diagnose.isolate import Isolated, isolate
 from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.subject import Subject, subject_of
-from ggnb._diagnose.wording import counted
 
 
 def audit(obj: Any, *, backend: str = "reference") -> Report:
@@ -48,7 +48,7 @@ def audit(obj: Any, *, backend: str = "reference") -> Report:
 def _nodes(subject: Subject) -> Iterator[tuple[Trace, Tensor]]:
     for trace in subject:
         for node in [subject.focus.tensor.owner] if subject.focus else trace.graph.nodes:
-            if node.op != "NONE" and "skipped" not in node.flags:
+            if not node.is_leaf and "skipped" not in node.flags:
                 yield trace, node
 
 
@@ -72,16 +72,16 @@ class _Audit:
             self.trace, self.fits = trace, {}
             self.shown = self.shown or (trace, self.fits)
         if node.alias or not node.layout.size:
-            self.trivial += not node.layout.size or trace._store.has(node.owner)
+            self.trivial += not node.layout.size or trace.store.has(node.owner)
             return
-        index = trace.graph._indices[node]
+        index = trace.graph.index.of[node]
         try:
-            if not node.opaque and not trace._store.has(node):
-                raise Error(f"it has no values: {trace._store.why_missing(node)}")
-            isolated, result = isolate(trace, node), trace._store.strided(node)
+            if not node.opaque and not trace.store.has(node):
+                raise Error(f"it has no values: {trace.store.why_missing(node)}")
+            isolated, result = isolate(trace, node), trace.store.strided(node)
             best = self._best(isolated, result, Setting.of(trace, node))
         except Error as error:
-            self.unchecked.append(Unchecked(trace.graph._names[index], node.op, str(error)))
+            self.unchecked.append(Unchecked(trace.graph.index.names[index], node.op, str(error)))
             return
         key = (node.op, best.arithmetic.label if best.ok else "none")
         self.counts[key] += 1
@@ -112,26 +112,27 @@ class _Audit:
         self, trace: Trace, node: Tensor, alone: Isolated, result: Strided, best: Fit
     ) -> None:
         graph = trace.graph
-        index = graph._indices[node]
-        key = (index, graph._names[index], node.op)
+        index = graph.index.of[node]
+        key = (index, graph.index.names[index], node.op)
         if key in self.findings:
             self.repeats[key] += 1
             return
         if not self.findings:
             self.shown = (trace, self.fits)
-        inputs = [graph._label(source) if source else "" for source in node.src]
+        inputs = [graph.index.label(source) if source else "" for source in node.src]
         kind, text, fix = explain(alone, result, best, self.backend, inputs)
         where = f" on {node.backend}" if node.backend else ""
         self.findings[key] = Finding(
-            graph._names[index],
+            graph.index.names[index],
             index,
             trace.evaluation,
             node.op,
             kind,
-            f"{graph._label(node)}{where} {text}",
+            f"{graph.index.label(node)}{where} {text}",
             fix,
-            _trace=trace,
-            _expected=functools.partial(_expected, trace, index, best.arithmetic, self.backend),
+            about=Site(
+                trace, functools.partial(_expected, trace, index, best.arithmetic, self.backend)
+            ),
         )
 
     def report(self, subject: Subject) -> Report:
@@ -147,8 +148,8 @@ class _Audit:
         nodes = [
             {
                 "index": index,
-                "node": trace.graph._names[index],
-                "op": trace.graph._tensors[index].op,
+                "node": trace.graph.index.names[index],
+                "op": trace.graph.index.tensors[index].op,
                 "arithmetic": arithmetic.label if ok else "none",
                 "nmse": nmse,
             }
@@ -171,10 +172,12 @@ class _Audit:
                 "arithmetic": Table("The arithmetic that matched", summary),
                 "nodes": Table("Each node against its recomputation", nodes),
             },
-            _title=f"audit of {subject.title}",
-            _trace=trace,
-            _errors={index: nmse for index, (_, nmse, _) in fits.items()},
-            _reference=reference,
+            about=Overview(
+                f"audit of {subject.title}",
+                trace,
+                {index: nmse for index, (_, nmse, _) in fits.items()},
+                reference,
+            ),
         )
 
     def _notes(self, trace: Trace) -> Iterator[str]:
@@ -204,7 +207,7 @@ def _refuse_non_finite(node: Isolated, misses: list[Fit]) -> None:
 
 
 def _expected(trace: Trace, index: int, arithmetic: Arithmetic, backend: str) -> Array:
-    node = trace.graph._tensors[index]
+    node = trace.graph.index.tensors[index]
     with np.errstate(all="ignore"):
         result = arithmetic.prepare(isolate(trace, node)).compute(backend, arithmetic.rounding)
     return result.numpy().reshape(node.shape)

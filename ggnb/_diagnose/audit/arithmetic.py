@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._core.blocks.bits import round_away
+from ggnb._core.provenance import Provenance
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, Array, ElementType
-from ggnb._diagnose.families import ATTENTION, CONVOLUTIONS, MOVES, PRODUCTS, WHOLE_STEPS, on_gpu
-from ggnb._diagnose.isolate import Isolated
+from ggnb._diagnose.isolate import Isolated, on_gpu
+from ggnb.ops import _traits as traits
 
 # Unit roundoffs: the largest relative error of one rounding.
 F32, F16, BF16 = 2.0**-24, 2.0**-11, 2.0**-8
@@ -65,21 +66,21 @@ class Setting(NamedTuple):
     @staticmethod
     def of(trace: Trace, node: Tensor) -> "Setting":
         backend = node.backend or "CPU"
-        version = trace.metadata.get("ggnb.ggml_version")
-        recorded = node.backend is not None or "ggnb.ggml_version" in trace.metadata
+        known = Provenance.of(trace.metadata)
+        recorded = node.backend is not None or known.ggml_version is not None
         return Setting(
             backend,
             gpu=on_gpu(node),
-            old=recorded and not re.match(r"[1-9]\d*\.", str(version)),
-            arm=str(trace.metadata.get("ggnb.machine")).startswith(("arm", "aarch")),
+            old=recorded and not re.match(r"[1-9]\d*\.", str(known.ggml_version)),
+            arm=str(known.machine).startswith(("arm", "aarch")),
         )
 
 
 def legitimate(node: Isolated, setting: Setting) -> list[Arithmetic]:
     """The tight arithmetics, most likely first, and then ever looser ones."""
-    if node.op in PRODUCTS:
+    if node.op in traits.PRODUCT:
         found = list(_products(node, setting))
-    elif node.op == ATTENTION:
+    elif node.op in traits.FLASH_ATTENTION:
         found = list(_attention(node, setting))
     else:
         found = list(_others(node, setting))
@@ -127,7 +128,7 @@ def _attention(node: Isolated, setting: Setting) -> Iterator[Arithmetic]:
 
 
 def _others(node: Isolated, setting: Setting) -> Iterator[Arithmetic]:
-    if node.op in MOVES | WHOLE_STEPS:
+    if node.op in traits.EXACT:
         yield Arithmetic("exact")
         if node.op == "SET_ROWS":  # threads race where an index is repeated
             yield Arithmetic("exact", prepare=_backwards)
@@ -137,11 +138,16 @@ def _others(node: Isolated, setting: Setting) -> Iterator[Arithmetic]:
         yield from (Arithmetic("f32"), Arithmetic("f32", "none"))
     if node.op in ("GELU_QUICK", "GEGLU_QUICK") and setting.old:
         yield Arithmetic("f16 table", "none", _halved(0), table=True)
-    if node.op in CONVOLUTIONS and node[0].layout.type.name == "f16":
+    if node.op in traits.CONVOLUTION and node[0].layout.type.name == "f16":
         yield Arithmetic("f16 activations", "none", _halved(1))
     if setting.gpu:
         yield Arithmetic("fast math", "none", unit=16 * F32, sums=2 * F32, simulated=True)
-        if node.op in CONVOLUTIONS | {"LIGHTNING_INDEXER", "OUT_PROD", "SOLVE_TRI", "SSM_SCAN"}:
+        if node.op in traits.CONVOLUTION | {
+            "LIGHTNING_INDEXER",
+            "OUT_PROD",
+            "SOLVE_TRI",
+            "SSM_SCAN",
+        }:
             yield Arithmetic("f16 or TF32 operands", "none", unit=F16, simulated=True)
 
 

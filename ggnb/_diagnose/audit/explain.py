@@ -10,12 +10,13 @@ import numpy as np
 from ggnb._core.errors import Error
 from ggnb._core.layout import Layout
 from ggnb._core.strided import Strided
+from ggnb._core.words import counted
 from ggnb._diagnose.audit.arithmetic import Setting, legitimate
 from ggnb._diagnose.audit.judge import Fit, Worst, fit
-from ggnb._diagnose.families import SELECTIONS
 from ggnb._diagnose.isolate import Isolated
 from ggnb._diagnose.pieces import pieces
-from ggnb._diagnose.wording import counted, number, place
+from ggnb._diagnose.wording import number, place
+from ggnb.ops import _traits as traits
 
 _COARSE = Setting("GPU", gpu=True, old=True, arm=False)
 
@@ -44,7 +45,7 @@ def explain(
     assert worst is not None
     at = place(worst.at, result.layout.ne)
     actual, expected = _told_apart(worst.actual, worst.expected)
-    if node.op in SELECTIONS:
+    if node.op in traits.SELECTION:
         bad = "an index that is out of range or repeated"
         chosen = bad if math.isnan(worst.actual) else f"the value {actual} where {expected} belongs"
         return Explanation("wrong result", f"selects {chosen}, at {at}; ties do not explain it.")

@@ -11,9 +11,9 @@ from ggnb._core.strided import Strided
 from ggnb._core.types import Array
 from ggnb._diagnose.audit.arithmetic import Arithmetic
 from ggnb._diagnose.audit.limits import Case, drift, limits
-from ggnb._diagnose.families import SELECTIONS
 from ggnb._diagnose.isolate import Isolated
 from ggnb._diagnose.pieces import Piece
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 
@@ -141,7 +141,7 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
 def _numbers(node: Isolated, result: Strided) -> Array:
     """What is compared of a result, in f64."""
     values = result.numpy()
-    if node.op in SELECTIONS:
+    if node.op in traits.SELECTION:
         return _chosen(node, values)
     values = values.astype(np.float64, order="C")
     if unwritten := OPS[node.op].unwritten:

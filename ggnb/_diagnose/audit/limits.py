@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._core.types import Array, ElementType
-from ggnb._diagnose import families
 from ggnb._diagnose.audit.arithmetic import BF16, F16, F32, Arithmetic
 from ggnb._diagnose.isolate import Isolated
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 _FLUSHED = 2.0**-110  # kernels give 0 once an intermediate value leaves f32's range
@@ -46,20 +46,20 @@ def limits(case: Case) -> Iterator[Array]:
     """Limits for each element: cheap ones that most results meet, and then the full one."""
     op = case.node.op
     size = np.abs(case.expected)
-    if case.type.integer or op in families.SELECTIONS:
+    if case.type.integer or op in traits.SELECTION:
         yield np.full_like(size, _FLUSHED)
         return
-    copied = op in families.MOVES | families.WHOLE_STEPS
+    copied = op in traits.EXACT
     base = _FLUSHED if copied and case.arithmetic.tight else _FLUSHED + _last_place(case.type, size)
     if copied:
         found = _copy(case, size)
-    elif op in families.PRODUCTS:
+    elif op in traits.PRODUCT:
         found = _product(case, size)
-    elif op == families.ATTENTION:
+    elif op in traits.FLASH_ATTENTION:
         found = _attention(case, size)
     elif op == "SOFT_MAX":
         found = _soft_max(case, size)
-    elif op in families.ROTATIONS:
+    elif op in traits.ROTATION:
         found = _rope(case, size)
     else:
         found = _general(case, size)
@@ -72,7 +72,7 @@ def drift(node: Isolated, arithmetic: Arithmetic) -> float:
     Once an f16 sum is 2,048 times its terms, they are lost whole, and do not average out. The
     more cells there are, the more terms there are, and the more of them are that small.
     """
-    if node.op == families.ATTENTION and arithmetic.sums > F32:
+    if node.op in traits.FLASH_ATTENTION and arithmetic.sums > F32:
         length = int(_cells(node).max()) / 128
         return 1e-4 + arithmetic.sums * length * (1 + length)
     return 1e-4
@@ -80,7 +80,7 @@ def drift(node: Isolated, arithmetic: Arithmetic) -> float:
 
 def _copy(case: Case, size: Array) -> Iterator[Array]:
     node = case.node
-    if case.type.quantised and node.op in families.COPIES | {"SET_ROWS"}:
+    if case.type.quantised and node.op in traits.COPY | {"SET_ROWS"}:
         yield _either_side_of_a_tie(case, size)
     elif node.operands and node[0].layout.type.quantised:  # scale·code + offset may be fused
         yield 4 * F32 * size.max(axis=-1, keepdims=True) + np.zeros_like(size)
@@ -175,13 +175,13 @@ def _rope(case: Case, size: Array) -> Iterator[Array]:
 def _general(case: Case, size: Array) -> Iterator[Array]:
     node = case.node
     operands = [operand.layout for operand in node.operands if operand]
-    elementwise = node.op in families.ELEMENTWISE
+    elementwise = node.op in traits.ELEMENTWISE
     terms = max((max(layout.size / size.size, *layout.ne) for layout in operands), default=1)
     relative = case.relative(1 if elementwise else min(terms, 4096))
     limit = 8 * F32 * size
     if case.arithmetic.table:
         gates = np.abs(_finite(node[len(operands) - 1].numpy())).max()
-        limit += 2 * F16 * size + 2.0**-24 * (gates if node.op in families.GATED else 1)
+        limit += 2 * F16 * size + 2.0**-24 * (gates if node.op in traits.GATED else 1)
     yield limit
     yield limit + relative * (size + _probed(case, pooled=not elementwise) + _hidden(case, size))
 

@@ -8,7 +8,7 @@ import numpy as np
 from ggnb._core.errors import Error
 from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
-from ggnb._core.report import Report
+from ggnb._core.report import Overview, Report
 from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value
 from ggnb._diagnose.check.causes import Cause
@@ -33,7 +33,7 @@ def check(obj: Any) -> Report:
     for flow, tensor in progress(_steps(subject, ledger), "check", total):
         try:
             with np.errstate(all="ignore"):
-                if tensor.op != "NONE":
+                if not tensor.is_leaf:
                     flow.node(tensor)
                 elif _is_checked_in_full(tensor, flow, subject.focus):
                     flow.leaf(tensor)
@@ -47,8 +47,9 @@ def check(obj: Any) -> Report:
         unchecked=ledger.unchecked,
         notes=[*unsure, *subject.notes],
         tables={"headroom": ledger.headroom.table()},
-        _title=f"check of {subject.title}",
-        _trace=findings[0]._trace if findings else subject.first,
+        about=Overview(
+            f"check of {subject.title}", findings[0].about.trace if findings else subject.first
+        ),
     )
 
 
@@ -56,7 +57,7 @@ def _steps(subject: Subject, ledger: Ledger) -> Iterator[tuple[Flow, Tensor]]:
     """Each evaluation's leaves, and then its nodes."""
     for trace in subject:
         flow, graph = Flow(trace, ledger), trace.graph
-        wanted = set(in_order([subject.focus.tensor])) if subject.focus else graph._indices
+        wanted = set(in_order([subject.focus.tensor])) if subject.focus else graph.index.of
         for tensor in (*graph.leaves, *graph.nodes):
             if tensor in wanted and "skipped" not in tensor.flags:
                 yield flow, tensor

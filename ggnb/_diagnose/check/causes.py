@@ -6,14 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ggnb._analysis.masks import mask_slot
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._diagnose import families
+from ggnb._core.words import counted
 from ggnb._diagnose.check.evidence import Element, Evidence, Seen, index_in
 from ggnb._diagnose.check.headroom import CAST, F16_MAX, SUMS, Hidden, hidden_halves, safe_scale
-from ggnb._diagnose.wording import counted, number, place
+from ggnb._diagnose.isolate import on_gpu
+from ggnb._diagnose.wording import number, place
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 CheckKind = Literal[
@@ -63,7 +66,7 @@ class Cause:
 def held(evidence: Evidence, leaf: Tensor, seen: Seen, view: Layout) -> Cause:
     """A leaf that is not finite where `view` shows it."""
     trace, type = evidence.trace, leaf.layout.type
-    name, first = trace.graph._label(leaf), seen.first_dirty()
+    name, first = trace.graph.index.label(leaf), seen.first_dirty()
     index = first and index_in(leaf.layout, view, first.at)
     if type.quantised and index:
         row = f" of row {place(index[:3], leaf.ne[1:])}" if len(leaf.shape) > 1 else ""
@@ -82,7 +85,7 @@ def held(evidence: Evidence, leaf: Tensor, seen: Seen, view: Layout) -> Cause:
 
 def born(evidence: Evidence, node: Tensor) -> Cause:
     """A result that is not finite, from operands that hold nothing worse than a mask."""
-    trace, label = evidence.trace, evidence.trace.graph._label
+    trace, label = evidence.trace, evidence.trace.graph.index.label
     seen = evidence.in_full(node)
     assert seen is not None
     first = seen.first_dirty()
@@ -120,15 +123,15 @@ def _from_finite(evidence: Evidence, node: Tensor, gives: str, known: dict[int, 
     source, peak = size_source(evidence, node, slot), sizes[slot]
     culprit = _largest(evidence, node, slot, source)
     stored = node.layout.type
-    if stored.name == "f16" and node.op in families.MOVES | families.ELEMENTWISE and peak > 1:
+    if stored.name == "f16" and node.op in traits.MOVE | traits.ELEMENTWISE and peak > 1:
         fix = f"Keep it in f32 or bf16, or scale it by {_fraction(safe_scale(peak))}."
-        fix = fix if node.op in families.MOVES else "Compute it in f32."
+        fix = fix if node.op in traits.MOVE else "Compute it in f32."
         text = f"{gives}: the result is stored as f16, which ends at 65504. {culprit}"
         return Cause(trace, node, "f16 overflow", text, fix, root=source)
-    if node.op in families.NORMS and not node.params.get("eps", 1) and peak < SQUARE_MAX:
+    if node.op in traits.NORM and not node.params.get("eps", 1) and peak < SQUARE_MAX:
         text = f"{gives}: its eps is 0, so a row of zeros is divided by zero."
         return Cause(trace, node, "undefined result", text, "Use an eps above 0.", root="eps")
-    if node.op in families.PRODUCTS and families.on_gpu(node) and peak < SQUARE_MAX:
+    if node.op in traits.PRODUCT and on_gpu(node) and peak < SQUARE_MAX:
         text = f"{gives} from finite inputs: {node.backend} may have summed in f16. {culprit}"
         return Cause(trace, node, "f16 overflow", text, "Ask for GGML_PREC_F32.", root=source)
     text = f"{gives} from finite inputs. {culprit}"
@@ -155,7 +158,7 @@ def overflow(evidence: Evidence, node: Tensor, hidden: Hidden, gives: str | None
     else:
         how = f"{factor}, {operand} is rounded to 8 bits, whose block scales are f16"
     start_of_text = (
-        gives or f"{trace.graph._label(node)} stayed finite here, but overflows elsewhere"
+        gives or f"{trace.graph.index.label(node)} stayed finite here, but overflows elsewhere"
     )
     if not gives:
         how += " on GPUs and before ggml 1.0" if hidden.what == CAST else " on the CPU backend"
@@ -176,7 +179,7 @@ def overflow(evidence: Evidence, node: Tensor, hidden: Hidden, gives: str | None
 def squares_overflow(evidence: Evidence, node: Tensor) -> Cause:
     source = size_source(evidence, node, 0)
     text = (
-        f"{evidence.trace.graph._label(node)} squares a value that is too large for f32, which "
+        f"{_name(evidence.trace, node)} squares a value that is too large for f32, which "
         f"turns its row into zeros. {_largest(evidence, node, 0, source)}"
     )
     return Cause(evidence.trace, node, "overflow", text, root=source)
@@ -184,9 +187,9 @@ def squares_overflow(evidence: Evidence, node: Tensor) -> Cause:
 
 def blind(trace: Trace, node: Tensor, rows: Array | None) -> Cause:
     """Attention in which some rows see nothing; `rows` is None if they cannot be told."""
-    slot = families.MASK_SLOTS[node.op]
+    slot = mask_slot(node) or 0
     mask = next(filter(None, node.src[slot : slot + 1]), None) or source_of(node, 0)
-    label, name = trace.graph._label(node), _name(trace, mask)
+    label, name = trace.graph.index.label(node), _name(trace, mask)
     if rows is None:
         text = f"{label} gives NaN from finite scores, as when a row of {name} is all -Inf."
     else:
@@ -208,7 +211,7 @@ def stray_index(evidence: Evidence, node: Tensor, slot: int, bound: int) -> Caus
     holds = f"{_name(trace, node.src[slot])} holds {extreme:.0f}"
     if stray:
         holds = _element(trace, node.src[slot], stray)
-    text = f"{trace.graph._label(node)} takes indices from 0 to {bound - 1}, but {holds}."
+    text = f"{trace.graph.index.label(node)} takes indices from 0 to {bound - 1}, but {holds}."
     return Cause(trace, node, "index out of range", text, root=node.reads[slot])
 
 
@@ -276,7 +279,7 @@ def source_of(node: Tensor, slot: int) -> Tensor:
 
 def _name(trace: Trace, tensor: Tensor | None) -> str:
     assert tensor is not None
-    return trace.graph._label(tensor)
+    return trace.graph.index.label(tensor)
 
 
 def _fraction(scale: float) -> str:

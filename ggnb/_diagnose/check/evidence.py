@@ -79,12 +79,12 @@ class Evidence:
     """One trace's tensors. `weights` carries what was seen of the model to the next evaluation."""
 
     def __init__(self, trace: Trace, weights: dict[Any, Seen | None]) -> None:
-        self.trace, self._store, self._weights = trace, trace._store, weights
+        self.trace, self._store, self._weights = trace, trace.store, weights
         self._results: dict[Any, Seen | None] = {}
 
     def result(self, tensor: Tensor) -> Seen | None:
         """A leaf, or what a node wrote; None if nothing is known of it."""
-        weight = "weight" in tensor.flags and tensor.name and tensor.op == "NONE"
+        weight = "weight" in tensor.flags and tensor.name and tensor.is_leaf
         known = self._weights if weight else self._results
         key = (tensor.name, tensor.layout) if weight else tensor
         if key not in known:

@@ -8,27 +8,29 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ggnb._core.tensor import Tensor
+from ggnb._analysis.masks import mask_slot
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
-from ggnb._diagnose import families
 from ggnb._diagnose.check import causes, masks
 from ggnb._diagnose.check.causes import Cause
 from ggnb._diagnose.check.evidence import Evidence, Seen
 from ggnb._diagnose.check.headroom import F16_MAX, SCALES, hidden_halves
 from ggnb._diagnose.check.ledger import Ledger
-from ggnb.ops._op import OPS
+from ggnb._diagnose.isolate import on_gpu
+from ggnb.ops import _traits as traits
+from ggnb.ops._op import OPS, slot_of
 
 _VIEWS = frozenset(("PERMUTE", "RESHAPE", "TRANSPOSE", "VIEW"))  # in a log, these own their values
-_MASK_ARITHMETIC = families.BINARY | {"ACC", "LOG", "SCALE"}
+_MASK_ARITHMETIC = traits.BINARY | {"ACC", "LOG", "SCALE"}
 _MASK_MAKERS = frozenset(("DIAG_MASK_INF", "FILL", "TOP_K_MASK"))
-_MASK_USERS = families.SELECTIONS | {*families.MASK_SLOTS, "EXP", "SIGMOID", "LIGHTNING_INDEXER"}
-_NO_USE_FOR_MASKS = families.PRODUCTS | families.NORMS | families.ROTATIONS | families.CONVOLUTIONS
+_MASK_USERS = traits.SELECTION | {*traits.ATTENTION, "EXP", "SIGMOID", "LIGHTNING_INDEXER"}
+_NO_USE_FOR_MASKS = traits.PRODUCT | traits.NORM | traits.ROTATION | traits.CONVOLUTION
 # Operands of which an op reads only a part, so that the rest may be uninitialised.
 _PARTLY_READ = frozenset(
     (
         *((op, 0) for op in ("FILL", "GET_ROWS", "MUL_MAT_ID", "SET", "SOLVE_TRI", "SSM_SCAN")),
         *(("TRI", 0), ("TOP_K_MASK", 0), ("DIAG_MASK_INF", 0), ("DIAG_MASK_ZERO", 0)),
-        *(("ADD_ID", 1), *families.MASK_SLOTS.items()),
+        *(("ADD_ID", 1), *((op, slot_of(op, "mask")) for op in traits.ATTENTION)),
     )
 )
 
@@ -89,7 +91,7 @@ class Flow:
         operands = {slot: self.evidence.operand(node, slot) for slot in causes.read_slots(node)}
         inherited, carried = self._inheritance(node, result, operands)
         own = self._stray_index(node, operands)
-        if node.op in families.MASK_SLOTS and not inherited:
+        if node.op in traits.ATTENTION and not inherited:
             own = own or self._blind_row(node, result, operands)
         cause = inherited or own
         if cause is None and result and result.dirty:
@@ -106,13 +108,13 @@ class Flow:
                 self.ledger.add(mask.blame())
 
     def _is_known(self, view: Tensor) -> bool:
-        store = self.trace._store
+        store = self.trace.store
         return store.has(view.owner) or self.evidence.result(view.owner) is not None
 
     def _count(self, tensor: Tensor, seen: Seen | None, what: str) -> None:
         if seen is None:
-            reason = f"it has no values: {self.trace._store.why_missing(tensor)}"
-            if tensor.layout.type.id < 0 and self.trace._store.has(tensor.owner):
+            reason = f"it has no values: {self.trace.store.why_missing(tensor)}"
+            if tensor.layout.type.id < 0 and self.trace.store.has(tensor.owner):
                 reason = f"ggnb cannot decode the element type {tensor.type}"
             self.ledger.skip(self.trace, tensor, reason)
             return
@@ -156,7 +158,7 @@ class Flow:
     def _was_spoilt(self, owner: Tensor) -> bool:
         """Whether this is a cache that an earlier evaluation wrote bad values to."""
         root = self.roots.get(owner, owner)
-        return root.op == "NONE" and root.name in self.ledger.spoilt
+        return root.is_leaf and root.name in self.ledger.spoilt
 
     def _origin(self, node: Tensor, slot: int) -> Cause:
         """The cause of bad values that no node of this evaluation has made."""
@@ -203,7 +205,7 @@ class Flow:
         from_leaf = cause.kind in ("bad input", "bad block") and "weight" not in cause.tensor.flags
         if slot is None or cause.masker or not from_leaf:
             return
-        if masks.under_the_mask(self.trace._store, node, slot):
+        if masks.under_the_mask(self.trace.store, node, slot):
             cause.masker = node
 
     def _stray_index(self, node: Tensor, operands: dict[int, Seen | None]) -> Cause | None:
@@ -217,7 +219,7 @@ class Flow:
     def _blind_row(
         self, node: Tensor, result: Seen | None, operands: dict[int, Seen | None]
     ) -> Cause | None:
-        slot, scores = families.MASK_SLOTS[node.op], operands.get(0)
+        slot, scores = (mask_slot(node) or 0), operands.get(0)
         spoilt = node.op == "SOFT_MAX" and result is not None and result.nan > 0
         mask = node.src[slot] if slot < len(node.src) else None
         key = (mask and (node.reads[slot], mask.layout), node.src[0] and node.src[0].ne[1])
@@ -225,7 +227,7 @@ class Flow:
             return None
         self.sighted.add(key)
         in_scores = spoilt and scores is not None and scores.neg_inf > 0
-        rows = None if node.opaque else masks.blind_rows(self.trace._store, node, scores=in_scores)
+        rows = None if node.opaque else masks.blind_rows(self.trace.store, node, scores=in_scores)
         if len(rows) if rows is not None else spoilt and scores and (mask or in_scores):
             return self.ledger.add(causes.blind(self.trace, node, rows))
         return None
@@ -240,10 +242,10 @@ class Flow:
         """Account for a result that is not finite, though no known fault reaches it."""
         doubtful = any(seen is None or not seen.sure for seen in operands.values())
         # A log shows two sources at most, and a PyTorch module's are not known.
-        doubtful |= self.trace._store.corners(node) is not None or node.op == "MODULE"
+        doubtful |= self.trace.store.corners(node) is not None or node.op == "MODULE"
         if not result.bad:
             makes = node.op in _MASK_MAKERS or -float("inf") in node.params.values()
-            passes = node.op in families.MOVES | _MASK_ARITHMETIC | _VIEWS
+            passes = node.op in traits.MOVE | _MASK_ARITHMETIC | _VIEWS
             if carried:
                 self.masks[node] = carried
                 return None
@@ -258,13 +260,13 @@ class Flow:
     def _hidden_limits(self, node: Tensor, healthy: bool, operands: dict[int, Seen | None]) -> None:
         """Overflow that leaves no mark on the result, here or on another backend."""
         wide = not {"f32", "bf16"}.isdisjoint(map(node.params.get, ("prec", "src_prec")))
-        wide &= node.op != families.ATTENTION
+        wide &= node.op not in traits.FLASH_ATTENTION
         for hidden in hidden_halves(self.evidence, node):
             self.ledger.headroom.add(self.trace, node, hidden.what, hidden.peak)
             at_risk = hidden.block or not (wide or hidden.what == SCALES)
-            if healthy and hidden.peak > F16_MAX and at_risk and not families.on_gpu(node):
+            if healthy and hidden.peak > F16_MAX and at_risk and not on_gpu(node):
                 self.ledger.add(causes.overflow(self.evidence, node, hidden))
-        seen = operands.get(0) if healthy and node.op in families.NORMS else None
+        seen = operands.get(0) if healthy and node.op in traits.NORM else None
         if seen and seen.peak > causes.SQUARE_MAX:
             self.ledger.add(causes.squares_overflow(self.evidence, node))
 
@@ -275,9 +277,9 @@ class Flow:
             cause.escapes = True
         if node in self.outputs:
             self.ledger.escaping = cause
-        if node.over and (root := self.roots[node]).op == "NONE" and root.name:
+        if node.over and (root := self.roots[node]).op == LEAF and root.name:
             self.ledger.spoilt.setdefault(root.name, cause)
 
 
 def _refuses_masks(node: Tensor, slot: int) -> bool:
-    return node.op in _NO_USE_FOR_MASKS or (node.op == families.ATTENTION and slot < 3)
+    return node.op in _NO_USE_FOR_MASKS or (node.op in traits.FLASH_ATTENTION and slot < 3)

@@ -11,8 +11,9 @@ from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._diagnose.check.evidence import Element, Evidence
-from ggnb._diagnose.families import ATTENTION, CONVOLUTIONS, PRODUCTS, on_gpu
+from ggnb._diagnose.isolate import on_gpu
 from ggnb._diagnose.pieces import chunks
+from ggnb.ops import _traits as traits
 
 F16_MAX = 65504.0
 
@@ -30,9 +31,12 @@ class Hidden(NamedTuple):
 
 
 def hidden_halves(evidence: Evidence, node: Tensor) -> Iterator[Hidden]:
-    if node.op not in PRODUCTS | CONVOLUTIONS | {ATTENTION} or len(node.src) < 2:
+    if (
+        node.op not in traits.PRODUCT | traits.CONVOLUTION | traits.FLASH_ATTENTION
+        or len(node.src) < 2
+    ):
         return
-    slot = int(node.op != ATTENTION)
+    slot = int(node.op not in traits.FLASH_ATTENTION)
     rounded, stored = node.src[slot], node.src[1 - slot]
     seen = evidence.operand(node, slot)
     if not (rounded and stored and seen) or rounded.type != "f32":
@@ -41,7 +45,7 @@ def hidden_halves(evidence: Evidence, node: Tensor) -> Iterator[Hidden]:
     if type.name == "f16" or (on_gpu(node) and type.name != "bf16"):
         yield Hidden(CAST, slot, seen.peak)
     if type.dot == "q8_1" or (on_gpu(node) and type.quantised):
-        values = evidence.trace._store.operand(node, slot)
+        values = evidence.trace.store.operand(node, slot)
         if values and values.layout.size and not rounded.ne[0] % 32:
             block = _largest_sum(values)
             yield Hidden(SUMS, slot, abs(block.value), block)
@@ -61,9 +65,9 @@ class Headroom:
         self._kinds: dict[str, dict[tuple[int, str, str], tuple[float, int | None]]] = {}
 
     def add(self, trace: Trace, tensor: Tensor, what: str, peak: float) -> None:
-        index = trace.graph._indices[tensor]
+        index = trace.graph.index.of[tensor]
         peaks = self._kinds.setdefault(what, {})
-        key = (index, trace.graph._names[index], tensor.op)
+        key = (index, trace.graph.index.names[index], tensor.op)
         if peak > peaks.get(key, (0.0,))[0]:
             peaks[key] = (peak, trace.evaluation)
         if len(peaks) > _ROWS:

@@ -4,15 +4,15 @@ import functools
 from typing import Any
 
 from ggnb._core.errors import Error
-from ggnb._core.report import Finding, Unchecked
+from ggnb._core.report import Finding, Site, Unchecked
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
+from ggnb._core.words import counted
 from ggnb._diagnose.check.causes import Cause
 from ggnb._diagnose.check.evidence import Seen
 from ggnb._diagnose.check.headroom import Headroom
 from ggnb._diagnose.isolate import isolate
-from ggnb._diagnose.wording import counted
 
 
 class Ledger:
@@ -36,8 +36,8 @@ class Ledger:
         root = cause.tensor if cause.root is None else cause.root
         if isinstance(root, Tensor):
             graph = cause.trace.graph
-            index = graph._indices[root]
-            root = (graph._names[index], root.op, None if root.op == "NONE" else index)
+            index = graph.index.of[root]
+            root = (graph.index.names[index], root.op, None if root.is_leaf else index)
         trouble = cause.tensor.op if cause.kind == "undefined result" else cause.kind
         known = self._causes.setdefault((trouble, cause.latent, root), cause)
         known.echoes += known.trace is cause.trace and known.tensor is not cause.tensor
@@ -59,7 +59,7 @@ class Ledger:
 
 def _finding(cause: Cause) -> Finding:
     trace, tensor = cause.trace, cause.tensor
-    label, index = trace.graph._label, trace.graph._indices[tensor]
+    label, index = trace.graph.index.label, trace.graph.index.of[tensor]
     kind, fix, story = cause.kind, cause.fix, [cause.text]
     if cause.echoes:
         story.append(f"The same befalls {counted(cause.echoes, 'other tensor')}.")
@@ -69,7 +69,7 @@ def _finding(cause: Cause) -> Finding:
             f"No token attends to those cells in {label(cause.masker)}, but a mask removes a NaN "
             "only where the kernel skips them, as the CPU's flash attention does."
         )
-    elif cause.reader and tensor.op == "NONE":
+    elif cause.reader and tensor.is_leaf:
         story.append(f"{label(cause.reader)} is the first to read it.")
     if cause.reached:
         output = ", the output included" * cause.escapes
@@ -77,14 +77,14 @@ def _finding(cause: Cause) -> Finding:
     if cause.swallower and not cause.escapes and not cause.masker:
         story.append(f"{label(cause.swallower)} swallows it, so later values look sound.")
     exact = functools.partial(_exact, trace, tensor) if _has_exact_result(cause) else None
-    name, message = trace.graph._names[index], " ".join(story)
+    name, message = trace.graph.index.names[index], " ".join(story)
     return Finding(
-        name, index, trace.evaluation, tensor.op, kind, message, fix, _trace=trace, _expected=exact
+        name, index, trace.evaluation, tensor.op, kind, message, fix, about=Site(trace, exact)
     )
 
 
 def _has_exact_result(cause: Cause) -> bool:
-    if cause.tensor.op == "NONE" or cause.kind not in ("f16 overflow", "q8_1 overflow", "overflow"):
+    if cause.tensor.is_leaf or cause.kind not in ("f16 overflow", "q8_1 overflow", "overflow"):
         return False
     try:
         isolate(cause.trace, cause.tensor)

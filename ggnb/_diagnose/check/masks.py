@@ -2,16 +2,16 @@
 
 import numpy as np
 
+from ggnb._analysis.masks import mask_slot
 from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
-from ggnb._diagnose.families import ATTENTION, MASK_SLOTS
 from ggnb._diagnose.pieces import chunks
 
 
 def has_sinks(node: Tensor) -> bool:
     """Sinks take the weight of a row that sees nothing, which makes such a row well defined."""
-    return any(node.src[MASK_SLOTS[node.op] + 1 :][:1])
+    return any(node.src[(mask_slot(node) or 0) + 1 :][:1])
 
 
 def blind_rows(store: Store, node: Tensor, *, scores: bool) -> Array | None:
@@ -33,7 +33,7 @@ def under_the_mask(store: Store, node: Tensor, slot: int) -> bool:
     if node.op == "MUL_MAT" and slot == 0 and _is_attention_weights(node.reads[1]):
         weights = store.operand(node, 1)
         unused, axis = weights and (weights.numpy() == 0).all(axis=(0, 1, 2)), 3
-    elif (node.op, slot) in (("SOFT_MAX", 0), (ATTENTION, 1), (ATTENTION, 2)):
+    elif (node.op, slot) in (("SOFT_MAX", 0), ("FLASH_ATTN_EXT", 1), ("FLASH_ATTN_EXT", 2)):
         hidden = _hidden(store, node)
         unused = None if hidden is None else hidden.all(axis=(0, 1, 2))
         axis = 3 if node.op == "SOFT_MAX" else 2
@@ -54,7 +54,7 @@ def _is_attention_weights(tensor: Tensor | None) -> bool:
 
 def _hidden(store: Store, node: Tensor) -> Array | None:
     """Where the mask is -Inf, without the rows that only pad it."""
-    mask, queries = store.operand(node, MASK_SLOTS[node.op]), node.src[0]
+    mask, queries = store.operand(node, (mask_slot(node) or 0)), node.src[0]
     if mask is None or queries is None:
         return None
     return np.isneginf(mask.numpy()[:, :, : queries.ne[1]])

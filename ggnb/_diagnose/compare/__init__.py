@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._capture.tokens import history
-from ggnb._capture.torch import CALLS
+from ggnb._analysis.tokens import history
 from ggnb._core.encode import stored
 from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
+from ggnb._core.graph import graph_of
+from ggnb._core.provenance import Provenance
 from ggnb._core.report import Report
 from ggnb._core.store import Store
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.value import Value
 from ggnb._diagnose.compare.against_torch import against_torch
@@ -45,7 +45,7 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
         report = _compared(mine, theirs, pairs or {})
     title = f"compare of {mine.title} with {theirs.title}"
     notes = list(dict.fromkeys([*report.notes, *mine.notes]))
-    return dataclasses.replace(report, _title=title, notes=notes)
+    return dataclasses.replace(report, about=report.about._replace(title=title), notes=notes)
 
 
 def _compared(mine: Subject, theirs: Subject, pairs: Mapping[Any, Any]) -> Report:
@@ -72,9 +72,9 @@ def _compared(mine: Subject, theirs: Subject, pairs: Mapping[Any, Any]) -> Repor
 
 def _kind(trace: Trace) -> str:
     nodes = trace.graph.nodes
-    if CALLS in trace.metadata:
+    if Provenance.of(trace.metadata).calls is not None:
         return "torch"
-    if isinstance(trace._store, Outline):
+    if isinstance(trace.store, Outline):
         return "arrays" if all(node.op == TORCH_OP for node in nodes) else "log"
     if nodes:
         return "run"
@@ -101,7 +101,7 @@ def _arrays(arrays: Mapping[Any, Any]) -> Trace:
     for name, array in arrays.items():
         plain = array.detach().cpu().float() if hasattr(array, "detach") else array
         buffer, layout = stored(f"compare: {name}", plain)
-        buffers[Tensor("NONE", layout, name=str(name))] = buffer
+        buffers[Tensor(LEAF, layout, name=str(name))] = buffer
     if not buffers:
         raise Error("compare: the dict holds no arrays.")
-    return Trace(Graph._of([], list(buffers)), Store(buffers), title="arrays")
+    return Trace(graph_of([], list(buffers)), Store(buffers), title="arrays")

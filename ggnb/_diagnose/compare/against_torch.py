@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._capture.tokens import Step, nearest, passages, position_leaf, token_leaf
-from ggnb._capture.transformers import PROMPT_LENGTH, TOKEN_TEXTS
+from ggnb._analysis.measures import nmse
+from ggnb._analysis.tokens import Step, nearest, passages, position_leaf, token_leaf
 from ggnb._core.errors import Error, suggestion
 from ggnb._core.progress import progress
-from ggnb._core.report import Report, Table, Unchecked
-from ggnb._core.stats import nmse
+from ggnb._core.provenance import Provenance
+from ggnb._core.report import Overview, Report, Table, Unchecked
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.value import Value
+from ggnb._core.words import counted
 from ggnb._diagnose.compare import inputs, keys, verdicts
 from ggnb._diagnose.compare.inquiry import Inquiry, Knowledge
 from ggnb._diagnose.compare.ledger import Ledger
@@ -24,7 +25,6 @@ from ggnb._diagnose.compare.reference import Reference
 from ggnb._diagnose.compare.replay import Key, Replay, computed, keys_of, root, with_views
 from ggnb._diagnose.compare.rows import values_of
 from ggnb._diagnose.compare.wording import listed, rounded
-from ggnb._diagnose.wording import counted
 from ggnb.ops._op import OPS
 
 
@@ -45,7 +45,7 @@ class _Comparison:
     ) -> None:
         self.traces, self.reference = traces, reference
         self.ledger = Ledger()
-        self.notes = list(reference.trace._notes)
+        self.notes = list(reference.trace.about.notes)
         self.left_out = dict.fromkeys(
             traces, "the reference was not run on this evaluation's input"
         )
@@ -63,21 +63,23 @@ class _Comparison:
             for step in run.steps:
                 self.left_out[step.trace] = "it continues evaluations that were not recorded"
             return
-        length, last = metadata.get(PROMPT_LENGTH, len(ids)), run.steps[-1].trace
+        length, last = Provenance.of(metadata).prompt_length or len(ids), run.steps[-1].trace
         # A recorded graph that was run again is one evaluation of who knows how many.
         whole = "ggnb.command" not in last.metadata
-        if last._recording is not None:
-            whole = last.evaluation == len(last._recording) - 1
-        if fault := inputs.token_fault(run, ids, length, metadata.get(TOKEN_TEXTS), whole):
+        if last.about.recording is not None:
+            whole = last.evaluation == len(last.about.recording) - 1
+        if fault := inputs.token_fault(
+            run, ids, length, Provenance.of(metadata).token_texts, whole
+        ):
             self.ledger.add("tokens", fault)
             self.aligned = run.prompt_length == length
         for step in (step for step in run.steps if step.start < len(ids)):
             replay, count = Replay(step.trace, step.start, len(step.ids)), len(step.ids)
             right = np.array((ids[step.start :] + [0] * count)[:count])
-            _give(replay, token_leaf(step.trace), right)
-            if PROMPT_LENGTH in metadata and (fault := inputs.position_fault(step)):
+            _give(replay, token_leaf(step.trace.graph), right)
+            if Provenance.of(metadata).prompt_length and (fault := inputs.position_fault(step)):
                 self.ledger.add("positions", fault)
-                if (leaf := position_leaf(step.trace)) and leaf.layout.size == count:
+                if (leaf := position_leaf(step.trace.graph)) and leaf.layout.size == count:
                     _give(replay, leaf, step.start + np.arange(count))
             self._give_inputs(replay, self.reference.floats(self.reference.whole.inputs))
             yield replay
@@ -127,7 +129,7 @@ class _Comparison:
         identity = keys_of(trace) if chosen else {}
         for key, name in chosen.items():
             value, theirs = trace[key], None if name is None else ref[name]
-            if value.op == "NONE":
+            if value.tensor.is_leaf:
                 if theirs and theirs.name not in self.reference.catalogue.values:
                     hint = suggestion(theirs.name, self.reference.catalogue.values)
                     raise Error(f"compare: pairs=: {theirs.name!r} is not a weight.{hint}")
@@ -178,9 +180,12 @@ class _Comparison:
             unchecked=unchecked,
             notes=self._notes(trace, checked, len(unchecked)),
             tables=self._tables(trace, shown),
-            _trace=trace,
-            _errors=_errors(shown) if shown else {},
-            _reference=(lambda index: _other_side(shown, index)) if shown else None,
+            about=Overview(
+                "",
+                trace,
+                _errors(shown) if shown else {},
+                (lambda index: _other_side(shown, index)) if shown else None,
+            ),
         )
 
     def _reasons(self, inquiry: Inquiry, nodes: list[Tensor]) -> dict[Tensor, str]:
@@ -262,8 +267,8 @@ def _leaves(trace: Trace) -> list[Tensor]:
     nodes = computed(trace)
     written = {root(node) for node in nodes if node.over} - set(trace.graph.outputs)
     written = {leaf for leaf in written if "input" not in leaf.flags}
-    leaves = (owner for owner in consumers_of(nodes) if owner.op == "NONE" and owner not in written)
-    return [t for t in leaves if trace._store.has(t) and t.layout.size and t.layout.type.id >= 0]
+    leaves = (owner for owner in consumers_of(nodes) if owner.is_leaf and owner not in written)
+    return [t for t in leaves if trace.store.has(t) and t.layout.size and t.layout.type.id >= 0]
 
 
 def _may_be_weight(leaf: Tensor) -> bool:
@@ -285,14 +290,14 @@ def _has_history(step: Step) -> bool:
     """Whether the first evaluation of a passage attends to cells that it did not write."""
     for node in computed(step.trace) if step.positions and step.positions[0] else ():
         slots = list(OPS[node.op].slots) if node.op in OPS else []
-        if "mask" in slots and (mask := step.trace._store.operand(node, slots.index("mask"))):
+        if "mask" in slots and (mask := step.trace.store.operand(node, slots.index("mask"))):
             return bool((mask.numpy()[0, 0] > -np.inf).any(axis=0).sum() > len(step.ids))
     return False
 
 
 def _errors(inquiry: Inquiry) -> dict[int, float]:
     """Each stretch's error at its point, or at the nodes that turned out to cause it."""
-    index = inquiry.replay.graph._indices
+    index = inquiry.replay.graph.index.of
     errors = dict.fromkeys(inquiry.covered, 0.0)
     for miss in inquiry.misses:
         culprits = [tensor for change in miss.changes for tensor in change.culprits]

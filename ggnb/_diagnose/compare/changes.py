@@ -71,7 +71,7 @@ class Scene:
     pairs: Mapping[Tensor, Pair]
 
     def index(self, tensor: Tensor) -> int:
-        return self.replay.graph._indices[tensor]
+        return self.replay.graph.index.of[tensor]
 
     def groups(self) -> Iterable[list[Tensor]]:
         """The suspects, last first: those that are alike together, like Q's and K's RoPE."""

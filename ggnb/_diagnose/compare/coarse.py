@@ -7,25 +7,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core.report import Report, Table, Unchecked
-from ggnb._core.stats import nmse
+from ggnb._analysis.matching import paired
+from ggnb._analysis.measures import nmse
+from ggnb._analysis.topology import origins, working
+from ggnb._core.report import Overview, Report, Table, Unchecked
 from ggnb._core.store import Corners
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._core.value import Value
-from ggnb._diagnose.compare import structure
+from ggnb._core.value import Value, label_of
 from ggnb._diagnose.compare.ledger import Fault
 from ggnb._diagnose.compare.replay import computed
 from ggnb._diagnose.compare.weights import type_noise
 from ggnb._diagnose.compare.wording import FLOOR, error_text, rounded
-from ggnb._diagnose.families import GATED, PRODUCTS
+from ggnb.ops import _traits as traits
 
 _RESOLUTION = 1.01e-4  # a log prints four decimals
 _DRIFT = 100  # how much larger than any before it an error may be, and still be inherited
 _LOOSE = 0.1  # how far apart two builds or two quantisations may be at the first op that rounds
 _UNSEEN = 1e-4  # and after nodes without a partner, such as attention that is not fused
-_ROUNDING = PRODUCTS | GATED | {"GET_ROWS", "FLASH_ATTN_EXT", "CPY", "SET_ROWS", "GELU", "SILU"}
+_ROUNDING = (
+    traits.PRODUCT
+    | traits.GATED
+    | {"GET_ROWS", "FLASH_ATTN_EXT", "CPY", "SET_ROWS", "GELU", "SILU"}
+)
 _ADVICE = "To find out why, record both runs with gg.record, or use gg.from_torch."
 _NOTE = (
     "Only a coarse comparison is possible with {}: it shows where values part, "
@@ -49,10 +54,10 @@ def compare_logs(
         given = {
             a[k].tensor: None if name is None else b[name].tensor for k, name in chosen.items()
         }
-        pairs = structure.paired(a, b, given)
-        found = (_match(a[n], b[pairs[n]]) for n in structure.working(a) if n in pairs)
+        pairs = paired(a.graph, b.graph, given)
+        found = (_match(a[n], b[pairs[n]]) for n in working(a.graph) if n in pairs)
         matches = [match for match in found if match]
-        fault = _other_input(a, b) or _parting(matches, structure.origins(a))
+        fault = _other_input(a, b) or _parting(matches, origins(a.graph))
         reports.append(_report(a, matches, fault, "a log"))
         if fault:
             break
@@ -102,7 +107,7 @@ def compare_arrays(
 def _by_values(mine: Trace, others: Sequence[Value]) -> Report:
     """Follow the reference's activations through a graph that names them differently."""
     by_shape: dict[Any, list[Value]] = {}
-    for node in structure.working(mine):
+    for node in working(mine.graph):
         if _is_known(mine[node]):
             by_shape.setdefault(node.ne, []).append(mine[node])
     matches: list[Match] = []
@@ -125,7 +130,7 @@ def _by_values(mine: Trace, others: Sequence[Value]) -> Report:
 
 
 def _other_input(a: Trace, b: Trace) -> Fault | None:
-    mine, theirs = (next(iter(structure.working(trace)), None) for trace in (a, b))
+    mine, theirs = (next(iter(working(trace.graph)), None) for trace in (a, b))
     if mine and theirs and mine.op == theirs.op and mine.ne != theirs.ne:
         text = f"it has shape {mine.shape}, but the reference's has {theirs.shape}"
         return Fault(a, "input", text, "Give both runs the same input.", (0,), [mine])
@@ -133,7 +138,7 @@ def _other_input(a: Trace, b: Trace) -> Fault | None:
 
 
 def _parting(
-    matches: Sequence[Match], sources: Mapping[Tensor, list[Tensor | None]]
+    matches: Sequence[Match], sources: Mapping[Tensor, Sequence[Tensor | None]]
 ) -> Fault | None:
     """The first node that differs by far more than anything before it."""
     noise, seen = 0.0, set()
@@ -143,7 +148,7 @@ def _parting(
         limit = min(_DRIFT * noise, 0.9)
         if op in _ROUNDING and op not in exact:
             limit = max(limit, _LOOSE)
-        elif any(s and s.op != "NONE" and s not in seen for s in sources[match.mine.tensor]):
+        elif any(s and not s.is_leaf and s not in seen for s in sources[match.mine.tensor]):
             limit = max(limit, _UNSEEN)
         seen.add(match.mine.tensor)
         if match.error > limit + FLOOR and match.error > 3 * noise:
@@ -173,15 +178,15 @@ def _report(
     compared: set[Tensor] = {match.mine.tensor for match in matches}
     nodes = computed(trace) or list(trace.graph.leaves)
     for node in nodes:
-        if node.op in structure.VIEWS and node.src and node.src[0] in compared:
+        if node.op in traits.VIEW and node.src and node.src[0] in compared:
             compared.add(node)
     reason = "the two sides do not both have values for it"
     notes = [_NOTE.format(source)]
     if not fault and (first := next((m for m in matches if m.error > FLOOR), None)):
         worst = max(match.error for match in matches)
         notes.append(
-            f"They first differ at {first.mine._label}, by NMSE {error_text(first.error)}, and by "
-            f"{error_text(worst)} at most. Rounding could explain that."
+            f"They first differ at {label_of(first.mine)}, by NMSE {error_text(first.error)}, "
+            f"and by {error_text(worst)} at most. Rounding could explain that."
         )
     rows = [
         {"index": m.mine.index, "node": m.mine.name, "op": m.mine.op}
@@ -204,9 +209,9 @@ def _report(
         ],
         notes=notes,
         tables={"nodes": Table("The values that both sides have", rows)} if rows else {},
-        _trace=trace,
-        _errors={index: match.error for index, match in partners.items()},
-        _reference=other_side,
+        about=Overview(
+            "", trace, {index: match.error for index, match in partners.items()}, other_side
+        ),
     )
 
 
@@ -216,7 +221,7 @@ def _is_known(value: Value) -> bool:
 
 
 def _printed(value: Value) -> Corners | None:
-    return None if value.complete else value.trace._store.corners(value.tensor)
+    return None if value.complete else value.trace.store.corners(value.tensor)
 
 
 def _fits(mine: Value, theirs: Value) -> bool:
@@ -265,7 +270,7 @@ def _logged(mine: Value, theirs: Value) -> Iterator[tuple[float, str]]:
 def _sample(value: Value, indices: Sequence[Array]) -> tuple[Array, float | None]:
     """The values at these indices, flat, and the sum of all values if that is known."""
     if (corners := _printed(value)) is None:
-        values = value.trace._store.take(value.tensor, indices)
+        values = value.trace.store.take(value.tensor, indices)
         return values.astype(float).reshape(-1), float(value.numpy().sum(dtype=float))
     values = corners.values[np.ix_(*map(np.searchsorted, corners.indices, indices))]
     return values.astype(float).reshape(-1), corners.sum if corners.sum_is_whole else None

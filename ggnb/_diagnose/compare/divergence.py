@@ -4,15 +4,15 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ggnb._analysis.measures import nmse
+from ggnb._analysis.topology import origins
 from ggnb._core.errors import Error
-from ggnb._core.stats import nmse
 from ggnb._core.tensor import Tensor
 from ggnb._diagnose.compare import keys
 from ggnb._diagnose.compare.changes import Setting
 from ggnb._diagnose.compare.ledger import Fault, Ledger, parameter_patch
 from ggnb._diagnose.compare.replay import TRANSFERS, Replay, Stretch
 from ggnb._diagnose.compare.settings import HINTS
-from ggnb._diagnose.compare.structure import origins
 from ggnb._diagnose.compare.wording import FLOOR, error_text, listed, number, unlayered
 
 _REWRITTEN = 1e-10  # the f32 constants of two ways to write one formula differ by this much
@@ -30,7 +30,7 @@ class Divergence:
         points: Mapping[Tensor, Tensor],
     ) -> None:
         self.ledger, self.own, self.twin, self.pairs, self.points = ledger, own, twin, pairs, points
-        self.sources = origins(own.trace), origins(twin.trace)
+        self.sources = origins(own.trace.graph), origins(twin.trace.graph)
         self.parameters: list[dict[str, Any]] = []
 
     def enter(self) -> set[Tensor]:
@@ -136,7 +136,7 @@ class Divergence:
         lacking = [n for n in theirs if n not in partners and n.op not in TRANSFERS]
 
         def named(replay: Replay, nodes: list[Any]) -> str:
-            return listed(f"{replay.name(n)}" + f" ({n.op})" * (n.op != "NONE") for n in nodes if n)
+            return listed(f"{replay.name(n)}" + f" ({n.op})" * (not n.is_leaf) for n in nodes if n)
 
         kind, culprit = "structure", node
         if extra and lacking:

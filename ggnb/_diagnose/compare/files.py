@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.report import Finding, Report, Table, Unchecked
+from ggnb._core.report import Finding, Overview, Report, Table, Unchecked
+from ggnb._core.tensor import LEAF
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.value import Value
@@ -22,7 +23,7 @@ _CONVENTION = "it differs as in every layer, which the graph may expect; compare
 
 def weights_of(trace: Trace) -> list[Value]:
     """The leaves that can be compared as weights. In a graph, inputs are not among them."""
-    leaves = (value for value in trace if value.op == "NONE" and value.tensor.layout.size)
+    leaves = (value for value in trace if value.tensor.is_leaf and value.tensor.layout.size)
     known = [v for v in leaves if v.complete and v.tensor.layout.type.id >= 0]
     if trace.graph.nodes:
         written = {node.over for node in trace.graph.nodes}
@@ -81,12 +82,12 @@ def judge(ledger: Ledger, pairing: Pairing, rank: Mapping[Any, float] | None = N
 def compare_files(mine: Trace, theirs: Trace, chosen: Mapping[Any, Any]) -> Report:
     pairing, ledger = paired_weights(mine, theirs, chosen), Ledger()
     undecided = judge(ledger, pairing)
-    unchecked = [Unchecked(pair.weight.name, "NONE", _CONVENTION) for pair in undecided]
+    unchecked = [Unchecked(pair.weight.name, LEAF, _CONVENTION) for pair in undecided]
     comparable = set(weights_of(mine))
     for value in mine:
         if (
             value not in pairing.pairs
-            and value.op == "NONE"
+            and value.tensor.is_leaf
             and (value in comparable or not mine.graph.nodes)
         ):
             lack = (
@@ -94,7 +95,7 @@ def compare_files(mine: Trace, theirs: Trace, chosen: Mapping[Any, Any]) -> Repo
                 if value in comparable
                 else "it has no values that ggnb can read"
             )
-            unchecked.append(Unchecked(value.name, "NONE", lack))
+            unchecked.append(Unchecked(value.name, LEAF, lack))
     for node in computed(mine):
         unchecked.append(Unchecked(mine[node].name, node.op, "the reference holds only weights"))
     missing, spare = _missing(pairing)
@@ -105,7 +106,7 @@ def compare_files(mine: Trace, theirs: Trace, chosen: Mapping[Any, Any]) -> Repo
     differences = keys.differences(mine.metadata, theirs.metadata)
     contradictions = [d for d in differences if d.value is not None and d.their_value is not None]
     findings = ledger.findings() + [
-        Finding(d.key, -1, None, "NONE", "hyperparameter", f"{d}.", d.flag and f"Try {d.flag}")
+        Finding(d.key, -1, None, LEAF, "hyperparameter", f"{d}.", d.flag and f"Try {d.flag}")
         for d in contradictions
     ]
     worst = sorted(pairing.pairs.values(), key=lambda pair: -pair.fit.error)
@@ -134,9 +135,7 @@ def compare_files(mine: Trace, theirs: Trace, chosen: Mapping[Any, Any]) -> Repo
         unchecked=unchecked,
         notes=notes,
         tables={name: table for name, table in tables.items() if table.rows},
-        _trace=mine,
-        _errors={pair.weight.index: pair.fit.error for pair in worst},
-        _reference=other_side,
+        about=Overview("", mine, {pair.weight.index: pair.fit.error for pair in worst}, other_side),
     )
 
 

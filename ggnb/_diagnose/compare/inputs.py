@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ggnb._capture.tokens import Passage, Step, position_leaf, token_leaf
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
+from ggnb._analysis.tokens import Passage, Step, position_leaf, token_leaf
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array, ElementType
+from ggnb._core.words import counted
 from ggnb._diagnose.compare.keys import override
 from ggnb._diagnose.compare.ledger import Fault
 from ggnb._diagnose.compare.rows import row_sums, values_of
 from ggnb._diagnose.compare.weights import Fit, deviation, type_noise
 from ggnb._diagnose.compare.wording import error_text, listed, ranges
-from ggnb._diagnose.wording import counted
 from ggnb._formats.vocabulary import texts_of
 
 FIRST = (-1.0,)  # the rank of a wrong input
@@ -58,7 +58,7 @@ def token_fault(
         text = f"the run {verb} {what} at position {k}: {extra or missing}"
         if odd == [bos] and not i + k > 2:
             remedy = f"Try {override('tokenizer.ggml.add_bos_token', kind != 'insert')}"
-    leaf = token_leaf(trace)
+    leaf = token_leaf(trace.graph)
     assert leaf is not None
     right = np.array(ids[step.start :][: len(step.ids)])
     fault = Fault(trace, "input", text, remedy, FIRST, [leaf])
@@ -70,7 +70,7 @@ def token_fault(
 
 def position_fault(step: Step) -> Fault | None:
     right = list(range(step.start, step.start + len(step.ids)))
-    if step.positions in (None, right) or (leaf := position_leaf(step.trace)) is None:
+    if step.positions in (None, right) or (leaf := position_leaf(step.trace.graph)) is None:
         return None
     assert step.positions is not None
     offsets = set(np.subtract(step.positions, right).tolist())

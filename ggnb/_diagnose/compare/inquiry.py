@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._analysis.measures import nmse
 from ggnb._core.errors import Error
-from ggnb._core.stats import nmse
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._diagnose.compare.changes import Change, Scene
@@ -75,7 +75,7 @@ class Inquiry:
         for leaf in replay.graph:
             if leaf in self.pairs:
                 self._load(leaf, known.faulty.get(replay.keys[leaf], False))
-            elif leaf.op == "NONE" and leaf not in replay.leaves and self._is_rounded(leaf):
+            elif leaf.is_leaf and leaf not in replay.leaves and self._is_rounded(leaf):
                 replay.noise[leaf] = type_noise(leaf.layout.type)
         replay.resume(known.state)
         for key, edits in known.edits.items():
@@ -301,4 +301,4 @@ class Inquiry:
         return [node for node in stretch.nodes if node in open][:_SUSPECTS]
 
     def _place(self, point: Point) -> int:
-        return self.replay.graph._indices[point.node]
+        return self.replay.graph.index.of[point.node]

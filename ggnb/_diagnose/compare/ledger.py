@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ggnb._core.report import Finding
-from ggnb._core.tensor import Tensor
+from ggnb._analysis.layers import layers
+from ggnb._core.report import Finding, Site
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
+from ggnb._core.words import counted
 from ggnb._diagnose.compare.wording import listed, ranges
-from ggnb._diagnose.wording import counted
-from ggnb._render.fold import layers
 
 _LONGEST_PATCH = 400
 
@@ -40,21 +40,20 @@ class Fault:
             self.kind,
             f"{self._subject()}: {self.text}.",
             fix,
-            _trace=self.trace,
-            _expected=self.expected,
+            about=Site(self.trace, self.expected),
         )
 
     def _subject(self) -> str:
         graph = self.trace.graph
         names = listed(dict.fromkeys(self.trace[tensor].name for tensor in self.culprits))
         op = self.culprits[0].op
-        subject = names if op == "NONE" else f"{names} ({op})"
+        subject = names if op == LEAF else f"{names} ({op})"
         others = [tensor for tensor in dict.fromkeys(self.repeats) if tensor not in self.culprits]
         if not others:
             return subject
         layer = layers(graph)
-        own = {layer[graph._indices[tensor]] for tensor in self.culprits}
-        more = sorted({n for t in others if (n := layer[graph._indices[t]]) is not None} - own)
+        own = {layer[graph.index.of[tensor]] for tensor in self.culprits}
+        more = sorted({n for t in others if (n := layer[graph.index.of[t]]) is not None} - own)
         if not more or None in own:
             return f"{subject}, and {len(others)} more like it"
         which = "" if {*more, *own} >= set(layer) - {None} else f" ({ranges(more)})"

@@ -14,7 +14,7 @@ from ggnb._diagnose.compare.pairing import Pair
 from ggnb._diagnose.compare.replay import Stretch
 from ggnb._diagnose.compare.rows import interleaved, values_of
 from ggnb._diagnose.compare.wording import ranges
-from ggnb._diagnose.families import PRODUCTS
+from ggnb.ops import _traits as traits
 
 _CONVERT = "Check how the converter permutes it."
 
@@ -101,12 +101,12 @@ def _has_rows(use: Use) -> bool:
 def _uses(scene: Scene) -> Iterator[Use]:
     """The matrices in the stretch, and those that make the points that it starts from."""
     places = [(node, frozenset[Tensor]()) for node in scene.suspects]
-    for point in (owner for owner in scene.stretch.edge if owner.op != "NONE"):
+    for point in (owner for owner in scene.stretch.edge if not owner.is_leaf):
         behind = Stretch(scene.replay, point)
         if len(behind.nodes) <= 2 and not behind.obstacle:  # a product, and its bias
             places.append((behind.nodes[0], frozenset([point])))
     for node, through in places:
-        leaf = node.src[0] if node.op in (*PRODUCTS, "GET_ROWS") else None
+        leaf = node.src[0] if node.op in (*traits.PRODUCT, "GET_ROWS") else None
         if leaf and (pair := scene.pairs.get(leaf)):
             yield Use(node, leaf, pair, through)
 

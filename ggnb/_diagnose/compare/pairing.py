@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._analysis.measures import nmse
 from ggnb._core.progress import progress
-from ggnb._core.stats import nmse
 from ggnb._core.types import Array
 from ggnb._core.value import Value
 from ggnb._diagnose.compare.rows import Catalogue, Rows, Source, row_sums, trace_rows, values_of

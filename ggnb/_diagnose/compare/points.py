@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._diagnose.compare.pairing import Pair
@@ -21,7 +21,7 @@ from ggnb._diagnose.compare.reference import Call, Reference
 from ggnb._diagnose.compare.replay import TRANSFERS, Replay, computed, is_dense, laid_out
 from ggnb._diagnose.compare.rows import Rows
 from ggnb._diagnose.compare.wording import listed
-from ggnb._diagnose.families import COPIES
+from ggnb.ops import _traits as traits
 
 GIVEN, INPUT, OUTPUT = range(3)  # who says that a tensor belongs to a node, most trusted first
 
@@ -67,9 +67,9 @@ def consumers_of(nodes: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
 
 def leaf_behind(owner: Tensor | None) -> Tensor | None:
     """The leaf that `owner` is, or is a plain copy of."""
-    while owner and owner.op in COPIES:
+    while owner and owner.op in traits.COPY:
         owner = owner.reads[0]
-    return owner if owner and owner.op == "NONE" else None
+    return owner if owner and owner.is_leaf else None
 
 
 class Locator:
@@ -101,7 +101,7 @@ class Locator:
             once = all(len(self.reference.users[name]) == 1 for name in call.weights)
             plain = call.innermost and len(call.outputs) == 1 and call.outputs[0] not in claimed
             if plain and ends and (once or ends[0].op == "GET_ROWS"):
-                end = max(ends, key=replay.graph._indices.__getitem__)
+                end = max(ends, key=replay.graph.index.of.__getitem__)
                 found.append(Claim(end, (call.outputs[0],), OUTPUT))
         # What one module returns, the graph may finish only where the next one takes it.
         taken = {claim.names: claim.view.owner for claim in found if claim.rank == INPUT}
@@ -116,7 +116,7 @@ class Locator:
         for claim in found:
             owner = claim.view.owner
             if (
-                owner.op != "NONE"
+                not owner.is_leaf
                 and is_dense(owner)
                 and owner.layout.size == claim.view.layout.size
             ):
@@ -177,7 +177,7 @@ class Locator:
             bias = leaf_behind(node.reads[-1]) if node.op == "ADD" else None
             if bias and (bias not in pairs or own.intersection(pairs[bias].rows.names)):
                 return node
-            if node.op not in COPIES:
+            if node.op not in traits.COPY:
                 break
         return end
 
@@ -216,8 +216,8 @@ def token_sets(replay: Replay) -> list[Array]:
     found: dict[Tensor | None, Array] = {None: everything}
     for node in computed(replay.trace):
         if node.op == "GET_ROWS" and (rows := node.src[0]) and (ids := node.src[1]):
-            chosen = rows.owner.op != "NONE" and rows.ne[1:] == (replay.count, 1, 1)
-            if chosen and ids.op == "NONE" and replay.trace._store.has(ids):
+            chosen = not rows.owner.is_leaf and rows.ne[1:] == (replay.count, 1, 1)
+            if chosen and ids.is_leaf and replay.trace.store.has(ids):
                 found[ids] = everything.take(replay.trace[ids].numpy().reshape(-1), mode="clip")
     return list({tuple(tokens): tokens for tokens in found.values()}.values())
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._capture.torch import BUFFERS, CALLS
+from ggnb._analysis.measures import nmse
 from ggnb._core.errors import Error
-from ggnb._core.stats import nmse
+from ggnb._core.provenance import Provenance, without_provenance
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._diagnose.compare.rows import Catalogue, values_of
@@ -29,9 +29,9 @@ class Reference:
         self.trace = trace
         self._activations: dict[str, Array] = {}
         try:
-            self.calls = [Call(**call) for call in trace.metadata[CALLS]]
+            self.calls = [Call(**call) for call in Provenance.of(trace.metadata).calls or ()]
             self.whole = self.calls[-1]
-            self.buffers = list(trace.metadata[BUFFERS])
+            self.buffers = list(Provenance.of(trace.metadata).buffers or ())
             self.users: dict[str, list[Call]] = {}
             for call in self.calls:
                 for name in call.weights:
@@ -70,9 +70,7 @@ class Reference:
         return list(dict.fromkeys(found))
 
     def settings(self) -> Iterator[tuple[str, Any]]:
-        return flattened(
-            {k: v for k, v in self.trace.metadata.items() if not k.startswith("ggnb.")}
-        )
+        return flattened(without_provenance(self.trace.metadata))
 
     def product(self, call: Call, weight: str) -> tuple[str, str] | None:
         """The input and the output of a call that multiplies by `weight` and adds any bias."""
@@ -116,7 +114,7 @@ class Reference:
         """The activations of each size, and their last values."""
         sizes: dict[int, list[str]] = {}
         for value in self.trace:
-            if value.op != "NONE" and value.tensor.layout.size >= 4:
+            if not value.tensor.is_leaf and value.tensor.layout.size >= 4:
                 sizes.setdefault(value.tensor.layout.size, []).append(value.name)
         return {
             size: (names, np.array([self[name].reshape(-1)[-4:] for name in names]))

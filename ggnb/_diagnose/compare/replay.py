@@ -19,7 +19,7 @@ from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor, dependencies
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._diagnose.families import COPIES, PRODUCTS
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 Key = tuple[str, str, int]  # name, op and occurrence: a tensor's identity across evaluations
@@ -28,7 +28,7 @@ Rule = Callable[[Tensor, Operands], Array]
 Edit = Callable[[Rule, "Replay"], Rule]  # makes a node compute something else
 Edits = Mapping[Tensor, Sequence[Edit]]
 
-TRANSFERS = COPIES | {"SET_ROWS"}  # these only move values
+TRANSFERS = traits.COPY | {"SET_ROWS"}  # these only move values
 
 
 class Overlay(NamedTuple):
@@ -45,7 +45,7 @@ Buffer = Array | Overlay | Tensor  # a Tensor stands for a leaf as the trace has
 def keys_of(trace: Trace) -> dict[Tensor, Key]:
     seen: Counter[tuple[str, str]] = Counter()
     keys = {}
-    for tensor, name in zip(trace.graph, trace.graph._names, strict=True):
+    for tensor, name in zip(trace.graph, trace.graph.index.names, strict=True):
         keys[tensor] = (name, tensor.op, seen[name, tensor.op])
         seen[name, tensor.op] += 1
     return keys
@@ -53,7 +53,7 @@ def keys_of(trace: Trace) -> dict[Tensor, Key]:
 
 def computed(trace: Trace) -> list[Tensor]:
     """The nodes that did something, views included."""
-    nodes = (node for node in trace.graph.nodes if node.op != "NONE" and node.layout.size)
+    nodes = (node for node in trace.graph.nodes if not node.is_leaf and node.layout.size)
     return [node for node in nodes if "skipped" not in node.flags]
 
 
@@ -117,7 +117,7 @@ class Replay:
         for index, node in enumerate(self.graph.nodes):
             for owner in filter(None, node.reads):
                 places.setdefault(owner, index - 0.5)
-            if node.op != "NONE":
+            if not node.is_leaf:
                 places[node] = index
         return places
 
@@ -134,7 +134,7 @@ class Replay:
     def value(self, tensor: Tensor) -> Array:
         """What the consumers of `tensor` see."""
         owner = tensor.owner
-        given = owner.op == "NONE" or owner in self.fixed
+        given = owner.is_leaf or owner in self.fixed
         return self.read(self.given(owner) if given else Stretch(self, owner).run(), tensor.layout)
 
     def given(self, owner: Tensor) -> Buffer:
@@ -144,7 +144,7 @@ class Replay:
 
     def read(self, buffer: Buffer, layout: Layout) -> Array:
         if isinstance(buffer, Tensor):
-            return Strided(self.trace._store.buffer(buffer), layout).numpy()
+            return Strided(self.trace.store.buffer(buffer), layout).numpy()
         if not isinstance(buffer, Overlay):
             return laid_out(buffer, layout)
         # Unwritten cells may hold anything. They are masked, but 0 × NaN would still be NaN.
@@ -167,7 +167,7 @@ class Replay:
         def plain(node: Tensor, operands: Operands) -> Array:
             if node.op == "SET_ROWS":
                 return np.asarray(operands[0])
-            large = node.op in (*PRODUCTS, "GET_ROWS")  # these convert slot 0 piece by piece
+            large = node.op in (*traits.PRODUCT, "GET_ROWS")  # these convert slot 0 piece by piece
             arrays = [
                 x if x is None or x.dtype.kind == "i" or (large and not slot) else x.astype(float)
                 for slot, x in enumerate(operands)
@@ -185,9 +185,7 @@ class Replay:
         last = {root(node): node for node in computed(self.trace) if node.over}
         kept: dict[Key, Buffer] = {}
         for leaf, node in last.items():
-            stretch = (
-                Stretch(self, node) if leaf.op == "NONE" and "input" not in leaf.flags else None
-            )
+            stretch = Stretch(self, node) if leaf.is_leaf and "input" not in leaf.flags else None
             if stretch and not stretch.obstacle:
                 kept[self.keys[leaf]] = stretch.run()
         return kept
@@ -208,13 +206,13 @@ class Stretch:
         found, edge, stack = {target}, set(), [target]
         while stack:
             for owner in inputs_of(stack.pop()):
-                if owner.op == "NONE" or (owner in replay.fixed and owner not in through):
+                if owner.is_leaf or (owner in replay.fixed and owner not in through):
                     edge.add(owner)
                 elif owner not in found:
                     found.add(owner)
                     stack.append(owner)
-        self.nodes = sorted(found, key=replay.graph._indices.__getitem__)
-        self.edge = sorted(edge, key=replay.graph._indices.__getitem__)
+        self.nodes = sorted(found, key=replay.graph.index.of.__getitem__)
+        self.edge = sorted(edge, key=replay.graph.index.of.__getitem__)
         self.buffers: dict[Tensor, Buffer] = {}
         self._operands: dict[Tensor, Operands] = {}
 
@@ -224,8 +222,8 @@ class Stretch:
         for node in self.nodes:
             if node.opaque:
                 return f"it lies beside a {node.op} that ggnb cannot compute: {node.opaque}"
-        store, given = self.replay.trace._store, self.replay.leaves
-        for leaf in (owner for owner in self.edge if owner.op == "NONE" and owner not in given):
+        store, given = self.replay.trace.store, self.replay.leaves
+        for leaf in (owner for owner in self.edge if owner.is_leaf and owner not in given):
             if not store.has(leaf) or leaf.layout.type.id < 0:
                 return "it needs a weight or input whose values are not known"
         return None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._core.types import Array
-from ggnb._core.value import Value
+from ggnb._core.value import Value, strided_of
 
 _SKETCH = 128  # the leading columns that a search looks at
 _CHUNK = 1 << 17  # elements handled at once, to stay in the cache
@@ -22,7 +22,7 @@ _FRUITLESS_SEARCHES = 24  # after which the reference is taken to be another mod
 
 def values_of(value: Value) -> Array:
     """A Value's numbers, without a copy if they are stored as f32. Not to be written to."""
-    array = value._strided().numpy().reshape(value.shape)
+    array = strided_of(value).numpy().reshape(value.shape)
     return array if array.dtype.kind == "i" else array.astype(np.float32, copy=False)
 
 

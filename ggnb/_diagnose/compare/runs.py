@@ -16,16 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._capture.tokens import nearest, passages, token_leaf
+from ggnb._analysis.matching import paired
+from ggnb._analysis.measures import nmse
+from ggnb._analysis.tokens import nearest, passages, token_leaf
 from ggnb._core.errors import Error
 from ggnb._core.progress import progress
-from ggnb._core.report import Finding, Report, Table, Unchecked
-from ggnb._core.stats import nmse
+from ggnb._core.report import Finding, Overview, Report, Table, Unchecked
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
+from ggnb._core.value import label_of
 from ggnb._diagnose.audit import audit
-from ggnb._diagnose.compare import files, inputs, structure
+from ggnb._diagnose.compare import files, inputs
 from ggnb._diagnose.compare.divergence import Divergence
 from ggnb._diagnose.compare.ledger import Ledger
 from ggnb._diagnose.compare.points import consumers_of
@@ -58,7 +60,7 @@ class _Runs:
         self.ledger = Ledger()
         a, b = mine[skip], theirs[skip]
         self.pairing = files.paired_weights(
-            a, b, {k: v for k, v in chosen.items() if a[k].op == "NONE"}
+            a, b, {k: v for k, v in chosen.items() if a[k].tensor.is_leaf}
         )
         files.judge(self.ledger, self.pairing, Replay(a).places)
         self.given: dict[Key, Key | None] = {}
@@ -71,7 +73,7 @@ class _Runs:
         for key, name in chosen.items():
             if name is not None and a[key].tensor.layout.size != b[name].tensor.layout.size:
                 raise Error(
-                    f"compare: pairs=: {a[key]._label} and {b[name]._label} differ in size."
+                    f"compare: pairs=: {label_of(a[key])} and {label_of(b[name])} differ in size."
                 )
             self.given[mine_keys[a[key].tensor]] = (
                 None if name is None else their_keys[b[name].tensor]
@@ -122,9 +124,7 @@ class _Runs:
             unchecked=unchecked,
             notes=_summary(rows),
             tables={name: table for name, table in tables.items() if table.rows},
-            _trace=a,
-            _errors={row["index"]: row["nmse"] for row in rows},
-            _reference=other_side,
+            about=Overview("", a, {row["index"]: row["nmse"] for row in rows}, other_side),
         )
 
     def _tokens(self) -> str | None:
@@ -157,15 +157,15 @@ class _Runs:
             for key, other in self.given.items()
             if key in own.tensors
         }
-        pairs = structure.paired(a, b, given)
+        pairs = paired(a.graph, b.graph, given)
         for replay, state in zip((own, *replays), self.states, strict=True):
             replay.resume(state)
         self._leaves(own, moved, twin, pairs)
         points = {
             node: other
             for node, other in pairs.items()
-            if node.op != "NONE" and is_dense(node) and is_dense(other)
-            if a._store.has(node) and b._store.has(other)
+            if not node.is_leaf and is_dense(node) and is_dense(other)
+            if a.store.has(node) and b.store.has(other)
         }
         for node, other in points.items():
             values = values_of(a[node]).reshape(-1)
@@ -188,8 +188,8 @@ class _Runs:
         consumers = consumers_of(computed(a))
         written = {node.over for node in a.graph.nodes}
         for leaf, other in pairs.items():
-            known = a._store.has(leaf) and b._store.has(other) and leaf.layout.type.id >= 0
-            if leaf.op != "NONE" or not known or (leaf in written and "input" not in leaf.flags):
+            known = a.store.has(leaf) and b.store.has(other) and leaf.layout.type.id >= 0
+            if not leaf.is_leaf or not known or (leaf in written and "input" not in leaf.flags):
                 continue
             values = functools.partial(_flat, a, leaf)
             if own.keys[leaf] in self.weights:
@@ -199,7 +199,7 @@ class _Runs:
             ):
                 twin.leaves[other] = moved.leaves[other] = values
                 right = values_of(b[other]).reshape(leaf.shape)
-                if leaf is not token_leaf(a) and (
+                if leaf is not token_leaf(a.graph) and (
                     fault := inputs.input_fault(a, leaf, b[other].name, right, other.layout.type)
                 ):
                     self.ledger.add(("input", own.name(leaf)), fault)
@@ -219,10 +219,10 @@ class _Runs:
                     nmse(reference + inherited, reference),
                 ]
         if parts[0] > FLOOR:
-            self.differing[0].add(own.graph._indices[node])
-            self.differing[1].add(base.graph._indices[other])
+            self.differing[0].add(own.graph.index.of[node])
+            self.differing[1].add(base.graph.index.of[other])
         return {
-            "index": own.graph._indices[node],
+            "index": own.graph.index.of[node],
             "node": own.name(node),
             "op": node.op,
             "reference": base.name(other),
@@ -259,7 +259,7 @@ def _mismatch(a: Trace, b: Trace | None, first: bool) -> str | None:
     """Why two evaluations cannot be compared."""
     if b is None:
         return "the reference has no such evaluation"
-    mine, theirs = token_leaf(a), token_leaf(b)
+    mine, theirs = token_leaf(a.graph), token_leaf(b.graph)
     if mine and theirs and mine.layout.size != theirs.layout.size:
         return "the two runs split their tokens into different batches"
     generated = not first and mine is not None and mine.layout.size == 1

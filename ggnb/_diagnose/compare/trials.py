@@ -10,7 +10,7 @@ from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._diagnose.compare.changes import Change, Dial, Scene
 from ggnb._diagnose.compare.replay import Stretch
-from ggnb._diagnose.families import ATTENTION, PRODUCTS
+from ggnb.ops import _traits as traits
 
 # A search is limited by counting, not by the clock, so that it ends alike on every machine.
 _WORK = 4e10  # about how many operations it may spend
@@ -124,8 +124,8 @@ def _turned(given: Sequence[Change], dials: Sequence[Dial], values: list[float])
 
 def _cost(node: Tensor) -> float:
     sizes = [source.layout.size for source in node.src if source and node.op != "SET_ROWS"]
-    if node.op in PRODUCTS and node.src[0]:
+    if node.op in traits.PRODUCT and node.src[0]:
         return node.layout.size * node.src[0].ne[0] + 10 * sum(sizes)
-    if node.op == ATTENTION and node.src[1]:
+    if node.op in traits.FLASH_ATTENTION and node.src[1]:
         return 4 * node.layout.size * node.src[1].ne[1]
     return 1e5 + 20 * (sizes[0] if sizes and node.op != "GET_ROWS" else 0)

@@ -112,7 +112,7 @@ def _explained(replay: Replay, miss: Miss, change: Change) -> Fault:
 
 def _repaired(replay: Replay, node: Tensor, change: Change) -> Callable[[], Array] | None:
     """What a node would have computed from its own recorded inputs, with the change."""
-    store = replay.trace._store
+    store = replay.trace.store
     if node.op == "SET_ROWS" or not all(store.has(owner) for owner in node.reads if owner):
         return None
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.stats import nmse
+from ggnb._analysis.measures import nmse
 from ggnb._core.types import TYPES, Array, ElementType
+from ggnb._core.words import counted
 from ggnb._diagnose.compare.rows import row_sums
 from ggnb._diagnose.compare.wording import error_text, number, ranges, simplest
-from ggnb._diagnose.wording import counted
 
 _MARGIN = 8  # a block with one outlier is about six times as noisy as a normal one
 _ROW_MARGIN = 40

@@ -15,7 +15,7 @@ from ggnb._diagnose.compare.points import leaf_behind
 from ggnb._diagnose.compare.replay import TRANSFERS, Edit, Operands, Replay, Stretch
 from ggnb._diagnose.compare.settings import ACTIVATIONS
 from ggnb._diagnose.compare.wording import number
-from ggnb._diagnose.families import PRODUCTS
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 _BROADCASTING = ("ADD", "SUB", "MUL", "DIV")
@@ -51,7 +51,7 @@ def operands(scene: Scene) -> Iterator[Change]:
         node = nodes[0]
         for slot in (0, 1) if node.op in _BROADCASTING else (0,):
             source = node.src[slot] if node.src else None
-            if source and source.ne == node.ne and node.op not in (*TRANSFERS, *PRODUCTS):
+            if source and source.ne == node.ne and node.op not in (*TRANSFERS, *traits.PRODUCT):
                 left = node.src[1 - slot] if node.op in _BROADCASTING else None
                 step = f"{node.op} with {name(left)}" if left else node.op
                 edits = dict.fromkeys(nodes, _skipped(slot))
@@ -63,7 +63,7 @@ def operands(scene: Scene) -> Iterator[Change]:
 def factors(scene: Scene) -> Iterator[Dial]:
     """A missing factor or constant term."""
     for site in _sites(scene, weights=True):
-        if site.tensor.op == "NONE" and site.tensor in scene.pairs:
+        if site.tensor.is_leaf and site.tensor in scene.pairs:
             yield Dial(functools.partial(_offset, scene, site), 0.0, [1.0, -1.0])
     for site in _sites(scene):
         yield Dial(functools.partial(_scaled, scene, site), 1.0)
@@ -149,7 +149,7 @@ def _usable(scene: Scene, tensor: Tensor) -> bool:
     owner = tensor.owner
     if "skipped" in owner.flags or tensor.layout.type.integer or tensor.op == "SET_ROWS":
         return False
-    if owner.op == "NONE":
+    if owner.is_leaf:
         return owner in scene.stretch.edge or owner in scene.replay.leaves
     return owner in scene.replay.fixed or not Stretch(scene.replay, owner).obstacle
 

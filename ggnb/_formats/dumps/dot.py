@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
 from ggnb._formats.dumps.lines import Lines
 from ggnb._formats.dumps.outline import UNSTATED, Outline, layout_of, own_name
@@ -123,7 +123,7 @@ def _assemble(boxes: dict[str, _Box], edges: dict[_Node, list[_Edge]], lines: Li
     linked = {edge.box for incoming in edges.values() for edge in incoming}
     spare = (made[node] for node in list(made) if node[0] not in linked)
     for id, box in boxes.items():
-        if box.gradient == "NONE" and (leaf := next(spare, None)):
+        if box.gradient == LEAF and (leaf := next(spare, None)):
             made[id, True] = leaf
     backward: set[Tensor | None] = {tensor for (_, gradient), tensor in made.items() if gradient}
 

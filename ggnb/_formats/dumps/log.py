@@ -10,7 +10,7 @@ import numpy as np
 
 from ggnb._core.layout import Four
 from ggnb._core.store import Corners
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.text.grid import ends
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
@@ -94,7 +94,7 @@ class Log(Sequence[Trace]):
             if len(src) == 2 and (first := references[0]) and src[0] is src[1]:
                 src[0] = src[0] if (earlier := source(first, 2)) in used else earlier
             used.update(src)
-            if op == "NONE" and not src:
+            if op == LEAF and not src:
                 tensor = outline.leaf(name, layout)
             else:
                 tensor = outline.node(name, op, layout, src)

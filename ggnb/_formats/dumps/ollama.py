@@ -8,7 +8,7 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.store import Corners
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.text.grid import ends
 from ggnb._core.text.ollama import body
 from ggnb._core.trace import Trace
@@ -45,7 +45,7 @@ def read(lines: Lines) -> Sequence[Trace]:
         if tensor is None or (src and (tensor in outline.printed or tensor.src != src)):
             new = (
                 outline.leaf(name, layout)
-                if op == "NONE"
+                if op == LEAF
                 else outline.node(name, op, layout, src or ())
             )
             tensor = known[printed.key] = new

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
+from ggnb._core.graph import graph_of
 from ggnb._core.layout import Layout
 from ggnb._core.store import Corners, Store
-from ggnb._core.tensor import Flag, Tensor
+from ggnb._core.tensor import LEAF, Flag, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, unknown_type
 from ggnb._formats.dumps.lines import Lines
@@ -64,7 +64,7 @@ class Outline(Store):
         *,
         param: bool = False,
     ) -> Tensor:
-        opaque = None if op == "NONE" else self._opaque
+        opaque = None if op == LEAF else self._opaque
         flags: frozenset[Flag] = frozenset(["param"] if param else [])
         node = Tensor(op, layout, tuple(src), name=name, flags=flags, opaque=opaque)
         self.nodes.append(node)
@@ -72,12 +72,14 @@ class Outline(Store):
 
     def leaf(self, name: str, layout: Layout) -> Tensor:
         flags: list[Flag] = ["weight"] if name.endswith((".weight", ".bias")) else []
-        self.leaves.append(Tensor("NONE", layout, name=name, flags=frozenset(flags)))
+        self.leaves.append(Tensor(LEAF, layout, name=name, flags=frozenset(flags)))
         return self.leaves[-1]
 
     def trace(self, title: str, notes: Sequence[str], **place: Any) -> Trace:
-        graph = Graph._of(self.nodes, self.leaves)
-        graph._gradients = {graph._index(t): graph._index(g) for t, g in self.gradients.items()}
+        graph = graph_of(self.nodes, self.leaves)
+        graph.index.gradients = {
+            graph.index.find(t): graph.index.find(g) for t, g in self.gradients.items()
+        }
         return Trace(graph, self, title=title, notes=notes, **place)
 
     def corners(self, tensor: Tensor) -> Corners | None:

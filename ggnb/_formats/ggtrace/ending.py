@@ -18,7 +18,9 @@ class Interruption(NamedTuple):
     crashed: bool  # False if the program was asked to stop, or only its recording ended
 
     def describe(self, graph: Graph) -> str:
-        labels = [graph._label(graph.nodes[index]) for index in self.nodes[:1] + self.nodes[-1:]]
+        labels = [
+            graph.index.label(graph.nodes[index]) for index in self.nodes[:1] + self.nodes[-1:]
+        ]
         if not labels:
             return f"{self.cause} after the last node that is kept"
         if len(self.nodes) == 1:

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggnb._core.graph import Graph
-from ggnb._core.tensor import Origin, Tensor
+from ggnb._core.tensor import LEAF, Origin, Tensor
 from ggnb._formats.ggtrace.plain import decode, encode, expect, natural, text
 from ggnb._formats.ggtrace.table import Table, checked
 from ggnb.ops._recorded import interpret_named
 
 
 def describe(graph: Graph) -> dict[str, Any]:
-    indices: dict[Any, Any] = {None: None, **graph._indices}
+    indices: dict[Any, Any] = {None: None, **graph.index.of}
     types = {tensor.layout.type for tensor in graph}
     return {
         "nodes": len(graph.nodes),
         "types": dict(sorted((type.name, [type.block, type.size]) for type in types)),
         "outputs": [indices[output] for output in graph.outputs],
-        "gradients": list(graph._gradients.items()),
+        "gradients": list(graph.index.gradients.items()),
         "tensors": [_entry(tensor, indices) for tensor in graph],
     }
 
@@ -73,9 +73,7 @@ class PureTable(Table):
             origin=None if file is None else Origin(text(file), natural(line)),
             **self.common(entry),
         )
-        if (tensor.over and (tensor.alias or op == "NONE")) or (
-            index >= self.nodes and op != "NONE"
-        ):
+        if (tensor.over and (tensor.alias or op == LEAF)) or (index >= self.nodes and op != LEAF):
             raise ValueError(f"tensor {index} is at once a node and a leaf, or a view and a write")
         return checked(tensor)
 

@@ -11,6 +11,8 @@ from typing import Any, overload
 from weakref import WeakValueDictionary
 
 from ggnb._core.errors import Error, printable
+from ggnb._core.graph import detached
+from ggnb._core.provenance import Provenance
 from ggnb._core.trace import Trace
 from ggnb._formats import gguf
 from ggnb._formats.ggtrace.ending import Ending, Interruption
@@ -92,7 +94,7 @@ class Recording(Sequence[Trace]):
 
     def _forget_unfinished(self) -> None:
         for number, trace in list(self._traces.items()):
-            if isinstance(trace._store, FileStore) and trace._store.status is None:
+            if isinstance(trace.store, FileStore) and trace.store.status is None:
                 del self._traces[number]
 
     def __len__(self) -> int:
@@ -157,7 +159,7 @@ class Recording(Sequence[Trace]):
         ):
             notes.append(f"This is the program's evaluation {ordinal}.")
         return Trace(
-            store.graph,
+            detached(store.graph),  # its leaves refer to the store, and so to that graph
             store,
             title=self.path.name,
             metadata=self._metadata(details, store),
@@ -176,7 +178,7 @@ class Recording(Sequence[Trace]):
             if self._models.find(model) is None:
                 yield f"Weights are missing: {self._models.why_missing(model)}."
         for pattern in self._info.get("keep") or ():
-            if not store.graph._matching(text(pattern)):
+            if not store.graph.index.matching(text(pattern)):
                 yield f"keep={pattern!r} matches no tensor here."
         kept = sum(bool(entry.get("kept")) for entry in store.table.entries)
         if self._info.get("layers") and 0 < kept <= len(store.graph.outputs):
@@ -186,17 +188,17 @@ class Recording(Sequence[Trace]):
         if "metadata" in details:
             return LazyMetadata(functools.partial(self._saved, natural(details["metadata"])))
         ggml, files = store.table.content.get("ggml", {}), store.files
-        own = {
-            "ggnb.command": list(self.command or ()),
-            "ggnb.machine": text(self._info.get("machine", "")),
-            "ggnb.ggml_version": text(ggml.get("version", "")),
-            "ggnb.ggml_commit": text(ggml.get("commit", "")),
-        }
+        own = Provenance(
+            command=list(self.command or ()),
+            machine=text(self._info.get("machine", "")),
+            ggml_version=text(ggml.get("version", "")),
+            ggml_commit=text(ggml.get("commit", "")),
+        )
 
         def read() -> Metadata:
             paths = [str((self._models.find(model) or model).path) for model in files]
             keys = self._keys_of(files[0]) if files else {}
-            return Metadata(keys) | own | {"ggnb.model_paths": paths}
+            return Metadata(keys) | own._replace(model_paths=paths).metadata()
 
         return LazyMetadata(read)
 
@@ -231,7 +233,7 @@ class Recording(Sequence[Trace]):
                 f"Evaluation {ending.caught} has an unexpected NaN or Inf, and all values."
             )
         try:
-            last = self[-1]._notes if self else ()
+            last = self[-1].about.notes if self else ()
         except Error as error:
             last = (str(error),)
         return notes + [f"Evaluation {len(self) - 1}: {note}" for note in last]

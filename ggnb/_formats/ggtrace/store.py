@@ -27,7 +27,7 @@ _PATCHES_REPLAYED = 8  # after this many, it is cheaper to copy an earlier versi
 
 def interruption(trace: Trace) -> Interruption | None:
     """What was running when a recorded evaluation was cut short; None if it was not."""
-    return trace._store.interruption if isinstance(trace._store, FileStore) else None
+    return trace.store.interruption if isinstance(trace.store, FileStore) else None
 
 
 class FileStore(Store):
@@ -48,7 +48,7 @@ class FileStore(Store):
         self.stored = dict(self._references())
         self._known = self._find_known()
         for leaf in self._known:
-            if leaf.op == "NONE":
+            if leaf.is_leaf:
                 leaf.data = functools.partial(self.buffer, leaf)
 
     def _collect(self, evaluation: Header) -> None:
@@ -61,7 +61,7 @@ class FileStore(Store):
                 break
             if header.kind not in (b"VALU", b"SEEN", b"CORN"):
                 continue
-            tensor = self.graph._tensors[header.tensor]
+            tensor = self.graph.index.tensors[header.tensor]
             if header.kind == b"SEEN":
                 self.seen.setdefault(tensor, []).append(header)
             else:
@@ -69,7 +69,7 @@ class FileStore(Store):
 
     def _references(self) -> Iterator[tuple[Tensor, Stored]]:
         for tensor, entry in zip(self.graph, self.table.entries, strict=False):
-            if "stored" in entry and tensor.op == "NONE" and tensor not in self.values:
+            if "stored" in entry and tensor.is_leaf and tensor not in self.values:
                 file, offset, crc = map(natural, entry["stored"])
                 yield tensor, Stored(self.files[file], offset, crc)
 
@@ -78,7 +78,7 @@ class FileStore(Store):
         known = {leaf for leaf, stored in self.stored.items() if found[stored.model]}
         recorded = "ggml" in self.table.content
         for index in self.table.tensors:
-            tensor = self.graph._tensors[index]
+            tensor = self.graph.index.tensors[index]
             if tensor.alias or index in self.table.reasons:
                 known.discard(tensor)
             elif tensor in self.values:
@@ -95,7 +95,9 @@ class FileStore(Store):
         if not owner.capacity:
             return np.empty(0, np.uint8)
         if owner in self.stored:
-            return self.models.read(self.stored[owner], owner.capacity, self.graph._label(owner))
+            return self.models.read(
+                self.stored[owner], owner.capacity, self.graph.index.label(owner)
+            )
         if (built := self._built.get(owner)) is not None:
             return built
         base, patches = self._history(owner)
@@ -131,8 +133,8 @@ class FileStore(Store):
             if not flags & PATCH or size == owner.capacity or version.over is None:
                 if owner.capacity - saved > MAX_HOLES:
                     raise Error(
-                        f"{self.graph._label(owner)} has {owner.capacity:,} bytes, of which the "
-                        f"file leaves out more than the limit of {MAX_HOLES:,}."
+                        f"{self.graph.index.label(owner)} has {owner.capacity:,} bytes, of which "
+                        f"the file leaves out more than the limit of {MAX_HOLES:,}."
                     )
                 return None, patches
             version = version.over
@@ -164,7 +166,7 @@ class FileStore(Store):
         try:
             yield
         except Error as error:
-            raise Error(f"Cannot read {self.graph._label(tensor)}. {error}") from None
+            raise Error(f"Cannot read {self.graph.index.label(tensor)}. {error}") from None
 
     def stats(self, tensor: Tensor) -> Stats | None:
         owner = tensor.owner
@@ -221,18 +223,18 @@ class FileStore(Store):
         owner = tensor.owner
         while owner in self.values and owner.over:
             owner = owner.over
-        index, reasons = self.graph._indices[owner], self.table.reasons
-        if reason := reasons.get(self.graph._indices[tensor]) or reasons.get(index):
+        index, reasons = self.graph.index.of[owner], self.table.reasons
+        if reason := reasons.get(self.graph.index.of[tensor]) or reasons.get(index):
             return reason
         if owner in self.stored:
             return self.models.why_missing(self.stored[owner].model)
         if "skipped" in owner.flags:
             return "ggml was told to skip it"
-        if owner.op == "NONE" and self.values and self.status is not None and not self.gaps:
+        if owner.is_leaf and self.values and self.status is not None and not self.gaps:
             return "no computed node reads it, or its backend does not give it back"
         if owner in self.seen or (self.seen and not self.values):
             return "the flight recorder keeps only statistics, until it meets a NaN or Inf"
-        if owner.op != "NONE" and not self.table.entries[index].get("kept"):
+        if not owner.is_leaf and not self.table.entries[index].get("kept"):
             return self.not_kept
         if self.gaps:
             return "that part of the file is damaged"
@@ -243,11 +245,11 @@ class FileStore(Store):
     def running(self) -> tuple[int, ...]:
         """The nodes after the last that is known to have finished, up to the next stop."""
         nodes = self.graph.nodes
-        done = [self.graph._indices[t] for t in (*self.seen, *self.values) if t.op != "NONE"]
+        done = [self.graph.index.of[t] for t in (*self.seen, *self.values) if not t.is_leaf]
         running = []
         for index in range(max(done, default=-1) + 1, len(nodes)):
             node = nodes[index]
-            if node.op != "NONE" and not node.alias and "skipped" not in node.flags:
+            if not node.is_leaf and not node.alias and "skipped" not in node.flags:
                 running.append(index)
             if self.table.entries[index].get("kept"):
                 break

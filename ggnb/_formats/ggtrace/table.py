@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from ggnb._core.errors import Error, printable
-from ggnb._core.graph import Graph
+from ggnb._core.graph import Graph, graph_of
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Flag, Tensor
 from ggnb._core.types import TYPES, ElementType, unknown_type
@@ -93,8 +93,8 @@ class Table(ABC):
             )
         tensors = [new[self.tensors[index]] for index in range(self.size)]
         outputs = [tensors[index] for index in self.outputs]
-        graph = Graph._of(tensors[: self.nodes], tensors[self.nodes :], outputs)
-        graph._gradients = self.gradients
+        graph = graph_of(tensors[: self.nodes], tensors[self.nodes :], outputs)
+        graph.index.gradients = self.gradients
         return graph
 
 
@@ -110,7 +110,7 @@ def checked(tensor: Tensor) -> Tensor:
             continue
         if not (source and owner and (source is owner or source.layout.end <= owner.capacity)):
             raise Error(f"{label}: an operand lies outside the buffer that it is read from.")
-    if tensor.opaque or tensor.op == "NONE" or not (reason := _misplaced(tensor)):
+    if tensor.opaque or tensor.is_leaf or not (reason := _misplaced(tensor)):
         return tensor
     return dataclasses.replace(tensor, opaque=reason)
 

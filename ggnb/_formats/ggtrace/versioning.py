@@ -9,12 +9,12 @@ from typing import Any
 
 from ggnb._core.errors import Error
 from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core.tensor import LEAF, Tensor
 from ggnb._formats.ggtrace.plain import text
 from ggnb._formats.ggtrace.table import Table, checked
 from ggnb.ops._recorded import Reading, interpret
 
-_VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
+_VIEWS = (LEAF, "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 
 
 class RecordedTable(Table):
@@ -31,13 +31,13 @@ class RecordedTable(Table):
 
     def make(self, index: int) -> Tensor:
         entry = self.entries[index]
-        op = text(entry["op"]) if index < self.nodes else "NONE"
+        op = text(entry["op"]) if index < self.nodes else LEAF
         if "copy_of" in entry:
             return self._copy(entry)
         root = self._roots[self.get(entry["view_src"])] if "view_src" in entry else None
         layout = self.layout(entry, root.layout.offset if root else 0)
         # A cast names itself as its destination.
-        slots = entry.get("src", []) if op != "NONE" else []
+        slots = entry.get("src", []) if op != LEAF else []
         src = [None if slot in (None, index) else self.get(slot) for slot in slots]
         while src and src[-1] is None:
             src.pop()
@@ -92,7 +92,7 @@ class RecordedTable(Table):
         """A scheduler's copy holds its original as it was when the copy was first used."""
         original = self.get(entry["copy_of"])
         version = self._latest[self._roots[original]]
-        copy = Tensor("NONE", original.layout, alias=version, **self.common(entry))
+        copy = Tensor(LEAF, original.layout, alias=version, **self.common(entry))
         self._roots[copy], self._latest[copy] = copy, version
         return copy
 
@@ -100,7 +100,7 @@ class RecordedTable(Table):
         """The third source of SET_ROWS, which ggml left implicit until September 2025."""
         if root.layout == layout:
             return root
-        view = checked(Tensor("NONE", layout, alias=self._latest[root], name=f"{root.name} (rows)"))
+        view = checked(Tensor(LEAF, layout, alias=self._latest[root], name=f"{root.name} (rows)"))
         self._roots[view] = root
         self.tensors[self.size] = view
         self.size += 1

@@ -64,7 +64,7 @@ class _Writer:
         self._written: dict[Any, int] = {}  # records that later evaluations may share
 
     def add(self, trace: Trace) -> None:
-        store, number = trace._store, len(self._evaluations)
+        store, number = trace.store, len(self._evaluations)
         stored = store.stored if isinstance(store, FileStore) else {}
         # A weight whose file is not here can only stay a reference.
         referred = {t: s for t, s in stored.items() if not (self._embed and store.has(t))}
@@ -93,14 +93,16 @@ class _Writer:
         key = hashlib.sha256(metadata).digest()
         details: dict[str, Any] = {
             "metadata": self._shared(key, b"META", _limited(metadata)),
-            "notes": [note for note in trace._notes if not note.startswith("Weights are missing")],
+            "notes": [
+                note for note in trace.about.notes if not note.startswith("Weights are missing")
+            ],
         }
         if cut := interruption(trace):
             details["interruption"] = cut._asdict()
         return details
 
     def _graph(self, trace: Trace, referred: dict[Tensor, Stored]) -> int:
-        store, content = trace._store, pure.describe(trace.graph)
+        store, content = trace.store, pure.describe(trace.graph)
         models = list(dict.fromkeys(stored.model for stored in referred.values()))
         content["files"] = [_file(store, model) for model in models]
         for tensor, entry in zip(trace.graph, content["tensors"], strict=True):
@@ -150,7 +152,7 @@ def _file(store: Store, model: Model) -> dict[str, Any]:
 
 
 def _seen(store: Store, tensor: Tensor, referred: bool) -> bytes:
-    seconds = None if tensor.op == "NONE" else store.seconds(tensor)
+    seconds = None if tensor.is_leaf else store.seconds(tensor)
     stats = None if referred or store.has(tensor.owner) else store.stats(tensor)
     if seconds is None and stats is None:
         return b""

@@ -9,10 +9,10 @@ from typing import Any
 
 import graphviz
 
+from ggnb._analysis.layers import layers as layers_of
 from ggnb._core.errors import Error, printable
 from ggnb._core.graph import Graph, in_order
 from ggnb._core.layout import trimmed
-from ggnb._render import fold as folding
 
 _DRAWN = {"style": "filled", "shape": "record"}
 _STUB = {"style": "dashed", "shape": "record", "color": "gray40", "fontcolor": "gray40"}
@@ -26,15 +26,15 @@ class Drawing:
     def __init__(self, graph: Graph, layers: Any, fold: bool) -> None:
         self.graph = graph
         self.boxes = 0
-        self._layers = folding.layers(graph) if fold or layers is not None else [None] * len(graph)
+        self._layers = layers_of(graph) if fold or layers is not None else [None] * len(graph)
         chosen = set() if layers is None else _chosen(layers, set(self._layers) - {None})
         open_layers = chosen | ({None} if fold or layers is None else set())
         self._drawn = {i for i, layer in enumerate(self._layers) if layer in open_layers}
         self._runs = self._like_layers(chosen) if fold else {}
         self._parents: dict[int, int] = {}  # a gradient's index -> the box that it is a field of
-        for parent, gradient in sorted(graph._gradients.items()):
+        for parent, gradient in sorted(graph.index.gradients.items()):
             is_node = gradient < len(graph.nodes)
-            if parent in self._drawn and is_node and gradient not in graph._gradients:
+            if parent in self._drawn and is_node and gradient not in graph.index.gradients:
                 self._parents.setdefault(gradient, parent)
         losses = [tensor for tensor in graph if "loss" in tensor.flags]
         self._forward = set(in_order(losses) if losses else graph)
@@ -64,7 +64,7 @@ class Drawing:
         return str(dot.source)
 
     def _links(self) -> Iterator[tuple[int, int, str]]:
-        indices = self.graph._indices
+        indices = self.graph.index.of
         for index, node in enumerate(self.graph.nodes):
             for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=False)):
                 if source:
@@ -77,7 +77,7 @@ class Drawing:
         if index in self._parents:
             return f"t{self._parents[index]}:g"
         if index in self._drawn:
-            return f"t{index}:x" if index in self.graph._gradients else f"t{index}"
+            return f"t{index}:x" if index in self.graph.index.gradients else f"t{index}"
         run = self._runs.get(self._layers[index])
         return None if run is None else f"layer{run[0]}"
 
@@ -87,7 +87,7 @@ class Drawing:
             colour = "yellow"
         elif index >= len(self.graph.nodes):
             colour = "pink"
-        elif index in self.graph._gradients:
+        elif index in self.graph.index.gradients:
             colour = "green" if tensor in self._forward else "lightblue"
         else:
             colour = "white"
@@ -96,13 +96,13 @@ class Drawing:
     def _label(self, index: int, *, params: bool = True) -> str:
         graph, tensor = self.graph, self.graph[index]
         ne = list(tensor.ne[: max(2, len(trimmed(tensor.ne)))])
-        title = _escaped(f"{graph._names[index][:200]} ({tensor.type})")
+        title = _escaped(f"{graph.index.names[index][:200]} ({tensor.type})")
         if index >= len(graph.nodes):
             fields = [f"<x>{title}", f"CONST {index - len(graph.nodes)} {ne}"]
         else:
             fields = [title, f"{index} {ne}", f"<x>{self._operation(index, params)}"]
-        if params and index in graph._gradients:
-            fields.append(f"<g>{self._operation(graph._gradients[index], params)}")
+        if params and index in graph.index.gradients:
+            fields.append(f"<g>{self._operation(graph.index.gradients[index], params)}")
         return str(graphviz.nohtml("|".join(fields)))
 
     def _operation(self, index: int, params: bool) -> str:

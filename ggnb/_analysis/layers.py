@@ -2,70 +2,65 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
+from ggnb._analysis.topology import consumer_indices, source_indices
 from ggnb._core.graph import Graph
-from ggnb._core.tensor import Tensor
+from ggnb._core.index import per_graph
 from ggnb._core.types import Array
 
-_NUMBERED = re.compile(
-    r"(?:^|[.#\s])(?:blk|blocks?|layers?|h)\.(\d{1,6})(?:\.|$)"  # weights and modules
+_LAYER = re.compile(
+    r"(?:^|[.#\s])(?:blk|blocks?|layers?|h)\.(\d{1,6})(?=\.|$)"  # weights and modules
     r"|(?:_l|(?<=\w)-)(\d{1,6})(?= \(|#|$)"  # caches and nodes, with " (view)" or "#0" after them
 )
+_LISTED = re.compile(r"(?:^|\.)(\d{1,6})(?=\.)")  # in any other list of modules: "net.2.bias"
+_ANY_NUMBER = re.compile(r"(?:(?<=[a-z]\.)|(?<=[A-Za-z_]{2}-)|(?<=_l)|(?<=node_)|(?<=leaf_))\d+")
 _PERIODS_TRIED = 24
 _CUTS_TRIED = 8
 
 
-def layers(graph: Graph) -> list[int | None]:
+@per_graph
+def layers(graph: Graph) -> Sequence[int | None]:
     """Each tensor's layer, by index; None for what lies before, after or beside the layers.
 
-    Names decide where they carry a number, and other tensors follow their neighbours. Without
-    such names, the layers are the repeats of the longest repeating stretch of nodes.
+    Names give the numbers where they carry one, and the graph's structure places all other
+    tensors. Without such names, the layers are the repeats of the longest repeating run of nodes.
     """
-    if "layers" not in graph._cache:
-        sources = source_indices(graph)
-        count = len(graph.nodes)
-        found = [_named(name) for name in graph._names]
-        if any(layer is not None for layer in found):
-            _spread(found, sources, count)
-        else:
-            found[:count] = _repeats(graph, sources)
-        for index, users in enumerate(consumer_indices(sources)[count:], count):
-            if found[index] is None and len(shared := {found[user] for user in users}) == 1:
-                found[index] = shared.pop()
-        graph._cache["layers"] = found
-    return list(graph._cache["layers"])
-
-
-def source_indices(graph: Graph) -> list[list[int]]:
-    """For each tensor, its sources and the writes whose result it reads through them."""
-    if "sources" not in graph._cache:
-        indices = graph._indices
-        graph._cache["sources"] = [[indices[s] for s in _sources(tensor)] for tensor in graph]
-    found: list[list[int]] = graph._cache["sources"]
+    sources, count = source_indices(graph), len(graph.nodes)
+    found = [_number(_LAYER.search(name)) for name in graph.index.names]
+    if any(layer is not None for layer in found):
+        _spread(found, sources, count)
+    else:
+        found[:count] = _repeats(graph, sources)
+    for index, users in enumerate(consumer_indices(graph)[count:], count):
+        if found[index] is None and len(shared := {found[user] for user in users}) == 1:
+            found[index] = shared.pop()
     return found
 
 
-def _sources(tensor: Tensor) -> Iterable[Tensor]:
-    pairs = zip(tensor.src, tensor.reads, strict=False)
-    written = [owner for source, owner in pairs if source and owner is not source.owner]
-    return filter(None, dict.fromkeys([*tensor.src, *written]))
+def layer_in(name: str) -> int | None:
+    """The layer that a weight's name states. A checkpoint has no structure to go by."""
+    return _number(_LAYER.search(name) or _LISTED.search(name))
 
 
-def consumer_indices(sources: Sequence[Sequence[int]]) -> list[list[int]]:
-    consumers: list[list[int]] = [[] for _ in sources]
-    for index, own in enumerate(sources):
-        for source in own:
-            consumers[source].append(index)
-    return consumers
+def in_layer(name: str, layer: int) -> str:
+    """What the same weight is called in another layer."""
+    if (match := _LAYER.search(name) or _LISTED.search(name)) is None:
+        return name
+    start, end = match.span(match.lastindex or 0)
+    return f"{name[:start]}{layer}{name[end:]}"
 
 
-def _named(name: str) -> int | None:
-    match = _NUMBERED.search(name)
-    return int(match[1] or match[2]) if match else None
+def unnumbered(name: str) -> str:
+    """What a name has in common with its like in every layer and expert."""
+    return _ANY_NUMBER.sub("#", name)
+
+
+def _number(match: re.Match[str] | None) -> int | None:
+    return int(match[match.lastindex or 0]) if match else None
 
 
 def _spread(found: list[int | None], sources: Sequence[Sequence[int]], count: int) -> None:

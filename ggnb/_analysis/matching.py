@@ -4,13 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from ggnb._analysis.topology import origins, working
+from ggnb._core.graph import Graph
 from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._diagnose.compare.replay import computed
-from ggnb._diagnose.compare.settings import are_variants
-from ggnb._diagnose.families import COPIES
-
-VIEWS = frozenset(["RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE"])
+from ggnb.ops import _traits as traits
+from ggnb.ops._op import variants
 
 _CROWD = 16  # a tensor with more consumers, such as a mask, says little about any of them
 
@@ -20,23 +18,8 @@ def own_name(tensor: Tensor) -> str:
     return "" if re.match(r"(?:node|leaf)_\d+|\s*\(", tensor.name) else tensor.name
 
 
-def working(trace: Trace) -> list[Tensor]:
-    return [node for node in computed(trace) if node.op not in VIEWS]
-
-
-def origins(trace: Trace) -> dict[Tensor, list[Tensor | None]]:
-    """Each node's operands, as the leaves and nodes behind their views and copies."""
-    behind: dict[Tensor | None, Tensor | None] = {}
-    found = {}
-    for node in trace.graph.nodes:
-        found[node] = [behind.get(owner, owner) for owner in node.reads]
-        if found[node] and (node.op in VIEWS or node.op in COPIES):
-            behind[node] = found[node][0]
-    return found
-
-
 def paired(
-    mine: Trace, theirs: Trace, given: Mapping[Tensor, Tensor | None]
+    mine: Graph, theirs: Graph, given: Mapping[Tensor, Tensor | None]
 ) -> dict[Tensor, Tensor]:
     """The partners of `mine`'s leaves and working nodes, starting from those that are `given`."""
     a, b = origins(mine), origins(theirs)
@@ -63,7 +46,7 @@ def paired(
         weights = [{s for s in some if s and "weight" in s.flags} for some in (wanted, given)]
         if other in taken or other.ne != node.ne or weights[0] != weights[1] & partnered:
             return 0
-        if other.op != node.op and not (are_variants(node.op, other.op) and shared == len(given)):
+        if other.op != node.op and not (other.op in variants(node.op) and shared == len(given)):
             return 0
         extra = len(weights[1] - partnered) != len([s for s in a[node] if _is_stray(s, pairs)])
         named = own_name(node) == own_name(other) != ""
@@ -99,15 +82,15 @@ def _is_rootless(
 
 
 def _leaf_keys(
-    sources: Mapping[Tensor, list[Tensor | None]], skip: set[Tensor]
+    sources: Mapping[Tensor, Sequence[Tensor | None]], skip: set[Tensor]
 ) -> dict[Tensor, object]:
     """A leaf's name, or else how it is first used."""
     keys: dict[Tensor, object] = {}
     seen: Counter[object] = Counter()
     for node, given in sources.items():
-        idle = node.op in VIEWS or node.op in COPIES or "skipped" in node.flags
+        idle = node.op in traits.VIEW or node.op in traits.COPY or "skipped" in node.flags
         for slot, leaf in enumerate(() if idle else given):
-            if leaf and leaf.op == "NONE" and leaf not in keys and leaf not in skip:
+            if leaf and leaf.is_leaf and leaf not in keys and leaf not in skip:
                 key = (own_name(leaf) or slot, leaf.ne)
                 keys[leaf] = (key, seen[key])
                 seen[key] += 1

@@ -1,0 +1,43 @@
+"""Which tensor of another evaluation or run of the same graph is the same tensor.
+
+Indices shift from one to the next, and names repeat. Graphs that were built differently are
+paired by `matching`.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from ggnb._core.graph import Graph
+from ggnb._core.index import per_graph
+from ggnb._core.tensor import Tensor
+
+
+class Key(NamedTuple):
+    name: str
+    op: str
+    occurrence: int  # among the tensors with that name and op
+
+
+def occurrences(items: Iterable[Hashable]) -> Iterator[int]:
+    """For each item, how many equal ones came before it."""
+    seen: Counter[Hashable] = Counter()
+    for item in items:
+        yield seen[item]
+        seen[item] += 1
+
+
+@per_graph
+def keys(graph: Graph) -> Mapping[Tensor, Key]:
+    named = [(name, tensor.op) for name, tensor in zip(graph.index.names, graph, strict=True)]
+    numbered = zip(graph, named, occurrences(named), strict=True)
+    return {tensor: Key(name, op, n) for tensor, (name, op), n in numbered}
+
+
+@per_graph
+def by_key(graph: Graph) -> Mapping[Key, Tensor]:
+    return {key: tensor for tensor, key in keys(graph).items()}
+
+
+def counterpart(tensor: Tensor, graph: Graph, other: Graph) -> Tensor | None:
+    return by_key(other).get(keys(graph)[tensor])

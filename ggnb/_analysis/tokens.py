@@ -1,0 +1,136 @@
+"""Which leaf is the tokens, and which axis; token sequences from evaluation to evaluation."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ggnb._analysis.masks import mask_leaves
+from ggnb._analysis.topology import working
+from ggnb._core.graph import Graph
+from ggnb._core.index import per_graph
+from ggnb._core.tensor import Tensor
+from ggnb._core.trace import Trace
+from ggnb.ops import _traits as traits
+
+
+class Step(NamedTuple):
+    """One evaluation's part of a sequence."""
+
+    trace: Trace
+    start: int  # how many tokens came before
+    ids: list[int]
+    positions: list[int] | None  # as the graph was told them
+
+
+@dataclass
+class Passage:
+    """Evaluations that continue one another."""
+
+    steps: list[Step] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+
+    def batch_end(self, count: int) -> int:
+        """How many tokens had been evaluated once the first `count` were."""
+        ends = (step.start + len(step.ids) for step in self.steps)
+        return next((end for end in ends if end >= count), len(self.ids))
+
+    @property
+    def prompt_length(self) -> int:
+        """A guess: generation begins with the first later evaluation of a single token."""
+        return next((s.start for s in self.steps[1:] if len(s.ids) == 1), len(self.ids))
+
+
+def token_leaf(graph: Graph) -> Tensor | None:
+    """The ids of the first lookup in a table. Among several, llama.cpp's name is a hint."""
+    lookups = (n.reads for n in working(graph) if n.op in traits.LOOKUP and len(n.reads) > 1)
+    found = [ids for table, ids, *_ in lookups if table and table.is_leaf and ids and ids.is_leaf]
+    return next((leaf for leaf in found if leaf.name == "inp_tokens"), found[0] if found else None)
+
+
+def position_leaf(graph: Graph) -> Tensor | None:
+    """The positions that RoPE is given, or failing that the leaf that llama.cpp names so."""
+    given = (n.reads[1] for n in graph.nodes if n.op in traits.ROTATION and len(n.reads) > 1)
+    named = (leaf for leaf in graph.leaves if leaf.name == "inp_pos")
+    return next((leaf for leaf in (*given, *named) if leaf and leaf.is_leaf), None)
+
+
+def token_ids(trace: Trace) -> list[int] | None:
+    return _integers(trace, token_leaf(trace.graph))
+
+
+@per_graph
+def token_axes(graph: Graph) -> Mapping[Tensor, int]:
+    """Each tensor's ggml axis of tokens. By length alone, nine heads look like nine words."""
+    if (ids := token_leaf(graph)) is None:
+        return {}
+    count = ids.ne[0]
+    axes = {leaf: 0 for leaf in graph.leaves if leaf.layout.type.integer and leaf.ne == ids.ne}
+    axes |= {mask: 1 for mask in mask_leaves(graph) if mask.ne[1] == count}
+    axes[ids] = 0
+    for node in graph.nodes:
+        sources = [source for source in node.src if source and source in axes]
+        fitting = [axis for axis in range(4) if node.ne[axis] == count]
+        if sources and fitting:
+            axis = _inherited_axis(node, sources, axes, fitting)
+            axes[node] = axis if axis in fitting else fitting[-1]
+    return axes
+
+
+def _inherited_axis(
+    node: Tensor, sources: Sequence[Tensor], axes: Mapping[Tensor, int], fitting: Sequence[int]
+) -> int:
+    if node.op in traits.LOOKUP:
+        return 1
+    if node.op in traits.FLASH_ATTENTION or node.op in traits.ROUTING:
+        return 2
+    source = sources[-1] if node.op in traits.PRODUCT else sources[0]
+    if node.alias:
+        return next((a for a in fitting if node.nb[a] == source.nb[axes[source]]), axes[source])
+    return axes[source]
+
+
+def passages(traces: Iterable[Trace]) -> list[Passage]:
+    """Split evaluations wherever the positions go back. Those without tokens are left out."""
+    found: list[Passage] = []
+    for trace in traces:
+        if not (ids := token_ids(trace)):
+            continue
+        told = _integers(trace, position_leaf(trace.graph)) or []
+        positions = told[: len(ids)] if len(told) >= len(ids) else None
+        if not found or _restarts(found[-1].steps[-1], positions):
+            found.append(Passage())
+        found[-1].steps.append(Step(trace, len(found[-1].ids), ids, positions))
+        found[-1].ids += ids
+    return found
+
+
+def nearest(found: Sequence[Passage], ids: Sequence[int]) -> Passage:
+    """The passage that begins most like `ids`; of equals, the longest."""
+    return max(found, key=lambda passage: (common_prefix(passage.ids, ids), len(passage.ids)))
+
+
+def history(trace: Trace) -> list[Trace]:
+    """The evaluations of a trace's recording up to itself, without the warm-ups."""
+    if trace.about.recording is None or trace.evaluation is None or trace.warmup:
+        return [trace]
+    return [*without_warmups(trace.about.recording, range(trace.evaluation)), trace]
+
+
+def without_warmups(recording: Sequence[Trace], numbers: Iterable[int]) -> list[Trace]:
+    warmup = getattr(recording, "_warmup", lambda number: recording[number].warmup)
+    return [recording[number] for number in numbers if not warmup(number)]
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
+def _restarts(last: Step, positions: list[int] | None) -> bool:
+    return bool(positions and last.positions and positions[0] <= last.positions[-1])
+
+
+def _integers(trace: Trace, leaf: Tensor | None) -> list[int] | None:
+    if leaf is None or not leaf.layout.type.integer or not trace.store.has(leaf):
+        return None
+    return list(trace[leaf].numpy().reshape(-1).tolist())

@@ -1,0 +1,39 @@
+"""What ggnb itself knows of where a Trace came from.
+
+It travels in the metadata, under "ggnb." and a field's name, and so is saved with the trace.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_PREFIX = "ggnb."
+
+
+class Provenance(NamedTuple):
+    """A field is None for the sources that do not have it."""
+
+    # Of a recorded program.
+    command: list[str] | None = None
+    machine: str | None = None
+    ggml_version: str | None = None
+    ggml_commit: str | None = None
+    model_paths: list[str] | None = None
+    # Of a model's folder.
+    tokenizer: str | None = None  # the path of its tokenizer.json
+    # Of a PyTorch module.
+    calls: list[dict[str, Any]] | None = None  # module, kind, inputs, outputs, weights, innermost
+    buffers: list[str] | None = None  # the weights that are not parameters
+    prompt_length: int | None = None  # how many of the input ids were not generated
+    token_texts: list[str] | None = None
+
+    @staticmethod
+    def of(metadata: Mapping[str, Any]) -> "Provenance":
+        return Provenance(*(metadata.get(_PREFIX + name) for name in Provenance._fields))
+
+    def metadata(self) -> dict[str, Any]:
+        return {_PREFIX + k: value for k, value in self._asdict().items() if value is not None}
+
+
+def without_provenance(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What the source said of itself."""
+    return {key: metadata[key] for key in metadata if not key.startswith(_PREFIX)}

@@ -1,0 +1,34 @@
+"""Counts and lists as messages give them."""
+
+from collections.abc import Iterable
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 node" and "1,024 nodes"."""
+    return f"{count:,} {plural(noun, count)}"
+
+
+def listed(items: Iterable[object], most: int = 3) -> str:
+    """As in "a, b and c" or "a, b, c and 4 more"."""
+    words = [str(item) for item in items]
+    if len(words) > most + 1:
+        words[most:] = [f"{len(words) - most} more"]
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As in "0 to 3, 7 and 9"."""
+    runs: list[list[int]] = []
+    for n in sorted(set(numbers)):
+        if runs and runs[-1][-1] == n - 1:
+            runs[-1].append(n)
+        else:
+            runs.append([n])
+    parts = ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else run for run in runs)
+    return listed((part for some in parts for part in some), 6)
