@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggnb._core import text
 from ggnb._core.errors import Error
 from ggnb._core.layout import Four
 from ggnb._core.stats import Stats
@@ -84,7 +83,9 @@ class Value:
 
     def format(self, *, style: str = "ggnb", **options: Any) -> str:
         """The value as text, in ggnb's own style or that of "llama" or "ollama"."""
-        return text.format_value(self, style, **options)
+        from ggnb._core.text import format_value
+
+        return format_value(self, style, **options)
 
     def __getitem__(self, key: Any) -> Any:
         """Like `numpy()[key]`. With integers and slices, only the chosen part is decoded."""

@@ -43,7 +43,7 @@ def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
     trace = finding.about.trace
     if trace is None or not 0 <= finding.index < len(trace):
         raise Error(f"The finding about {finding.node!r} has no tensor with values to save.")
-    source = trace._recording
+    source = trace.about.recording
     check_output(path, Kind.GGTRACE, [source.path] if isinstance(source, Recording) else [])
     tensor = trace.graph[finding.index]
     if tensor.is_leaf and finding.kind in ("bad input", "NaN under the mask"):

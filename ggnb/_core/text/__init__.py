@@ -1,19 +1,17 @@
 """A tensor as text, in ggnb's style or that of a tool that it replaces."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ggnb._core.errors import Error, suggestion
 from ggnb._core.text import llama, ollama, own
-
-if TYPE_CHECKING:
-    from ggnb._core.value import Value
+from ggnb._core.value import Value
 
 STYLES: dict[str, Any] = {"ggnb": own.text, "llama": llama.text, "ollama": ollama.text}
 
 _RANGES = {"edge": range(1, 2**31), "precision": range(100)}
 
 
-def format_value(value: "Value", style: str, **options: Any) -> str:
+def format_value(value: Value, style: str, **options: Any) -> str:
     given = checked_options(style, options)
     return str(STYLES[style](value, **given))
 

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ggnb._core.errors import Error
 from ggnb._core.types import Array
-from ggnb._core.value import label_of
-
-if TYPE_CHECKING:
-    from ggnb._core.value import Value
+from ggnb._core.value import Value, label_of
 
 MAX_PRINTED = 2**24  # values of one tensor
 
@@ -30,7 +27,7 @@ def ends(length: int, edge: int) -> Array:
     return np.concatenate([np.arange(edge), np.arange(length - edge, length)])
 
 
-def grid_of(value: "Value", edges: Sequence[int]) -> Grid | None:
+def grid_of(value: Value, edges: Sequence[int]) -> Grid | None:
     """The ends of each axis, decoding no more; or as much of them as a log printed."""
     lengths, store = value.ne[::-1], value.trace.store
     if value.complete and value.tensor.layout.type.id >= 0:

@@ -1,7 +1,6 @@
 """The text of llama.cpp's eval callback, as it has been since February 2026."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,15 +8,12 @@ from ggnb._core.errors import printable
 from ggnb._core.strided import Strided, decode
 from ggnb._core.text.grid import MAX_PRINTED, Grid, grid_of, like_printf, numbers, with_gaps
 from ggnb._core.types import Array
-from ggnb._core.value import strided_of
-
-if TYPE_CHECKING:
-    from ggnb._core.value import Value
+from ggnb._core.value import Value, strided_of
 
 _PIECE = 2**18  # elements summed at a time
 
 
-def text(value: "Value", *, edge: int = 3, precision: int = 4) -> str:
+def text(value: Value, *, edge: int = 3, precision: int = 4) -> str:
     # The original prints no quantised node's values. It never prints a leaf at all.
     if value.tensor.layout.type.quantised and not value.tensor.is_leaf:
         return _header(value)
@@ -33,7 +29,7 @@ def text(value: "Value", *, edge: int = 3, precision: int = 4) -> str:
     return "\n".join([_header(value), *(line for block in blocks for line in (block, *footer))])
 
 
-def _header(value: "Value") -> str:
+def _header(value: Value) -> str:
     first, second = (*value.src, None, None)[:2]
     if first is not None and second is None and "type" in value.params:
         second = value  # in ggml, a cast is its own destination
@@ -46,11 +42,11 @@ def _header(value: "Value") -> str:
     )
 
 
-def _ne(value: "Value") -> str:
+def _ne(value: Value) -> str:
     return f"{{{', '.join(map(str, value.ne))}}}"
 
 
-def _blocks(value: "Value", grid: Grid, precision: int) -> Iterator[str]:
+def _blocks(value: Value, grid: Grid, precision: int) -> Iterator[str]:
     """One text for each index of axis 3."""
 
     def joined(separator: str, items: list[str], axis: int, gap: str) -> str:

@@ -1,17 +1,14 @@
 """The look of ollama's `ggml_debug`: a tensor, then its sources."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ggnb._core.errors import printable
 from ggnb._core.text.grid import grid_of, like_printf, nested, numbers
 from ggnb._core.types import Array
-
-if TYPE_CHECKING:
-    from ggnb._core.value import Value
+from ggnb._core.value import Value
 
 
-def text(value: "Value", *, verbose: bool = True, edge: int = 3, precision: int = 6) -> str:
+def text(value: Value, *, verbose: bool = True, edge: int = 3, precision: int = 6) -> str:
     lines = []
     for mark, shown in ((">>>", value), *((" ??", s) for s in value.src if s is not None)):
         ne = " ".join(map(str, shown.ne))
@@ -25,7 +22,7 @@ def body(cells: Sequence[str], indices: Sequence[Array], shape: Sequence[int]) -
     return nested(cells, indices, shape, lambda n: f"... ({n} more)", comma=", ", indent=4)
 
 
-def _values(value: "Value", edge: int, precision: int) -> str:
+def _values(value: Value, edge: int, precision: int) -> str:
     if 0 in value.ne:
         return "    []"
     grid = grid_of(value, (edge,) * 4)

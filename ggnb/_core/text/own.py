@@ -8,7 +8,6 @@ import contextlib
 import math
 from decimal import Decimal
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,16 +15,13 @@ from ggnb._core.errors import printable
 from ggnb._core.layout import trimmed
 from ggnb._core.stats import Stats
 from ggnb._core.text.grid import Grid, grid_of, like_printf, nested, numbers
-from ggnb._core.value import label_of, stats_of
-
-if TYPE_CHECKING:
-    from ggnb._core.value import Value
+from ggnb._core.value import Value, label_of, stats_of
 
 _FULL_AXIS, _FULL_SIZE = 8, 128  # a tensor within both is printed in full
 _LOG_DECIMALS = 4
 
 
-def text(value: "Value", *, edge: int | None = None, precision: int | None = None) -> str:
+def text(value: Value, *, edge: int | None = None, precision: int | None = None) -> str:
     layout = value.tensor.layout
     header = f"{label_of(value)} {printable(value.type)} ne={trimmed(value.ne)}"
     if not layout.size:
@@ -53,7 +49,7 @@ def text(value: "Value", *, edge: int | None = None, precision: int | None = Non
     return "\n".join(lines)
 
 
-def _what_is_known(value: "Value", grid: Grid | None, stats: Stats | None) -> str:
+def _what_is_known(value: Value, grid: Grid | None, stats: Stats | None) -> str:
     store = value.trace.store
     corners = store.corners(value.tensor)
     total = ""
@@ -70,7 +66,7 @@ def _what_is_known(value: "Value", grid: Grid | None, stats: Stats | None) -> st
 
 
 def _statistics(
-    value: "Value", stats: Stats, shown: list[float], step: int, precision: int | None
+    value: Value, stats: Stats, shown: list[float], step: int, precision: int | None
 ) -> str:
     parts = []
     if stats.count > stats.nan + stats.inf:
@@ -96,7 +92,7 @@ def _statistics(
     return "  ".join(parts)
 
 
-def _sum(value: "Value", stats: Stats, shown: list[float], precision: int | None) -> str:
+def _sum(value: Value, stats: Stats, shown: list[float], precision: int | None) -> str:
     """Has more digits than the other figures, since it alone notices every hidden element."""
     full = len(shown) == stats.count
     if value.tensor.layout.type.integer:
