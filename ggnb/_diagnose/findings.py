@@ -31,14 +31,15 @@ class Fault:
     rank: Rank | None = None  # by default, when it takes effect
     expected: Callable[[], Array] | None = None  # what the first culprit should hold
     repeats: list[Tensor] = field(default_factory=list)  # elsewhere in the same evaluation
-    later: set[int | None] = field(default_factory=set)  # the other evaluations that have it
+    later: set[Hashable] = field(default_factory=set)  # the other evaluations that have it
 
     def absorb(self, repeat: Any) -> None:
         """Count another fault, of this one's class, as a repeat."""
         if repeat.trace is self.trace:
             self.repeats += repeat.culprits
         else:
-            self.later.add(repeat.trace.evaluation)
+            number = repeat.trace.evaluation
+            self.later.add(repeat.trace if number is None else number)
 
     def elsewhere(self) -> str | None:
         """Its repeats in this evaluation, such as "29 more layers" or "2 other tensors"."""
@@ -81,6 +82,7 @@ class Ledger:
     def __init__(self, title: str) -> None:
         self.title = title
         self.checked = 0
+        self.trivial = 0  # views and the like, which count as checked only if something else was
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
         self.tables: dict[str, Table] = {}
@@ -112,7 +114,7 @@ class Ledger:
         ranked = [(finding, rank or moment(finding)) for finding, rank in own]
         ranked += self._adopted.items()
         return Report(
-            checked=self.checked,
+            checked=self.checked + self.trivial if self.checked else 0,
             findings=[finding for finding, _ in sorted(ranked, key=lambda entry: entry[1])],
             unchecked=self.unchecked,
             notes=list(dict.fromkeys(self.notes)),

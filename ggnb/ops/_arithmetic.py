@@ -13,7 +13,7 @@ from ggnb.ops import _traits as traits
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import Domain, Op
 from ggnb.ops._params import F32, Param, TypeName
 from ggnb.ops._repeat import repeat, summed_to
 from ggnb.ops._rules import (
@@ -48,7 +48,9 @@ def _other_type(layout: Layout, src: Any) -> str | None:
     return None if layout.type == src[0].layout.type else layout.type.name
 
 
-def _binary(name: str, apply: Callable[[Any, Any], Any], gradient: Callable[..., Any]) -> Op:
+def _binary(
+    name: str, apply: Callable[[Any, Any], Any], gradient: Callable[..., Any], **more: Any
+) -> Op:
     def formula(xp: Namespace, node: Tensor, a: Any, b: Any, **_: Any) -> Any:
         return apply(a, tiled(xp, b, a.shape))
 
@@ -57,15 +59,20 @@ def _binary(name: str, apply: Callable[[Any, Any], Any], gradient: Callable[...,
         return [first, summed_to(second, node.src[1])]
 
     params = [Param("type", None, TypeName(), None, recover=_other_type)]
-    return Op(
-        name, _broadcast_shape, formula, params=params, gradient=gradients, traits=[traits.BINARY]
-    )
+    more.setdefault("traits", [traits.BINARY])
+    return Op(name, _broadcast_shape, formula, params=params, gradient=gradients, **more)
 
 
 ADD = _binary("ADD", operator.add, lambda grad, a, b, y: (grad, grad))
 SUB = _binary("SUB", operator.sub, lambda grad, a, b, y: (grad, -grad))
 MUL = _binary("MUL", operator.mul, lambda grad, a, b, y: (mul(grad, b), mul(grad, a)))
-DIV = _binary("DIV", operator.truediv, lambda grad, a, b, y: (q := div(grad, b), -mul(q, y)))
+DIV = _binary(
+    "DIV",
+    operator.truediv,
+    lambda grad, a, b, y: (q := div(grad, b), -mul(q, y)),
+    traits=[traits.BINARY, traits.DIVISION],
+    domain=Domain(1, lambda x: x == 0, "division by zero"),
+)
 
 
 def add(a: Tensor, b: Tensor, *, type: str | None = None) -> Tensor:
@@ -107,7 +114,7 @@ SCALE = Op(
     lambda xp, node, a, s, bias: a * s + bias if bias else a * s,
     params=[Param("s", 0, F32), Param("bias", 1, F32, 0.0)],
     gradient=lambda node, grad: [scale(grad, node.params["s"])],
-    traits=[traits.ELEMENTWISE],
+    traits=[traits.ELEMENTWISE, traits.CARRIES_MASK],
 )
 
 

@@ -120,6 +120,7 @@ FLASH_ATTN_EXT = Op(
         Param("n_kv_max", 4, COUNT, 0),
     ],
     packed=(1, 2),
+    partly_read=(3,),
     indices=lambda node: {5: node.src[1].ne[1]} if any(node.src[5:]) else {},
     lowest_index=-(2**31),
     traits=[traits.FLASH_ATTENTION],

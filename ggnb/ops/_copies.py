@@ -147,9 +147,18 @@ SET = Op(
     params=_WINDOW,
     gradient=_window_gradient,
     ignored=(4,),
+    partly_read=(0,),
     traits=[traits.MOVE],
 )
-ACC = Op("ACC", _acc_shape, _write, params=_WINDOW, gradient=_window_gradient, ignored=(4,))
+ACC = Op(
+    "ACC",
+    _acc_shape,
+    _write,
+    params=_WINDOW,
+    gradient=_window_gradient,
+    ignored=(4,),
+    traits=[traits.CARRIES_MASK],
+)
 
 
 def _into(op: Op, a: Tensor, b: Tensor, nb: tuple[int | None, ...], offset: int) -> Tensor:

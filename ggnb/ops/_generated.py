@@ -20,7 +20,8 @@ FILL = Op(
     lambda xp, node, a, c: xp.full(node.ne[::-1], c, xp.float),
     params=[Param("c", 0, F32)],
     packed=(0,),
-    traits=[traits.MOVE],
+    partly_read=(0,),
+    traits=[traits.MOVE, traits.MAKES_MASK],
 )
 
 
@@ -41,6 +42,7 @@ ARANGE = Op(
     _arange_shape,
     lambda xp, node, start, stop, step: start + step * xp.arange(node.ne[0], dtype=xp.float),
     params=[Param(name, slot, F32) for slot, name in enumerate(("start", "stop", "step"))],
+    traits=[traits.CANCELS_RESULTS],
 )
 
 
@@ -69,6 +71,7 @@ TIMESTEP_EMBEDDING = Op(
     _timestep_shape,
     _timestep,
     params=[Param("dim", 0, COUNT), Param("max_period", 1, POSITIVE)],
+    traits=[traits.CANCELS_RESULTS],
 )
 
 

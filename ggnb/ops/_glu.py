@@ -1,6 +1,6 @@
 """Gated linear units: an activation of one operand, or half of each row, times the other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ggnb._core.layout import Layout
@@ -24,7 +24,12 @@ def _shape(a: Tensor, b: Tensor | None = None, **_: Any) -> Layout:
 
 
 def _declare(
-    name: str, number: int, gated: Callable[..., Any], *params: Param, gradient: Any = None
+    name: str,
+    number: int,
+    gated: Callable[..., Any],
+    *params: Param,
+    gradient: Any = None,
+    more: Sequence[traits.Trait] = (),
 ) -> Op:
     def formula(xp: Namespace, node: Tensor, a: Any, b: Any = None, **given: Any) -> Any:
         swapped, half = given.pop("swapped"), node.ne[0]
@@ -41,7 +46,7 @@ def _declare(
         params=params,
         gradient=gradient,
         variant=("GLU", number),
-        traits=[traits.GATED],
+        traits=[traits.GATED, *more],
     )
 
 
@@ -73,11 +78,23 @@ def _swiglu_gradient(node: Any, grad: Tensor) -> list[Tensor]:
 _LIMIT = Param("limit", 3, F32)
 
 REGLU = _declare("REGLU", 0, lambda xp, node, gate, up: xp.where(gate > 0, gate * up, 0))
-GEGLU = _declare("GEGLU", 1, _gated_by("gelu", _unary.gelu_formula))
+GEGLU = _declare(
+    "GEGLU",
+    1,
+    _gated_by("gelu", _unary.gelu_formula),
+    more=[traits.F16_TABLE, traits.CANCELS_OPERANDS],
+)
 SWIGLU = _declare("SWIGLU", 2, _gated_by("silu", _unary.silu_formula), gradient=_swiglu_gradient)
 SWIGLU_OAI = _declare("SWIGLU_OAI", 3, _oai, Param("alpha", 2, F32), _LIMIT)
-GEGLU_ERF = _declare("GEGLU_ERF", 4, _gated_by("gelu_erf", _unary.gelu_erf_formula))
-GEGLU_QUICK = _declare("GEGLU_QUICK", 5, _gated_by("gelu_quick", _unary.gelu_quick_formula))
+GEGLU_ERF = _declare(
+    "GEGLU_ERF", 4, _gated_by("gelu_erf", _unary.gelu_erf_formula), more=[traits.CANCELS_OPERANDS]
+)
+GEGLU_QUICK = _declare(
+    "GEGLU_QUICK",
+    5,
+    _gated_by("gelu_quick", _unary.gelu_quick_formula),
+    more=[traits.OLD_F16_TABLE],
+)
 SWIGLU_CLAMP = _declare("SWIGLU_CLAMP", 6, _clamped, _LIMIT)
 
 

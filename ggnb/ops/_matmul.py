@@ -135,6 +135,7 @@ MUL_MAT_ID = Op(
     _mul_mat_id,
     params=_PRECISIONS,
     packed=(0,),
+    partly_read=(0,),
     indices=lambda node: {2: node.src[0].ne[2]},
     lowest_index=-1,
     traits=[traits.PRODUCT, traits.ROUTING],
@@ -175,7 +176,7 @@ def _out_prod(xp: Namespace, node: Tensor, a: Packed, b: Any) -> Any:
     return ungrouped(total, b.mT.shape)
 
 
-OUT_PROD = Op("OUT_PROD", _out_prod_shape, _out_prod, packed=(0,))
+OUT_PROD = Op("OUT_PROD", _out_prod_shape, _out_prod, packed=(0,), traits=[traits.TENSOR_CORES])
 
 
 def out_prod(a: Tensor, b: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ TRI = Op(
     _tri,
     params=[Param("type", 0, Enum(upper_diag=0, upper=1, lower_diag=2, lower=3))],
     gradient=lambda node, grad: [tri(grad, **node.params)],
+    partly_read=(0,),
     traits=[traits.MOVE],
 )
 
@@ -62,18 +63,19 @@ def diag(a: Tensor) -> Tensor:
     return DIAG(a)
 
 
-def _diag_mask(name: str, value: float) -> Op:
+def _diag_mask(name: str, value: float, *more: traits.Trait) -> Op:
     return Op(
         name,
         elementwise,
         lambda xp, node, a, n_past: xp.where(_above(xp, node) > n_past, value, a),
         params=[Param("n_past", 0, COUNT, 0)],
         gradient=lambda node, grad: [diag_mask_zero(grad, **node.params)],
-        traits=[traits.MOVE],
+        partly_read=(0,),
+        traits=[traits.MOVE, *more],
     )
 
 
-DIAG_MASK_INF = _diag_mask("DIAG_MASK_INF", -np.inf)
+DIAG_MASK_INF = _diag_mask("DIAG_MASK_INF", -np.inf, traits.MAKES_MASK)
 DIAG_MASK_ZERO = _diag_mask("DIAG_MASK_ZERO", 0.0)
 
 
@@ -106,7 +108,13 @@ def _solve_tri(xp: Namespace, node: Tensor, a: Any, b: Any) -> Any:
     return xp.scan(substitute, xp.zeros(b.shape, xp.float), (rows, *by_row))[0]
 
 
-SOLVE_TRI = Op("SOLVE_TRI", _solve_tri_shape, _solve_tri)
+SOLVE_TRI = Op(
+    "SOLVE_TRI",
+    _solve_tri_shape,
+    _solve_tri,
+    partly_read=(0,),
+    traits=[traits.DIVISION, traits.TENSOR_CORES],
+)
 
 
 def solve_tri(a: Tensor, b: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggnb._core.errors import Error, printable, suggestion
 from ggnb._core.layout import Layout
@@ -32,6 +32,14 @@ _OWN_FILES = (str(Path(__file__).parent), inspect.getfile(Tensor))
 _LONGEST_NAME = 63  # as in ggml
 
 
+class Domain(NamedTuple):
+    """The values of one operand for which an op has no finite result."""
+
+    slot: int
+    outside: Callable[[Any], Any]
+    trouble: str
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """Everything that ggnb knows of one ggml op, but for its native kernel.
@@ -54,6 +62,8 @@ class Op:
     # sources. The sources after those cannot be differentiated.
     gradient: Callable[..., Sequence[Tensor | None]] | None = None
     packed: tuple[int, ...] = ()  # the slots whose operands the formula takes undecoded
+    partly_read: tuple[int, ...] = ()  # the slots whose operands may hold anything where unused
+    domain: Domain | None = None
     writes: int | None = None  # the slot whose tensor is updated and returned
     # `indices(node)` maps each slot that holds indices to the bound that they must stay below.
     indices: Callable[..., Mapping[int, int]] | None = None

@@ -73,6 +73,7 @@ SOFT_MAX = Op(
     _soft_max,
     params=SCALING,
     gradient=lambda node, grad: [soft_max_back(grad, node, scale=node.params["scale"])],
+    partly_read=(1,),
     traits=[traits.SOFTMAX],
 )
 
@@ -119,6 +120,7 @@ CROSS_ENTROPY_LOSS = Op(
     _loss_shape,
     _loss,
     gradient=lambda node, grad: [cross_entropy_loss_back(grad, *node.src)],
+    traits=[traits.CANCELS_ONE],
 )
 
 

@@ -38,7 +38,13 @@ def _indexer(xp: Namespace, node: Tensor, q: Any, k: Packed, weights: Any, mask:
     return total + tiled(xp, mask[:, 0], total.shape)
 
 
-LIGHTNING_INDEXER = Op("LIGHTNING_INDEXER", _indexer_shape, _indexer, packed=(1,))
+LIGHTNING_INDEXER = Op(
+    "LIGHTNING_INDEXER",
+    _indexer_shape,
+    _indexer,
+    packed=(1,),
+    traits=[traits.USES_MASK, traits.TENSOR_CORES],
+)
 
 
 def lightning_indexer(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
@@ -98,7 +104,13 @@ def _top_k_mask(
     return xp.where(kept[:, :width].reshape(shape), tiled(xp, mask, shape), -np.inf)
 
 
-TOP_K_MASK = Op("TOP_K_MASK", _top_k_mask_shape, _top_k_mask, traits=[traits.MOVE])
+TOP_K_MASK = Op(
+    "TOP_K_MASK",
+    _top_k_mask_shape,
+    _top_k_mask,
+    partly_read=(0,),
+    traits=[traits.MOVE, traits.MAKES_MASK],
+)
 
 
 def top_k_mask(

@@ -4,6 +4,7 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
+from ggnb.ops import _traits as traits
 from ggnb.ops._math import softplus
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op
@@ -74,7 +75,9 @@ SSM_SCAN = Op(
     _scan,
     params=[Param("K", 0, POSITIVE, 1)],
     indices=lambda node: {6: node.src[0].ne[3]},
+    partly_read=(0,),
     unwritten=_unwritten,
+    traits=[traits.TENSOR_CORES],
     upgrade=lambda params, layout, src: {"K": params.get("K") or 1},
 )
 

@@ -9,9 +9,10 @@ from ggnb._core.tensor import Tensor
 from ggnb.ops import _math
 from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, building
+from ggnb.ops._op import Domain, Op, building
 from ggnb.ops._params import F32, Param
 from ggnb.ops._rules import elementwise, pairwise
+from ggnb.ops._traits import ACTIVATION, CANCELS_ONE, ELEMENTWISE, EXACT, FAST_MATH
 
 
 class _Function(Protocol):
@@ -25,6 +26,7 @@ def _declare(
     formula: Callable[[Namespace, Any], Any],
     gradient: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None,
     more: Sequence[traits.Trait] = (),
+    domain: Domain | None = None,
 ) -> _Function:
     """Declare an op and return its constructor. `gradient` takes `grad`, operand and result."""
     op = Op(
@@ -33,7 +35,8 @@ def _declare(
         lambda xp, node, a: looked_up(xp, node, name, formula, a),
         gradient=(lambda node, grad: [gradient(grad, node.src[0], node)]) if gradient else None,
         variant=None if number is None else ("UNARY", number),
-        traits=[traits.ELEMENTWISE, *more],
+        traits=[ELEMENTWISE, *more],
+        domain=domain,
     )
 
     def construct(a: Tensor) -> Tensor:
@@ -84,22 +87,32 @@ def _round(xp: Namespace, x: Any) -> Any:
     return xp.where(xp.abs(x - whole) >= 0.5, whole + xp.sign(x), whole)
 
 
+_LOGARITHM = Domain(0, lambda x: x <= 0, "logarithm of a number that is not positive")
+_ROOT = Domain(0, lambda x: x < 0, "square root of a negative number")
+
 sqr = _declare(
-    "sqr", None, "a².", lambda xp, x: x * x, lambda g, a, y: g * a * 2, more=[traits.ACTIVATION]
+    "sqr", None, "a².", lambda xp, x: x * x, lambda g, a, y: g * a * 2, more=[ACTIVATION]
 )
-sqrt = _declare("sqrt", None, "√a.", lambda xp, x: xp.sqrt(x), lambda g, a, y: g / y * 0.5)
-log = _declare("log", None, "ln a.", lambda xp, x: xp.log(x), lambda g, a, y: g / a)
-sin = _declare("sin", None, "sin a.", lambda xp, x: xp.sin(x), lambda g, a, y: g * cos(a))
+sqrt = _declare(
+    "sqrt", None, "√a.", lambda xp, x: xp.sqrt(x), lambda g, a, y: g / y * 0.5, domain=_ROOT
+)
+log = _declare(
+    "log",
+    None,
+    "ln a.",
+    lambda xp, x: xp.log(x),
+    lambda g, a, y: g / a,
+    more=[traits.CARRIES_MASK, FAST_MATH],
+    domain=_LOGARITHM,
+)
+sin = _declare(
+    "sin", None, "sin a.", lambda xp, x: xp.sin(x), lambda g, a, y: g * cos(a), more=[FAST_MATH]
+)
 cos: _Function = _declare(
-    "cos", None, "cos a.", lambda xp, x: xp.cos(x), lambda g, a, y: -g * sin(a)
+    "cos", None, "cos a.", lambda xp, x: xp.cos(x), lambda g, a, y: -g * sin(a), more=[FAST_MATH]
 )
 abs = _declare(
-    "abs",
-    0,
-    "The magnitude.",
-    lambda xp, x: xp.abs(x),
-    lambda g, a, y: g * sgn(a),
-    more=[traits.EXACT],
+    "abs", 0, "The magnitude.", lambda xp, x: xp.abs(x), lambda g, a, y: g * sgn(a), more=[EXACT]
 )
 sgn: _Function = _declare(
     "sgn",
@@ -107,23 +120,25 @@ sgn: _Function = _declare(
     "−1, 0 or 1.",
     lambda xp, x: _step(xp, x) - _step(xp, -x),
     lambda g, a, y: None,
-    more=[traits.EXACT],
+    more=[EXACT],
 )
-neg: _Function = _declare(
-    "neg", 2, "−a.", lambda xp, x: -x, lambda g, a, y: neg(g), more=[traits.EXACT]
+neg: _Function = _declare("neg", 2, "−a.", lambda xp, x: -x, lambda g, a, y: neg(g), more=[EXACT])
+step = _declare("step", 3, "1 where a > 0, else 0.", _step, lambda g, a, y: None, more=[EXACT])
+tanh = _declare("tanh", 4, "tanh a.", lambda xp, x: xp.tanh(x), more=[ACTIVATION, FAST_MATH])
+elu = _declare(
+    "elu",
+    5,
+    "a if a > 0, else eᵃ − 1.",
+    lambda xp, x: xp.where(x > 0, x, xp.expm1(x)),
+    more=[FAST_MATH],
 )
-step = _declare(
-    "step", 3, "1 where a > 0, else 0.", _step, lambda g, a, y: None, more=[traits.EXACT]
-)
-tanh = _declare("tanh", 4, "tanh a.", lambda xp, x: xp.tanh(x), more=[traits.ACTIVATION])
-elu = _declare("elu", 5, "a if a > 0, else eᵃ − 1.", lambda xp, x: xp.where(x > 0, x, xp.expm1(x)))
 relu = _declare(
     "relu",
     6,
     "a if a > 0, else 0.",
     lambda xp, x: xp.where(x > 0, x, 0),
     lambda g, a, y: g * step(a),
-    more=[traits.ACTIVATION, traits.EXACT],
+    more=[ACTIVATION, EXACT],
 )
 sigmoid = _declare(
     "sigmoid",
@@ -131,44 +146,59 @@ sigmoid = _declare(
     "1 / (1 + e⁻ᵃ).",
     _math.sigmoid,
     lambda g, a, y: sigmoid_back(g, a),
-    more=[traits.ACTIVATION],
+    more=[ACTIVATION, traits.USES_MASK],
 )
 gelu = _declare(
     "gelu",
     8,
     "GELU by its tanh formula, which ggml looks up in f16.",
     gelu_formula,
-    more=[traits.ACTIVATION],
+    more=[ACTIVATION, traits.F16_TABLE, traits.CANCELS_OPERANDS],
 )
 gelu_quick = _declare(
-    "gelu_quick", 9, "a · sigmoid(1.702 a).", gelu_quick_formula, more=[traits.ACTIVATION]
+    "gelu_quick",
+    9,
+    "a · sigmoid(1.702 a).",
+    gelu_quick_formula,
+    more=[ACTIVATION, traits.OLD_F16_TABLE],
 )
 silu = _declare(
-    "silu",
-    10,
-    "a · sigmoid(a).",
-    silu_formula,
-    lambda g, a, y: silu_back(g, a),
-    more=[traits.ACTIVATION],
+    "silu", 10, "a · sigmoid(a).", silu_formula, lambda g, a, y: silu_back(g, a), more=[ACTIVATION]
 )
 hardswish = _declare("hardswish", 11, "a · hardsigmoid(a).", lambda xp, x: x * _hardsigmoid(xp, x))
 hardsigmoid = _declare("hardsigmoid", 12, "(a + 3) / 6, limited to [0, 1].", _hardsigmoid)
-exp = _declare("exp", 13, "eᵃ.", lambda xp, x: xp.exp(x), lambda g, a, y: g * y)
-expm1 = _declare("expm1", 14, "eᵃ − 1.", lambda xp, x: xp.expm1(x), lambda g, a, y: g * exp(a))
-softplus = _declare("softplus", 15, "ln(1 + eᵃ).", _math.softplus, lambda g, a, y: g * sigmoid(a))
+exp = _declare(
+    "exp", 13, "eᵃ.", lambda xp, x: xp.exp(x), lambda g, a, y: g * y, more=[traits.USES_MASK]
+)
+expm1 = _declare(
+    "expm1",
+    14,
+    "eᵃ − 1.",
+    lambda xp, x: xp.expm1(x),
+    lambda g, a, y: g * exp(a),
+    more=[CANCELS_ONE],
+)
+softplus = _declare(
+    "softplus",
+    15,
+    "ln(1 + eᵃ).",
+    _math.softplus,
+    lambda g, a, y: g * sigmoid(a),
+    more=[CANCELS_ONE],
+)
 gelu_erf = _declare(
-    "gelu_erf", 16, "a · (1 + erf(a / √2)) / 2.", gelu_erf_formula, more=[traits.ACTIVATION]
+    "gelu_erf",
+    16,
+    "a · (1 + erf(a / √2)) / 2.",
+    gelu_erf_formula,
+    more=[ACTIVATION, traits.CANCELS_OPERANDS],
 )
-floor = _declare("floor", 18, "Round down.", lambda xp, x: xp.floor(x), more=[traits.EXACT])
-ceil = _declare("ceil", 19, "Round up.", lambda xp, x: xp.ceil(x), more=[traits.EXACT])
+floor = _declare("floor", 18, "Round down.", lambda xp, x: xp.floor(x), more=[EXACT])
+ceil = _declare("ceil", 19, "Round up.", lambda xp, x: xp.ceil(x), more=[EXACT])
 round = _declare(
-    "round",
-    20,
-    "Round to the nearest whole number; halves go away from 0.",
-    _round,
-    more=[traits.EXACT],
+    "round", 20, "Round to the nearest whole number; halves go away from 0.", _round, more=[EXACT]
 )
-trunc = _declare("trunc", 21, "Round towards 0.", lambda xp, x: xp.trunc(x), more=[traits.EXACT])
+trunc = _declare("trunc", 21, "Round towards 0.", lambda xp, x: xp.trunc(x), more=[EXACT])
 
 
 def _xielu(
@@ -184,7 +214,7 @@ XIELU = Op(
     _xielu,
     params=[Param(n, slot, F32) for slot, n in enumerate(("alpha_n", "alpha_p", "beta", "eps"), 1)],
     variant=("UNARY", 17),
-    traits=[traits.ELEMENTWISE],
+    traits=[ELEMENTWISE, FAST_MATH],
 )
 
 
@@ -209,7 +239,7 @@ LEAKY_RELU = Op(
     elementwise,
     _leaky_relu,
     params=[Param("negative_slope", 0, F32)],
-    traits=[traits.ELEMENTWISE],
+    traits=[ELEMENTWISE],
 )
 
 
@@ -228,8 +258,10 @@ def _sigmoid_back(xp: Namespace, node: Tensor, grad: Any, x: Any) -> Any:
     return grad * s * (1 - s)
 
 
-SILU_BACK = Op("SILU_BACK", pairwise, _silu_back, traits=[traits.ELEMENTWISE])
-SIGMOID_BACK = Op("SIGMOID_BACK", pairwise, _sigmoid_back, traits=[traits.ELEMENTWISE])
+SILU_BACK = Op("SILU_BACK", pairwise, _silu_back, traits=[ELEMENTWISE, traits.CANCELS_OPERANDS])
+SIGMOID_BACK = Op(
+    "SIGMOID_BACK", pairwise, _sigmoid_back, traits=[ELEMENTWISE, traits.CANCELS_RESULTS]
+)
 
 
 def silu_back(a: Tensor, b: Tensor) -> Tensor:
