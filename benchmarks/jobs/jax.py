@@ -114,7 +114,7 @@ def first_run() -> Iterator[Pair]:
     with _model() as (folder, note):
 
         def cold() -> None:
-            programs._programs.clear()
+            programs.PROGRAMS.clear()
             kernel.traced.cache_clear()
             jax.clear_caches()
             _logits(gg.models.llama(gg.load(folder), _IDS), keep=None)

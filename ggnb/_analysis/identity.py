@@ -41,3 +41,11 @@ def by_key(graph: Graph) -> Mapping[Key, Tensor]:
 
 def counterpart(tensor: Tensor, graph: Graph, other: Graph) -> Tensor | None:
     return by_key(other).get(keys(graph)[tensor])
+
+
+def index_in(other: Graph, graph: Graph, index: int) -> int | None:
+    """The index of a tensor's counterpart. That survives a patch, which can change its op."""
+    if other.index.names == graph.index.names:
+        return index
+    same = counterpart(graph[index], graph, other)
+    return None if same is None else other.index.of[same]

@@ -74,27 +74,40 @@ def _spread(found: list[int | None], sources: Sequence[Sequence[int]], count: in
     if not anchors:
         return
 
-    # What is made from inputs alone and feeds several layers, such as a mask, is in none of them.
+    feeds = _layers_fed(found, sources, count)
+    for start, stop, layer in _gaps(found, anchors, _alive(sources, count)):
+        for index in range(start, stop):
+            # What is made from inputs alone and feeds several layers, such as a mask, is in none.
+            if len(feeds[index]) < 2 or any(found[s] is not None for s in sources[index]):
+                found[index] = layer
+
+
+def _layers_fed(
+    found: Sequence[int | None], sources: Sequence[Sequence[int]], count: int
+) -> list[tuple[int, ...]]:
+    """The layers that each tensor feeds, as far as needed to tell one from several."""
     feeds: list[tuple[int, ...]] = [()] * len(found)
     for index in reversed(range(count)):
         own = feeds[index] if (layer := found[index]) is None else (layer,)
         for source in sources[index]:
             if len(feeds[source]) < 2:
                 feeds[source] = tuple({*own, *feeds[source]})
+    return feeds
 
-    # The nodes between two layers are divided where the fewest values are alive.
-    alive = _alive(sources, count)
-    first, last = anchors[0], anchors[-1]
-    spans = [(first - int(alive[first:0:-1].argmin()) if first else 0, first, found[first])]
+
+def _gaps(
+    found: Sequence[int | None], anchors: Sequence[int], alive: Array
+) -> list[tuple[int, int, int | None]]:
+    """The start, stop and layer of the runs between anchors, divided where least is alive."""
+    count, first = len(alive) - 1, anchors[0]
+    gaps = [(first - int(alive[first:0:-1].argmin()) if first else 0, first, found[first])]
     for before, after in pairwise([*anchors, count]):
         if after > before + 1:
             cut = before + 1 + int(alive[before + 1 : min(after + 1, count)].argmin())
-            spans.append((before + 1, cut, found[before]))
-            spans += [(cut, after, found[after])] if before != last else []
-    for start, stop, layer in spans:
-        for index in range(start, stop):
-            if len(feeds[index]) < 2 or any(found[s] is not None for s in sources[index]):
-                found[index] = layer
+            gaps.append((before + 1, cut, found[before]))
+            if after < count:
+                gaps.append((cut, after, found[after]))
+    return gaps
 
 
 def _alive(sources: Sequence[Sequence[int]], count: int) -> Array:

@@ -25,19 +25,9 @@ def paired(
     a, b = origins(mine), origins(theirs)
     pairs = {tensor: other for tensor, other in given.items() if other}
     taken = set(pairs.values())
-    their_leaves = {key: leaf for leaf, key in _leaf_keys(b, taken).items()}
-    for leaf, key in _leaf_keys(a, set(given)).items():
-        if key in their_leaves:
-            pairs[leaf] = their_leaves[key]
+    pairs |= _paired_leaves(_leaf_keys(a, set(given)), _leaf_keys(b, taken))
     partnered = set(pairs.values())
-
-    consumers: dict[Tensor | None, list[Tensor]] = {}
-    namesakes: dict[object, list[Tensor]] = {}
-    for node in working(theirs):
-        for source in dict.fromkeys(b[node]):
-            consumers.setdefault(source, []).append(node)
-    for node in working(theirs)[::-1]:
-        namesakes.setdefault((own_name(node), node.op, node.ne), []).append(node)
+    consumers, namesakes = _consumers(theirs), _namesakes(theirs)
 
     def likeness(node: Tensor, other: Tensor) -> float:
         wanted = [pairs.get(source) for source in a[node] if source]
@@ -67,6 +57,30 @@ def paired(
     return pairs
 
 
+def _paired_leaves(
+    mine: Mapping[Tensor, object], theirs: Mapping[Tensor, object]
+) -> dict[Tensor, Tensor]:
+    by_key = {key: leaf for leaf, key in theirs.items()}
+    return {leaf: by_key[key] for leaf, key in mine.items() if key in by_key}
+
+
+def _consumers(graph: Graph) -> dict[Tensor | None, list[Tensor]]:
+    """Unlike `topology.consumers`, this looks through copies."""
+    found: dict[Tensor | None, list[Tensor]] = {}
+    for node in working(graph):
+        for source in dict.fromkeys(origins(graph)[node]):
+            found.setdefault(source, []).append(node)
+    return found
+
+
+def _namesakes(graph: Graph) -> dict[object, list[Tensor]]:
+    """The nodes with each name, op and shape, the earliest last."""
+    found: dict[object, list[Tensor]] = {}
+    for node in reversed(working(graph)):
+        found.setdefault((own_name(node), node.op, node.ne), []).append(node)
+    return found
+
+
 def _is_stray(source: Tensor | None, pairs: Mapping[Tensor, Tensor]) -> bool:
     return source is not None and "weight" in source.flags and source not in pairs
 
@@ -88,8 +102,9 @@ def _leaf_keys(
     keys: dict[Tensor, object] = {}
     seen: Counter[object] = Counter()
     for node, given in sources.items():
-        idle = node.op in traits.VIEW or node.op in traits.COPY or "skipped" in node.flags
-        for slot, leaf in enumerate(() if idle else given):
+        if node.op in traits.VIEW or node.op in traits.COPY or "skipped" in node.flags:
+            continue
+        for slot, leaf in enumerate(given):
             if leaf and leaf.is_leaf and leaf not in keys and leaf not in skip:
                 key = (own_name(leaf) or slot, leaf.ne)
                 keys[leaf] = (key, seen[key])

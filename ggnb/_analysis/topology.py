@@ -106,8 +106,7 @@ def root(owner: Tensor) -> Tensor:
 
 def is_dense(node: Tensor) -> bool:
     """Whether the node's result is its whole buffer, in order."""
-    whole = node.layout.contiguous and not node.layout.offset and node.layout.end == node.capacity
-    return whole and node.op not in traits.SCATTER
+    return node.layout.fills(node.capacity) and node.op not in traits.SCATTER
 
 
 def read_slots(node: Tensor) -> list[int]:

@@ -41,7 +41,7 @@ class Changes(Store):
     def buffer(self, owner: Tensor) -> Bytes:
         if owner in self.buffers:
             return self.buffers[owner]
-        if owner.data and type(self.before.store) is Store and not self.before.store.buffers:
+        if owner.data and self.before.store.unrun:
             return owner.data()  # what the next lines come to, at a third of the cost per weight
         if self.has(owner):
             return self.before.store.buffer(self._old(owner))
@@ -56,16 +56,15 @@ def apply_changes(
     graph: Graph,
     inputs: Mapping[Any, Any] | None,
     patch: Mapping[Any, Any] | None,
-    run_until: Callable[[Graph, int], Trace],
+    run_until: Callable[..., Trace],
 ) -> Changes:
     """Resolve `inputs` and `patch` against `graph`."""
     values: dict[int, Any] = {}
     edits: Edits = {}
     for key, array in _items("inputs", inputs):
         if not graph[key].is_leaf:
-            raise Error(
-                f"run: {graph.index.label(graph[key])} is computed; replace it with patch=."
-            )
+            label = graph.index.label(graph[key])
+            raise Error(f"run: {label} is computed; replace it with patch=.")
         values[graph.index.find(key)] = array
     for key, change in _items("patch", patch):
         if isinstance(change, Mapping):
@@ -85,7 +84,7 @@ def apply_changes(
             if elements.nbytes < tensor.capacity and graph.store.has(old):
                 buffers[tensor.owner][:] = graph.store.buffer(old)
             elif elements.nbytes < tensor.capacity and not tensor.is_leaf:
-                buffers[tensor.owner][:] = run_until(graph, index).store.buffer(old)
+                buffers[tensor.owner][:] = run_until(until=index).store.buffer(old)
         Strided(buffers[tensor.owner], tensor.layout).elements()[...] = elements
 
     if patch is not None or _has_opaque_nodes(graph):
@@ -117,7 +116,8 @@ def _keep_unaffected(changes: Changes, edited: set[Tensor], everywhere: bool) ->
             affected.add(node)
         elif (everywhere or node.opaque) and changes.has_old(node):
             known.add(node)
-            opaque += [node] * bool(node.opaque)
+            if node.opaque:
+                opaque.append(node)
     changes.known = frozenset(known)
     if opaque and not everywhere:
         changes.notes.append(

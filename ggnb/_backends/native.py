@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 def execute(plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:
     try:
         if "native" not in plan.compiled:
-            plan.compiled["native"] = _compile(plan)
+            program = _native.Program([owner.capacity for owner in plan.given], describe(plan))
+            plan.compiled["native"] = program, {node: n for n, node in enumerate(plan.steps)}
         program, steps = plan.compiled["native"]
         results = program.run(buffers, options.rounding == "ggml", options.threads or 0)
     except _native.StepError as error:
@@ -32,12 +33,6 @@ def execute(plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:
     except ValueError as error:
         raise Error(f"run: {error}.") from None
     return _Computed(results, steps, plan.kept)
-
-
-def _compile(plan: Plan) -> tuple[_native.Program, dict[Tensor, int]]:
-    """The program, and the number of each node's step in it."""
-    program = _native.Program([owner.capacity for owner in plan.given], describe(plan))
-    return program, {node: number for number, node in enumerate(plan.steps)}
 
 
 def describe(plan: Plan) -> list["_Step"]:

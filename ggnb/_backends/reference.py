@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,32 +106,25 @@ def execute(plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:
             if last_use[owner] is node and owner not in plan.kept:
                 live.pop(owner, None)
         seconds[node] = time.perf_counter() - start
-    return _Timed({node: live[node] for node in plan.kept}, seconds)
+    return Store({node: live[node] for node in plan.kept}, seconds)
 
 
 def _packed(operand: Operand) -> Packed | None:
+    if operand is None:
+        return None
     if isinstance(operand, Strided):
         return Packed(operand.layout.type, operand.elements())
-    return (
-        None if operand is None else Packed(type_of_dtype(operand.dtype) or TYPES["f64"], operand)
-    )
+    return Packed(type_of_dtype(operand.dtype) or TYPES["f64"], operand)
 
 
 def _stray_index(node: Tensor, operands: Sequence[Any]) -> tuple[int, int, int] | None:
     """The slot, value and bound of the first index that is out of range."""
     op = OPS[node.op]
-    for slot, bound in (op.indices(node) if op.indices else {}).items():
+    if op.indices is None:
+        return None
+    for slot, bound in op.indices(node).items():
         indices = operands[slot].data
         stray = indices[(indices < op.lowest_index) | (indices >= bound)]
         if stray.size:
             return slot, int(stray[0]), bound
     return None
-
-
-class _Timed(Store):
-    def __init__(self, buffers: Mapping[Tensor, Bytes], seconds: Mapping[Tensor, float]) -> None:
-        super().__init__(buffers)
-        self._seconds = seconds
-
-    def seconds(self, node: Tensor) -> float | None:
-        return self._seconds.get(node)

@@ -1,7 +1,8 @@
 """`gg.run`: decides what to compute, and hands it to a backend."""
 
+import functools
 import importlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ggnb._backends.changes import Changes, apply_changes
@@ -53,17 +54,13 @@ def run(
         raise Error(f"run takes a Graph, but got {type(graph).__name__}.{hint}")
     options = Options(rounding, threads, device)
     _check(backend, options)
-    changes = apply_changes(
-        graph,
-        inputs,
-        patch,
-        lambda g, index: run(g, inputs, backend=backend, **options._asdict(), until=index),
-    )
+    run_until = functools.partial(run, graph, inputs, backend=backend, **options._asdict())
+    changes = apply_changes(graph, inputs, patch, run_until)
     given, graph = graph, changes.graph
     last = len(graph.nodes) - 1 if until is None else graph.index.find(until)
     if last >= len(graph.nodes):
         raise Error(f"run: until={until!r} is a leaf, not a node.")
-    plan = _plan(changes, _patterns(keep), last)
+    plan = _planner(graph)(_patterns(keep), last, changes.known)
     computed = execute(backend, plan, [changes.buffer(owner) for owner in plan.given], options)
     results = _Results(changes, computed, last)
     trace = Trace(graph, results, title=backend, notes=changes.notes, backend=backend)
@@ -107,22 +104,15 @@ def _patterns(keep: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 @per_graph
-def _recent_plans(graph: Graph) -> dict[Any, Plan]:
-    return {}
+def _planner(graph: Graph) -> Callable[..., Plan]:
+    return functools.lru_cache(_PLANS_KEPT)(functools.partial(_plan, detached(graph)))
 
 
-def _plan(changes: Changes, keep: tuple[str, ...] | None, last: int) -> Plan:
-    graph = changes.graph
-    plans = _recent_plans(graph)
-    key = (keep, last, changes.known)
-    if (plan := plans.pop(key, None)) is None:
-        plan = Plan.of(detached(graph), _wanted(graph, keep, last), changes.known)
-        for node in plan.steps:
-            if node.opaque:
-                raise Error(f"run: {graph.index.label(node)} cannot be computed: {node.opaque}.")
-    plans[key] = plan
-    if len(plans) > _PLANS_KEPT:
-        del plans[next(iter(plans))]
+def _plan(graph: Graph, keep: tuple[str, ...] | None, last: int, known: frozenset[Tensor]) -> Plan:
+    plan = Plan.of(graph, _wanted(graph, keep, last), known)
+    for node in plan.steps:
+        if node.opaque:
+            raise Error(f"run: {graph.index.label(node)} cannot be computed: {node.opaque}.")
     return plan
 
 

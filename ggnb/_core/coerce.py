@@ -1,5 +1,6 @@
 """The one Trace behind whatever a writer is given."""
 
+import os
 from typing import Any
 
 from ggnb._core.errors import Error
@@ -19,8 +20,7 @@ def trace_of(obj: Any, caller: str) -> Trace:
         return obj.trace
     trace = obj.first() if callable(getattr(obj, "first", None)) else obj
     if not isinstance(trace, Trace):
-        raise Error(
-            f"{caller} takes a Graph, Trace, Recording or Value, but got {type(obj).__name__}."
-            + " gg.load opens a file." * (isinstance(obj, str) or hasattr(obj, "__fspath__"))
-        )
+        hint = " gg.load opens a file." if isinstance(obj, str | os.PathLike) else ""
+        kind = type(obj).__name__
+        raise Error(f"{caller} takes a Graph, Trace, Recording or Value, but got {kind}.{hint}")
     return trace

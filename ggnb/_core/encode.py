@@ -6,7 +6,7 @@ import numpy as np
 
 from ggnb._core import blocks
 from ggnb._core.errors import Error
-from ggnb._core.layout import Layout, four, trimmed
+from ggnb._core.layout import AXIS_ORDER, Layout, four, trimmed
 from ggnb._core.strided import Strided, as_bytes
 from ggnb._core.types import TYPES, Array, ElementType, type_of_dtype
 from ggnb._core.value import Value, strided_of
@@ -18,7 +18,7 @@ def stored(what: str, source: Any, type: ElementType | None = None) -> Strided:
         own = source.tensor.layout.type
         if type in (None, own):
             return Strided(as_bytes(strided_of(source).elements()), Layout.dense(own, source.ne))
-    array = _numbers(what, source)
+    array = as_numbers(what, source)
     type = type or _natural_type(array)
     layout = Layout.dense(type, array.shape[::-1])
     layout.check(what)
@@ -39,17 +39,15 @@ def fitted(what: str, source: Any, layout: Layout) -> Array:
     """`source` as the stored elements of a tensor with `layout`, whose shape it must have."""
     new = stored(what, source, layout.type)
     if new.layout.ne != layout.ne:
-        reversed_hint = four(new.layout.shape) == layout.ne
+        hint = f" {AXIS_ORDER}" if four(new.layout.shape) == layout.ne else ""
         raise Error(
             f"{what} has ne {trimmed(layout.ne)}, so it needs an array of shape {layout.shape}, "
-            f"but got {new.layout.shape}."
-            + " ne lists the fastest axis first, the reverse of NumPy's shape."
-            * reversed_hint
+            f"but got {new.layout.shape}.{hint}"
         )
     return new.elements()
 
 
-def _numbers(what: str, source: Any) -> Array:
+def as_numbers(what: str, source: Any) -> Array:
     try:
         array = np.asarray(source)
     except (TypeError, ValueError, RuntimeError) as error:

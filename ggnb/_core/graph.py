@@ -7,7 +7,7 @@ from typing import Any
 
 from ggnb._core.errors import Error
 from ggnb._core.index import Index
-from ggnb._core.store import Store
+from ggnb._core.store import Store, Unrun
 from ggnb._core.tensor import Tensor, dependencies
 
 
@@ -82,7 +82,7 @@ def with_values(graph: Graph, store: Store, metadata: Mapping[str, Any]) -> Grap
 
 def detached(graph: Graph) -> Graph:
     """The same tensors, as a graph that keeps neither `graph` nor its values alive."""
-    twin = with_values(graph, Store(), {})
+    twin = with_values(graph, Unrun(), {})
     twin.index = copy.copy(graph.index)
     return twin
 
@@ -111,5 +111,5 @@ def _fill(
     graph: Graph, nodes: Sequence[Tensor], leaves: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> Graph:
     graph.nodes, graph.leaves, graph.outputs = tuple(nodes), tuple(leaves), tuple(outputs)
-    graph.index, graph.store, graph.metadata = Index(nodes, leaves), Store(), {}
+    graph.index, graph.store, graph.metadata = Index(nodes, leaves), Unrun(), {}
     return graph

@@ -11,6 +11,7 @@ Four = tuple[int, int, int, int]
 
 MAX_ELEMENTS = 2**40
 MAX_BYTES = 2**44
+AXIS_ORDER = "ne lists the fastest axis first, the reverse of NumPy's shape."
 
 
 def four(values: Sequence[int], fill: int = 1) -> Four:
@@ -69,6 +70,10 @@ class Layout(NamedTuple):
         dense = Layout.dense(self.type, self.ne).nb
         steps = zip(self.blocks, self.nb, dense, strict=True)
         return 0 in self.ne or all(n == 1 or have == want for n, have, want in steps)
+
+    def fills(self, capacity: int) -> bool:
+        """Whether the layout is all of a buffer, in order."""
+        return self.contiguous and not self.offset and self.end == capacity
 
     def check(self, what: str, capacity: int | None = None) -> None:
         """Refuse a layout that no buffer (or none of `capacity` bytes) can hold."""

@@ -23,9 +23,12 @@ def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterat
 
 def notebook_bar() -> Any:
     """The tqdm class to use in a notebook's kernel; None elsewhere."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if not hasattr(shell, "kernel"):
+    if not hasattr(ipython_shell(), "kernel"):
         return None
     from ggnb._core.notebook_bar import NotebookBar
 
     return NotebookBar
+
+
+def ipython_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

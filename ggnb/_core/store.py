@@ -26,8 +26,15 @@ class Store:
     or from less than a whole buffer.
     """
 
-    def __init__(self, buffers: Mapping[Tensor, Bytes] | None = None) -> None:
+    unrun = False  # whether all that it knows is the data of leaves
+
+    def __init__(
+        self,
+        buffers: Mapping[Tensor, Bytes] | None = None,
+        seconds: Mapping[Tensor, float | None] | None = None,
+    ) -> None:
         self.buffers = {} if buffers is None else buffers
+        self._timed = {} if seconds is None else seconds
         self._stats: dict[Tensor, Stats | None] = {}
 
     def has(self, owner: Tensor) -> bool:
@@ -57,7 +64,7 @@ class Store:
 
     def seconds(self, node: Tensor) -> float | None:
         """How long the node took, where that was measured."""
-        return None
+        return self._timed.get(node)
 
     def why_missing(self, tensor: Tensor) -> str:
         """Completes "… has no values: "."""
@@ -72,3 +79,9 @@ class Store:
         if source is None or owner is None or not self.has(owner):
             return None
         return Strided(self.buffer(owner), source.layout)
+
+
+class Unrun(Store):
+    """The store of a graph that was not taken from a Trace."""
+
+    unrun = True

@@ -77,6 +77,5 @@ class Trace:
             place = f", evaluation {self.evaluation} of {len(self.about.recording)}"
             if self.warmup:
                 place += " (a warm-up)"
-        return "\n".join(
-            map(printable, (f"<Trace {self.about.title}{place}: {size}>", *self.about.notes))
-        )
+        lines = (f"<Trace {self.about.title}{place}: {size}>", *self.about.notes)
+        return "\n".join(map(printable, lines))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._core.strided import decode
+from ggnb._core.text.grid import ends
 from ggnb._core.types import Array
 from ggnb._core.value import Value, strided_of
 
@@ -88,35 +89,23 @@ class Field:
         """
         area = (rows.stop - rows.start) * (columns.stop - columns.start)
         hidden = [n for n, at in zip(self.shape, plane.fixed, strict=True) if at == EVERY]
-        steps = self._overview_steps(plane)
-        spans = list(zip((rows, columns), steps, strict=True))
+        whole = fitting(self.shape[plane.y], self.shape[plane.x], _OVERVIEW)
+        spans = [(rows, whole[0].step), (columns, whole[1].step)]
         aligned = all(span.step % step == 0 == span.start % step for span, step in spans)
         if not aligned or area * math.prod(hidden) <= _PIECE:
-            return self._pooled(plane, rows, columns)
+            return self.pooled(plane, rows, columns)
         if plane not in self._overviews:
-            whole = range(0, self.shape[plane.y], steps[0]), range(0, self.shape[plane.x], steps[1])
-            self._overviews = {plane: self._pooled(plane, *whole)}
+            self._overviews = {plane: self.pooled(plane, *whole)}
         coarse = (range(s.start // n, -(-s.stop // n), s.step // n) for s, n in spans)
         overview = Field.of_array(self._overviews[plane])
-        return overview._pooled(Plane(2, 3, (0, 0, 0, 0)), *coarse)
+        return overview.pooled(Plane(2, 3, (0, 0, 0, 0)), *coarse)
 
-    def _overview_steps(self, plane: Plane) -> tuple[int, int]:
-        height, width = self.shape[plane.y], self.shape[plane.x]
-        down = across = 1
-        while (height / down) * (width / across) > _OVERVIEW:
-            if height / down >= width / across:
-                down *= 2
-            else:
-                across *= 2
-        return down, across
-
-    def _pooled(self, plane: Plane, rows: range, columns: range) -> Array:
+    def pooled(self, plane: Plane, rows: range, columns: range) -> Array:
+        """As `tile`, from the elements themselves."""
         pairs = zip(self.shape, plane.fixed, strict=True)
         box = [range(n) if at == EVERY else range(at, at + 1) for n, at in pairs]
-        box[plane.y], box[plane.x] = (
-            range(rows.start, rows.stop),
-            range(columns.start, columns.stop),
-        )
+        box[plane.y] = range(rows.start, rows.stop)
+        box[plane.x] = range(columns.start, columns.stop)
         high = np.full((len(rows), len(columns)), -np.inf)
         low = -high
         for piece, numbers in self.pieces(tuple(box)):
@@ -130,6 +119,15 @@ class Field:
                 target = out[top : top + part.shape[1], left : left + part.shape[0]]
                 extreme(target, part.T, out=target)
         return np.where(-low > high, low, high)
+
+    def corners(self) -> tuple[list[Array], Array]:
+        """The indices and numbers that an ellipsized grid shows of the first plane."""
+        y, x, _ = first_plane(self.shape)
+        indices = [np.array([0])] * 4
+        for axis in (y, x):
+            length = self.shape[axis]
+            indices[axis] = np.arange(length) if length <= 8 else ends(length, 3)
+        return indices, self.take(indices)
 
     def locate(self, target: str, box: Box | None = None) -> tuple[int, ...] | None:
         """Where the "max", "min", "largest" magnitude or first "nonfinite" element is.
@@ -179,11 +177,6 @@ def first_plane(shape: Sequence[int], fixed: int = 0) -> Plane:
     long = [axis for axis in range(4) if shape[axis] > 1]
     y, x = long[-2:] if len(long) > 1 else (long[0], 3) if long and long != [3] else (2, 3)
     return Plane(y, x, tuple(0 if axis in (y, x) else fixed for axis in range(4)))
-
-
-def edges(length: int) -> list[int]:
-    """The indices that an ellipsized grid shows on one axis."""
-    return list(range(length)) if length <= 8 else [0, 1, 2, *range(length - 3, length)]
 
 
 def fitting(height: int, width: int, cells: int) -> tuple[range, range]:

@@ -68,7 +68,8 @@ def tree(graph: Graph) -> Tree:
             members.setdefault((forward < index < count, layer), []).append(index)
 
     for (backward, layer), own in sorted(members.items()):
-        groups.append(Group("backward " * backward + "layer", layer, layer, ROOT, int(backward)))
+        noun = "backward layer" if backward else "layer"
+        groups.append(Group(noun, layer, layer, ROOT, int(backward)))
         _fill(result, len(groups) - 1, own, count)
     _fill(result, ROOT, loose, count)
     _nest(groups)
@@ -76,9 +77,10 @@ def tree(graph: Graph) -> Tree:
     shared = 0
     for index in range(count, len(graph)):
         if homes := [parents[user] for user in consumers[index]]:
-            outside = len(set(homes)) > 1 and layer_of[index] is None and shared < _SHARED
-            parents[index] = ROOT if outside else homes[0]
-            shared += outside
+            parents[index] = homes[0]
+            if len(set(homes)) > 1 and layer_of[index] is None and shared < _SHARED:
+                parents[index] = ROOT
+                shared += 1
     return result
 
 
@@ -90,7 +92,9 @@ def _fill(result: Tree, parent: int, own: Sequence[int], count: int) -> None:
             parents[index] = parent
         return
     runs = [[i for _, i in run] for _, run in groupby(enumerate(own), lambda p: p[1] - p[0])]
-    for run in runs if parent == ROOT and len(runs) <= 8 else [list(own)]:
+    if parent != ROOT or len(runs) > 8:
+        runs = [list(own)]
+    for run in runs:
         series = len(groups) + 2
         for start in range(0, len(run), _SPAN):
             part = run[start : start + _SPAN]

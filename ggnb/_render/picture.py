@@ -13,7 +13,7 @@ from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.value import Value, stats_of
 from ggnb._render.canvas import ACCENT, BAD, GOOD, LINE, MUTED, TEXT, Canvas, joined, paragraphs
-from ggnb._render.field import Field, edges, first_plane, fitting
+from ggnb._render.field import Field, first_plane, fitting
 from ggnb._render.sketch import sketch
 
 _WIDTH = 900
@@ -38,9 +38,8 @@ def picture(obj: Any, trace: Trace, selected: int | None) -> bytes:
     panes = [_tensor(shown, _PANE)] if beside else []
     least = panes[0].image.height if panes else 0
     graph = sketch(trace.graph, _WIDTH - _PANE * len(panes), least, selected)
-    return joined(
-        [paragraphs(lines, _WIDTH), joined([graph, *panes], across=True)], across=False
-    ).png()
+    body = joined([graph, *panes], across=True)
+    return joined([paragraphs(lines, _WIDTH), body], across=False).png()
 
 
 def _tensor(value: Value, width: int) -> Canvas:
@@ -61,9 +60,7 @@ def _tensor(value: Value, width: int) -> Canvas:
 def _contents(canvas: Canvas, value: Value, y: int) -> int:
     width, store = canvas.image.width - 24, value.trace.store
     if value.tensor.layout.size and (stats := stats_of(value)):
-        figures = {
-            name: _short(getattr(stats, name)) for name in ("min", "max", "mean", "std", "sum")
-        }
+        figures = {n: _short(getattr(stats, n)) for n in ("min", "max", "mean", "std", "sum")}
         figures |= {"NaN": f"{stats.nan}", "Inf": f"{stats.inf}", "zero": f"{stats.zero}"}
         for place, (name, text) in enumerate(figures.items()):
             x = 12 + width * (min(place, 5) * 0.15 + max(place - 5, 0) * 0.08)
@@ -75,9 +72,7 @@ def _contents(canvas: Canvas, value: Value, y: int) -> int:
     if value.complete and value.tensor.layout.size:
         field = Field.of_value(value)
         y = _heatmap(canvas, field, y)
-        shown = (plane.y, plane.x)
-        indices = [np.array(edges(n) if a in shown else [0]) for a, n in enumerate(field.shape)]
-        numbers = field.take(indices)
+        indices, numbers = field.corners()
     elif corners := store.corners(value.tensor):
         indices, numbers = list(corners.indices), corners.values
     else:
@@ -130,10 +125,12 @@ def _grid(canvas: Canvas, table: Array, rows: Array, columns: Array, y: int) -> 
     xs, ys = 52 + places(columns, step, 16), y + places(rows, 16, 12)
     for x, column, skip in zip(xs, columns, np.diff(columns, prepend=-1) > 1, strict=True):
         canvas.text(x, y, str(column), colour=MUTED, size=11, anchor="ra")
-        canvas.text(x - step - 2, y, "..." * bool(skip), colour=MUTED, anchor="ra")
+        if skip:
+            canvas.text(x - step - 2, y, "...", colour=MUTED, anchor="ra")
     for top, row, skip, numbers in zip(ys, rows, np.diff(rows, prepend=-1) > 1, table, strict=True):
         canvas.text(48, top, str(row), colour=MUTED, size=11, anchor="ra")
-        canvas.text(48, top - 18, "..." * bool(skip), colour=MUTED, anchor="ra")
+        if skip:
+            canvas.text(48, top - 18, "...", colour=MUTED, anchor="ra")
         for x, number in zip(xs, numbers, strict=True):
             text = str(number) if table.dtype.kind == "i" else _short(float(number))
             canvas.text(x, top, text, colour=TEXT if np.isfinite(number) else BAD, anchor="ra")

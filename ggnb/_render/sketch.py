@@ -39,17 +39,15 @@ def sketch(graph: Graph, width: int, least_height: int, selected: int | None) ->
     first = max(0, min(middle - _ROWS // 2, len(rows) - _ROWS))
     rows = rows[first : first + _ROWS]
     left_out = len(boxes) - sum(map(len, rows))
-    canvas = Canvas(width, max(least_height, len(rows) * _PITCH + 14 + 14 * bool(left_out)), GROUND)
+    height = len(rows) * _PITCH + (28 if left_out else 14)
+    canvas = Canvas(width, max(least_height, height), GROUND)
 
     places = {}
     for r, row in enumerate(rows):
         pitch = min(_BOX + 12, (width - 16) / len(row))
         for c, box in enumerate(row):
-            places[box] = (
-                width / 2 + (c - (len(row) - 1) / 2) * pitch,
-                14 + r * _PITCH,
-                pitch - 12,
-            )
+            x = width / 2 + (c - (len(row) - 1) / 2) * pitch
+            places[box] = (x, 14 + r * _PITCH, pitch - 12)
     for source, target in edges:
         if source in places and target in places:
             _edge(canvas, places[source][:2], places[target][:2])

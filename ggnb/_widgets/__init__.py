@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ggnb._core.errors import Error
+
 if TYPE_CHECKING:
     from ggnb._widgets.widget import Debugger
 
@@ -27,14 +29,14 @@ def show(
     backend: computes steps and edits.
     height: in pixels.
     """
+    from ggnb._widgets.session import Session
     from ggnb._widgets.widget import Debugger
 
-    return Debugger(
-        obj,
-        select=select,
-        colour=colour,
-        reference=reference,
-        inputs=inputs,
-        backend=backend,
-        height=height,
-    )
+    if height is not None and not (isinstance(height, int) and height >= 200):
+        raise Error(f"show: height is a whole number of pixels from 200, but got {height!r}.")
+    session = Session(obj, inputs=inputs, backend=backend)
+    if select is not None:
+        session.selected = session.trace.graph.index.find(select)
+    session.colour = colour
+    session.set_reference(reference)
+    return Debugger(session, height)

@@ -3,22 +3,20 @@
 import dataclasses
 import linecache
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ggnb._analysis.tokens import token_axes
 from ggnb._core import blocks
 from ggnb._core.errors import printable
-from ggnb._core.tensor import Origin, Tensor
-from ggnb._core.trace import Trace
+from ggnb._core.progress import ipython_shell
+from ggnb._core.tensor import Origin
 from ggnb._core.types import Array
 from ggnb._core.value import Value, stats_of, strided_of
 from ggnb._formats.vocabulary import token_texts
-from ggnb._render.field import Plane, first_plane
+from ggnb._render.field import first_plane
 from ggnb._widgets.scene import Json, number
 from ggnb._widgets.session import Session
 
@@ -30,10 +28,10 @@ def describe(session: Session, index: int) -> Json:
     complete = session.field(index) is not None
     decodable = tensor.layout.type.id >= 0
     stats = stats_of(value) if decodable else None
-    corners = None if complete else store.corners(tensor)
+    printed = None if complete else store.corners(tensor)
     error = session.reference.error(value) if session.reference and decodable else None
     missing = store.why_missing(tensor) if decodable else "this ggnb cannot decode its type"
-    seconds = store.seconds(tensor)
+    token_axis = token_axes(graph).get(tensor)
     shared = tensor.alias or tensor.over
     return {
         "index": index,
@@ -51,19 +49,22 @@ def describe(session: Session, index: int) -> Json:
         "gradient": graph.index.gradients.get(index),
         "origin": tensor.origin and _origin(tensor.origin),
         "opaque": tensor.opaque and printable(tensor.opaque),
-        "seconds": seconds,
+        "seconds": store.seconds(tensor),
         "missing": None if complete else printable(missing),
         "stats": stats and {k: number(v) for k, v in dataclasses.asdict(stats).items()},
-        "corners": corners
-        and {
-            "indices": [axis.tolist() for axis in corners.indices],
-            "values": texts(corners.values),
-            "sum": None if corners.sum is None else number(corners.sum),
-        },
+        "corners": printed and corners(printed.indices, printed.values, printed.sum),
         "compared": session.field(index, "difference") is not None,
         "error": None if error is None else number(error),
-        "tokenAxis": _token_axis(session, tensor),
+        "tokenAxis": None if token_axis is None else 3 - token_axis,  # in NumPy's order
         "python": _expression(session, value),
+    }
+
+
+def corners(indices: Sequence[Array], values: Array, total: float | None = None) -> Json:
+    return {
+        "indices": [axis.tolist() for axis in indices],
+        "values": texts(values),
+        "sum": None if total is None else number(total),
     }
 
 
@@ -72,12 +73,6 @@ def texts(numbers: Array) -> list[str]:
     if numbers.dtype.kind not in "iu" and numbers.dtype != np.float64:
         numbers = numbers.astype(np.float32)
     return [str(x) for x in numbers.flat]
-
-
-def grid_indices(plane: Plane, rows: Sequence[int], columns: Sequence[int]) -> list[Array]:
-    indices = [np.array([max(at, 0)]) for at in plane.fixed]
-    indices[plane.y], indices[plane.x] = np.array(rows, int), np.array(columns, int)
-    return indices
 
 
 def block(value: Value, at: Sequence[int]) -> Json:
@@ -97,7 +92,7 @@ def block(value: Value, at: Sequence[int]) -> Json:
 
 def tokens(session: Session) -> list[str] | None:
     # Stepping changes no token, but an edit may.
-    found = token_texts(session._edited)
+    found = token_texts(session.edited)
     return found and [printable(text) for text in found]
 
 
@@ -110,27 +105,16 @@ def _origin(origin: Origin) -> Json:
     }
 
 
-def _token_axis(session: Session, tensor: Tensor) -> int | None:
-    """The axis that runs over the input tokens, in NumPy's order."""
-    axis = token_axes(session.trace.graph).get(tensor)
-    return None if axis is None else 3 - axis
-
-
 def _expression(session: Session, value: Value) -> str:
     """Python for this tensor, using the notebook's own variable names where it has them."""
     unique = len(value.trace.graph.index.by_name[value.name]) == 1
     key = f"[{value.name!r}]" if unique else f"[{value.index}]"
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    for name, other in list(shell.user_ns.items()) if shell else ():
-        if not name.startswith("_") and (path := _path_to(other, session, value.trace)) is not None:
-            return f"{name}{path}{key}"
+    paths = {id(value.trace): ""}
+    if session.recording is not None and value.trace is session.source:
+        paths[id(session.recording)] = f"[{value.trace.evaluation}]"
+    if session.widget is not None:
+        paths[id(session.widget)] = ".trace"
+    for name, other in list(getattr(ipython_shell(), "user_ns", {}).items()):
+        if not name.startswith("_") and id(other) in paths:
+            return f"{name}{paths[id(other)]}{key}"
     return "trace" + key
-
-
-def _path_to(other: Any, session: Session, trace: Trace) -> str | None:
-    if other is trace:
-        return ""
-    if other is session.recording and other is not None and trace is session.source:
-        return f"[{trace.evaluation}]"
-    is_view = type(other).__module__ == "ggnb._widgets.widget" and other._session is session
-    return ".trace" if is_view else None

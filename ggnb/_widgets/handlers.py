@@ -20,7 +20,20 @@ TILE_BYTES = 240_000
 _GRID_CELLS = 8192
 _SLICE = 0.1  # seconds of work before a long job answers, so that clicks get in between
 
-_HANDLERS: dict[str, Callable[..., Json | None]] = {}
+Handler = Callable[..., Json | None]
+Ints = Sequence[int]
+
+# `_handler` adds those that are written here.
+_HANDLERS: dict[str, Handler] = {
+    "breakpoints": Session.set_breakpoints,
+    "describe": details.describe,
+    "evaluation": Session.open_evaluation,
+    "finding": Session.open_finding,
+    "refresh": Session.refresh,
+    "reset": Session.reset,
+    "run_to": Session.run_to,
+    "step": Session.step,
+}
 
 
 def answer(session: Session, request: Any) -> tuple[Json, list[bytes]]:
@@ -38,7 +51,7 @@ def answer(session: Session, request: Any) -> tuple[Json, list[bytes]]:
     return reply | {"result": result, "width": data.itemsize}, [data.tobytes()]
 
 
-def _handler(function: Callable[..., Json | None]) -> Callable[..., Json | None]:
+def _handler(function: Handler) -> Handler:
     _HANDLERS[function.__name__] = function
     return function
 
@@ -76,24 +89,12 @@ def measure(session: Session, name: str, start: int, seconds: float) -> tuple[Ar
 
 
 @_handler
-def describe(session: Session, index: int) -> Json:
-    return details.describe(session, index)
-
-
-@_handler
 def tokens(session: Session) -> Json:
     return {"texts": details.tokens(session)}
 
 
 @_handler
-def tile(
-    session: Session,
-    index: int,
-    mode: str,
-    plane: Json,
-    rows: Sequence[int],
-    columns: Sequence[int],
-) -> Json:
+def tile(session: Session, index: int, mode: str, plane: Json, rows: Ints, columns: Ints) -> Json:
     """Part of a heatmap. `rows` and `columns` are each a start, a stop and a step."""
     field, shown = _field(session, index, mode), _plane(session, index, plane)
     spans = [
@@ -117,26 +118,19 @@ def narrowed(data: Array) -> Array:
 
 
 @_handler
-def grid(
-    session: Session,
-    index: int,
-    mode: str,
-    plane: Json,
-    rows: Sequence[int],
-    columns: Sequence[int],
-) -> Json:
+def grid(session: Session, index: int, mode: str, plane: Json, rows: Ints, columns: Ints) -> Json:
     """The exact numbers at some rows and columns, as text."""
     if len(rows) * len(columns) > _GRID_CELLS:
         raise Error(f"A grid shows at most {_GRID_CELLS} numbers; zoom the heatmap to see more.")
     shown = _plane(session, index, plane)
-    numbers = _field(session, index, mode).take(details.grid_indices(shown, rows, columns))
+    indices = [np.array([max(at, 0)]) for at in shown.fixed]
+    indices[shown.y], indices[shown.x] = np.array(rows, int), np.array(columns, int)
+    numbers = _field(session, index, mode).take(indices)
     return {"values": details.texts(np.moveaxis(numbers, (shown.y, shown.x), (2, 3)))}
 
 
 @_handler
-def locate(
-    session: Session, index: int, mode: str, target: str, box: Sequence[Sequence[int]] = ()
-) -> Json:
+def locate(session: Session, index: int, mode: str, target: str, box: Sequence[Ints] = ()) -> Json:
     field = _field(session, index, mode)
     within = tuple(range(n)[slice(*span)] for n, span in zip(field.shape, box, strict=False))
     return {"at": field.locate(target, within)}
@@ -153,7 +147,7 @@ def counted(field: Field) -> Json:
 
 
 @_handler
-def block(session: Session, index: int, at: Sequence[int]) -> Json:
+def block(session: Session, index: int, at: Ints) -> Json:
     return details.block(session.trace[index], at)
 
 
@@ -163,50 +157,14 @@ def colour(session: Session, name: str) -> None:
 
 
 @_handler
-def evaluation(session: Session, number: int) -> None:
-    session.open_evaluation(number)
-
-
-@_handler
-def refresh(session: Session) -> None:
-    session.refresh()
-
-
-@_handler
-def finding(session: Session, number: int) -> None:
-    session.open_finding(number)
-
-
-@_handler
 def row(session: Session, index: int) -> None:
     """Select the tensor that a row of one of the report's tables is about."""
     session.open_in(session.report.about.trace if session.report else None, index)
 
 
 @_handler
-def step(session: Session, count: int) -> None:
-    session.step(count)
-
-
-@_handler
-def run_to(session: Session, index: int) -> None:
-    session.run_to(index)
-
-
-@_handler
 def resume(session: Session) -> Json:
     return {"stopped": session.resume(_SLICE)}
-
-
-@_handler
-def breakpoints(session: Session, points: Sequence[str]) -> None:
-    session.breakpoints = [str(point) for point in points]
-    session.revision += 1
-
-
-@_handler
-def reset(session: Session) -> None:
-    session.load(session.source)
 
 
 @_handler
@@ -226,14 +184,15 @@ def edit_param(session: Session, index: int, name: str, text: str, everywhere: b
 
 
 @_handler
-def edit_value(session: Session, index: int, box: Sequence[Sequence[int]], text: str) -> None:
+def edit_value(session: Session, index: int, box: Sequence[Ints], text: str) -> None:
     """Set every element in a box to one number."""
     value = session.trace[index]
     integer = value.tensor.layout.type.integer
     try:
         setting = int(text) if integer else float(text)
     except ValueError:
-        raise Error(f"{text!r} is not a {'whole ' * integer}number.") from None
+        expected = "a whole number" if integer else "a number"
+        raise Error(f"{text!r} is not {expected}.") from None
     wide = np.int64 if integer else np.float64 if value.type == "f64" else np.float32
     array = value.numpy().astype(wide).reshape(value.ne[::-1])
     with np.errstate(over="ignore"):

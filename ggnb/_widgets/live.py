@@ -14,7 +14,7 @@ from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array, Bytes
-from ggnb._core.value import stats_of
+from ggnb._core.value import Value
 from ggnb._widgets.metrics import unexpected
 
 
@@ -31,7 +31,7 @@ class Stepper:
         self.trace, self.backend = trace, backend
         self.buffers: dict[Tensor, Bytes] = {}
         self.seconds: dict[Tensor, float | None] = {}
-        self.stats: dict[Tensor, Stats | None] = {}
+        self.stepped = Store(self.buffers, self.seconds)
         self.last = len(trace.graph.nodes) - 1
         self.reached = self.last
         while self.reached >= 0 and not self._ran(trace.graph.nodes[self.reached]):
@@ -83,50 +83,43 @@ class Stepper:
                 if self.next_break(index, index, breakpoints) is not None:
                     return index
         trace = self.at(stop)
-        for index in range(start, stop + 1):
-            value = trace[index]
-            for point in breakpoints:
-                if point == "nonfinite":
-                    if unexpected(value):
-                        return index
-                elif point in (value.op, value.name) or fnmatch.fnmatchcase(value.name, point):
-                    return index
-        return None
+        hits = (i for i in range(start, stop + 1) if any(_stops(p, trace[i]) for p in breakpoints))
+        return next(hits, None)
+
+
+def _stops(point: str, value: Value) -> bool:
+    if point == "nonfinite":
+        return bool(unexpected(value))
+    return point in (value.op, value.name) or fnmatch.fnmatchcase(value.name, point)
 
 
 class _Until(Store):
     """What a Stepper knows, without the nodes after `position`."""
 
     def __init__(self, stepper: Stepper, position: int) -> None:
-        super().__init__(stepper.buffers)
+        super().__init__()
         self.stepper, self.base, self.position = stepper, stepper.trace.store, position
+
+    def _holder(self, tensor: Tensor) -> Store:
+        return self.stepper.stepped if tensor.owner in self.stepper.buffers else self.base
 
     def _later(self, tensor: Tensor) -> bool:
         return not tensor.is_leaf and self.stepper.trace.graph.index.of[tensor] > self.position
 
     def has(self, owner: Tensor) -> bool:
-        return not self._later(owner) and (owner in self.stepper.buffers or self.base.has(owner))
+        return not self._later(owner) and self._holder(owner).has(owner)
 
     def buffer(self, owner: Tensor) -> Bytes:
-        buffers = self.stepper.buffers
-        return buffers[owner] if owner in buffers else self.base.buffer(owner)
+        return self._holder(owner).buffer(owner)
 
     def strided(self, tensor: Tensor) -> Strided:
-        stepped = tensor.owner in self.stepper.buffers
-        return super().strided(tensor) if stepped else self.base.strided(tensor)
+        return self._holder(tensor).strided(tensor)
 
     def take(self, tensor: Tensor, indices: Sequence[Array]) -> Array:
-        stepped = tensor.owner in self.stepper.buffers
-        return super().take(tensor, indices) if stepped else self.base.take(tensor, indices)
+        return self._holder(tensor).take(tensor, indices)
 
     def stats(self, tensor: Tensor) -> Stats | None:
-        if self._later(tensor.owner):
-            return None
-        if tensor.owner not in self.stepper.buffers:
-            return stats_of(self.stepper.trace[tensor])
-        if tensor not in self.stepper.stats:
-            self.stepper.stats[tensor] = super().stats(tensor)
-        return self.stepper.stats[tensor]
+        return None if self._later(tensor.owner) else self._holder(tensor).cached_stats(tensor)
 
     def corners(self, tensor: Tensor) -> Corners | None:
         return None if self._later(tensor) else self.base.corners(tensor)

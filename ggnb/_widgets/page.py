@@ -21,7 +21,7 @@ from ggnb._core.value import Value
 from ggnb._diagnose.check import check
 from ggnb._formats.guard import replacing
 from ggnb._formats.kinds import Kind
-from ggnb._render.field import EVERY, Field, edges, first_plane, fitting
+from ggnb._render.field import EVERY, Field, first_plane, fitting
 from ggnb._widgets import details, handlers, scene
 from ggnb._widgets.bundle import asset
 from ggnb._widgets.reference import same_evaluation
@@ -85,7 +85,8 @@ def _packed(data: bytes) -> str:
 
 
 def _contents(session: Session) -> tuple[Json, Array]:
-    trace, report = session.trace, session.report
+    trace = session.trace
+    findings = session.report.findings if session.report else ()
     single = isinstance(session.obj, Value)
     tensors, previews, at = [], [np.zeros(0, np.float32)], 0
     cells = _MOST_CELLS if single else min(_MOST_CELLS, max(4, _CELLS // max(len(trace), 1)))
@@ -111,7 +112,7 @@ def _contents(session: Session) -> tuple[Json, Array]:
         },
         "findings": [
             finding.index if same_evaluation(finding.about.trace or trace, trace) else None
-            for finding in (report.findings if report else ())
+            for finding in findings
         ],
         "tensors": tensors,
     }, np.concatenate(previews)
@@ -121,22 +122,14 @@ def _add_preview(entry: Json, field: Field, cells: int) -> Array:
     """Add a tensor's corners, histogram and extremes to its entry, and give its heatmap."""
     shape, stats = field.shape, entry["details"]["stats"]
     plane = first_plane(shape, EVERY)
-    shown = (plane.y, plane.x)
-    corners = [np.array(edges(n) if axis in shown else [0]) for axis, n in enumerate(shape)]
-    entry["details"]["corners"] = {
-        "indices": [axis.tolist() for axis in corners],
-        "values": details.texts(field.take(corners)),
-        "sum": None,
-    }
+    entry["details"]["corners"] = details.corners(*field.corners())
     entry["histogram"] = handlers.counted(field)
-    odd = stats["nan"] + stats["pos_inf"] + stats["neg_inf"] > 0
-    entry["located"] = {t: field.locate(t) for t in ("max", "min", *["nonfinite"] * odd)}
+    entry["located"] = {target: field.locate(target) for target in ("max", "min")}
+    if stats["nan"] or stats["pos_inf"] or stats["neg_inf"]:
+        entry["located"]["nonfinite"] = field.locate("nonfinite")
 
     rows, columns = fitting(shape[plane.y], shape[plane.x], cells)
-    entry["tile"] = {
-        "rows": [0, rows.stop, rows.step],
-        "columns": [0, columns.stop, columns.step],
-    }
+    entry["tile"] = {"rows": [0, rows.stop, rows.step], "columns": [0, columns.stop, columns.step]}
     preview = handlers.narrowed(field.tile(plane, rows, columns)).reshape(-1)
     if rows.step * columns.step > 1:  # only a colour is drawn, so half of the bits will do
         preview = (preview.view(np.uint32) & 0xFFFF0000).view(np.float32)

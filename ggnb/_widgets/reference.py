@@ -1,16 +1,16 @@
 """The other side of a difference view."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ggnb._core.encode import _numbers
+from ggnb._analysis.identity import counterpart
+from ggnb._analysis.measures import Squares, squares
+from ggnb._core.encode import as_numbers
 from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
-from ggnb._core.report import Report
+from ggnb._core.report import Finding, Report
 from ggnb._core.trace import Trace
 from ggnb._core.value import Value, label_of, strided_of
 from ggnb._render.field import Field
@@ -34,7 +34,7 @@ class Reference:
             return _of_trace(reference, trace)
         if selected is None:
             raise Error("show: a Value or array is the reference of one tensor; select it first.")
-        other = reference if isinstance(reference, Value) else _numbers("show", reference)
+        other = reference if isinstance(reference, Value) else as_numbers("show", reference)
         value = trace[selected]
         if _squeezed(other.shape) != _squeezed(value.shape):
             raise Error(
@@ -55,7 +55,7 @@ class Reference:
         return Field.of_array(np.asarray(other).reshape(value.ne[::-1]))
 
     def error(self, value: Value) -> float | None:
-        """The NMSE, in the sense of `_core.stats.nmse`, summed a piece at a time."""
+        """The NMSE, summed a piece at a time."""
         if self._given or (value.complete and value.index in self._errors):
             return self._errors.get(value.index)
         if not value.complete or (other := self.field(value)) is None:
@@ -63,21 +63,22 @@ class Reference:
         twin = self._other(value.index)
         if isinstance(twin, Value) and _same_memory(value, twin):
             return 0.0
-        error = energy = 0.0
-        with np.errstate(all="ignore"):
-            for piece, difference in Field.of_value(value).minus(other).pieces():
-                numbers = other.read(piece).astype(np.float64)
-                error += float(np.square(difference).sum())
-                energy += float(np.square(numbers[np.isfinite(numbers)]).sum())
-        ratio = error / energy if energy and math.isfinite(error) else math.inf
-        self._errors[value.index] = 0.0 if error == 0 else ratio
-        return self._errors[value.index]
+        total = Squares()
+        for piece, numbers in Field.of_value(value).pieces():
+            total = total.plus(squares(numbers, other.read(piece)))
+        self._errors[value.index] = total.nmse
+        return total.nmse
 
 
 def same_evaluation(a: Trace | None, b: Trace) -> bool:
     if a is None or a.about.recording is None:
         return a is b
     return a.about.recording is b.about.recording and a.evaluation == b.evaluation
+
+
+def findings_in(report: Report, trace: Trace) -> list[Finding]:
+    usual = report.about.trace
+    return [f for f in report.findings if same_evaluation(f.about.trace or usual, trace)]
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -91,9 +92,7 @@ def _same_memory(a: Value, b: Value) -> bool:
 
 
 def _of_report(report: Report, trace: Trace) -> Reference:
-    own = [
-        f for f in report.findings if same_evaluation(f.about.trace or report.about.trace, trace)
-    ]
+    own = findings_in(report, trace)
     expected = {finding.index: finding.about.expected for finding in own if finding.about.expected}
     about = same_evaluation(report.about.trace, trace)
 
@@ -106,21 +105,11 @@ def _of_report(report: Report, trace: Trace) -> Reference:
 
 def _of_trace(reference: Trace, trace: Trace) -> Reference:
     """Pair by name where the two are runs of one graph; otherwise as `gg.compare` pairs them."""
-    theirs = {key: index for index, key in enumerate(_keys(reference.graph))}
-    pairs = {i: theirs[key] for i, key in enumerate(_keys(trace.graph)) if key in theirs}
+    others = [counterpart(tensor, trace.graph, reference.graph) for tensor in trace.graph]
+    pairs = {i: other for i, other in enumerate(others) if other and other.ne == trace.graph[i].ne}
     own = len(trace.graph.nodes) or len(trace)
     if 2 * sum(index < own for index in pairs) >= own:
         return Reference(lambda index: reference[pairs[index]] if index in pairs else None)
     from ggnb._diagnose.compare import compare
 
     return _of_report(compare(trace, reference), trace)
-
-
-def _keys(graph: Graph) -> list[tuple[Any, ...]]:
-    seen: Counter[tuple[Any, ...]] = Counter()
-    keys = []
-    for name, tensor in zip(graph.index.names, graph, strict=True):
-        key = (name, tensor.op, tensor.ne)
-        keys.append((*key, seen[key]))
-        seen[key] += 1
-    return keys

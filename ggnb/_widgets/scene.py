@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from ggnb._analysis.topology import source_indices
+from ggnb._analysis.weights import is_weight
 from ggnb._core.errors import printable
 from ggnb._core.graph import Graph
 from ggnb._core.index import per_graph
 from ggnb._core.layout import trimmed
-from ggnb._core.report import Report, Table
+from ggnb._core.report import Finding, Report, Table
 from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.groups import tree
-from ggnb._widgets.reference import same_evaluation
+from ggnb._widgets import metrics
+from ggnb._widgets.reference import findings_in
 from ggnb._widgets.session import Session
 from ggnb.ops import _traits as traits
 
@@ -72,27 +74,25 @@ def _role(tensor: Tensor) -> str:
         return "param"
     if not tensor.is_leaf:
         return "view" if tensor.op in traits.VIEW else "node"
-    named = tensor.name.endswith((".weight", ".bias"))
-    constant = tensor.data is not None and tensor.origin is not None
-    weight = "weight" in tensor.flags or named or (constant and not tensor.layout.type.integer)
-    return "weight" if weight and "input" not in tensor.flags else "input"
+    return "weight" if is_weight(tensor) else "input"
 
 
 def state(session: Session) -> Json:
     """All that can change while the graph stays the same."""
     trace, source, recording = session.trace, session.source, session.recording
-    graph = trace.graph
-    colours = ["op", "largest", "headroom", "nonfinite"]
-    colours += ["error"] * bool(session.reference)
-    colours += ["time"] * any(trace.store.seconds(node) for node in graph.nodes[:200])
-    colours += ["backend"] * any(node.backend for node in graph.nodes)
-    colours += ["own"] * bool(session._own)
+    nodes = trace.graph.nodes
+    offered = {
+        "error": session.reference,
+        "time": any(trace.store.seconds(node) for node in nodes[:200]),
+        "backend": any(node.backend for node in nodes),
+        "own": session.own,
+    }
+    colours = [name for name in (*metrics.NAMES, "own") if offered.get(name, True)]
     overall = session.obj._notes if isinstance(session.obj, Recording) else ()
     notes = [
         *trace.about.notes,
         *(note for note in overall if not note.endswith(trace.about.notes)),
     ]
-    findings = session.report.findings if session.report else ()
     return {
         "revision": session.revision,
         "title": printable(trace.about.title),
@@ -109,22 +109,13 @@ def state(session: Session) -> Json:
         "edits": len(session.edits),
         "report": session.report and _report(session.report),
         "finding": session.finding,
-        "flagged": [
-            finding.index
-            for finding in findings
-            if session.report
-            and same_evaluation(finding.about.trace or session.report.about.trace, source)
-        ],
+        "flagged": [f.index for f in findings_in(session.report, source)] if session.report else [],
     }
 
 
 def _report(report: Report) -> Json:
     unchecked = Counter(entry.reason for entry in report.unchecked)
     first = {entry.reason: entry for entry in reversed(report.unchecked)}
-    findings = [
-        {"node": f.node, "op": f.op, "kind": f.kind, "message": f.message, "fix": f.fix or ""}
-        for f in report.findings[:_ROWS]
-    ]
     left_out = [
         {"first node": first[reason].node, "op": first[reason].op, "nodes": n, "reason": reason}
         for reason, n in unchecked.items()
@@ -135,14 +126,16 @@ def _report(report: Report) -> Json:
         "checked": report.checked,
         "unchecked": len(report.unchecked),
         "count": len(report.findings),
-        "findings": [
-            {key: printable(text) for key, text in row.items()}
-            | {"index": finding.index, "evaluation": finding.evaluation}
-            for row, finding in zip(findings, report.findings, strict=False)
-        ],
+        "findings": [_finding(finding) for finding in report.findings[:_ROWS]],
         "notes": [printable(note) for note in report.notes],
         "tables": [_table(table) for table in tables if table.rows],
     }
+
+
+def _finding(f: Finding) -> Json:
+    texts = {"node": f.node, "op": f.op, "kind": f.kind, "message": f.message, "fix": f.fix or ""}
+    place = {"index": f.index, "evaluation": f.evaluation}
+    return {key: printable(text) for key, text in texts.items()} | place
 
 
 def _table(table: Table) -> Json:

@@ -1,11 +1,12 @@
 """What one display is showing, and every way to change that. Knows nothing of browsers."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ggnb._analysis.identity import counterpart
+from ggnb._analysis.identity import index_in
 from ggnb._core.coerce import trace_of
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph, graph_of
@@ -25,8 +26,13 @@ _SCANNED = 2**28  # leaves are measured unasked only up to this many elements in
 _FIELDS_KEPT = 6
 
 
+class OwnColour(NamedTuple):
+    given: Any
+    metric: metrics.Metric
+
+
 class Session:
-    """`source` is the trace as it was given, and `trace` the same after edits and steps."""
+    """`source` is the trace as it was given, `edited` after edits, and `trace` after steps too."""
 
     def __init__(
         self, obj: Any, *, inputs: Mapping[Any, Any] | None = None, backend: str = "native"
@@ -36,10 +42,11 @@ class Session:
         self.selected: int | None = None
         self.breakpoints: list[str] = []
         self._colour: Any = None
-        self._own: tuple[Any, metrics.Metric] | None = None
+        self.own: OwnColour | None = None
+        self.widget: object = None
         self._heard: tuple[int, int | None] | None = None  # of the recording, at the last refresh
-        self._given: Any = None
-        self._given_for: int | None = None
+        self.given_reference: Any = None
+        self._reference_for: int | None = None
         self.trace = _blank()
         self.open(obj, inputs)
 
@@ -65,20 +72,24 @@ class Session:
 
     def load(self, trace: Trace) -> None:
         """Show another trace, with the same tensor selected if it has that too."""
-        self.selected = _counterpart(self.trace, self.selected, trace)
-        self.source = self._edited = self.trace = trace
+        if self.selected is not None:
+            self.selected = index_in(trace.graph, self.trace.graph, self.selected)
+        self.source = self.edited = self.trace = trace
         self.position: int | None = None
         self.edits: dict[Any, Any] = {}
         self._stepper: Stepper | None = None
         self._unedited: Trace | None = None
         self._reference: Reference | None = None
-        if self._own:
+        if self.own:
             try:
-                self._own = (self._own[0], metrics.users(self._own[0], trace.graph))
+                self.own = OwnColour(self.own.given, metrics.users(self.own.given, trace.graph))
             except Error:  # the numbers were for another graph
-                self._own = None
+                self.own = None
                 self._colour = None if self._colour == "own" else self._colour
         self._changed()
+
+    def reset(self) -> None:
+        self.load(self.source)
 
     def _changed(self) -> None:
         self._fields: dict[tuple[int, str], Field | None] = {}
@@ -106,8 +117,9 @@ class Session:
             trace = recording.first() if waiting else recording[shown or 0]
             if trace is not self.source:
                 self.load(trace)
-        self.revision += self._heard != (len(recording), recording.returncode)
-        self._heard = (len(recording), recording.returncode)
+        if (heard := (len(recording), recording.returncode)) != self._heard:
+            self._heard = heard
+            self.revision += 1
 
     def open_finding(self, number: int) -> None:
         assert self.report is not None
@@ -129,7 +141,8 @@ class Session:
     def colour(self) -> str:
         if self._colour is not None:
             return str(self._colour)
-        if self.edits or self._given is not None or (self.report and self.report.about.errors):
+        reported = self.report and self.report.about.errors
+        if self.edits or self.given_reference is not None or reported:
             return "error"
         nodes = self.trace.graph.nodes
         if not nodes:
@@ -140,9 +153,9 @@ class Session:
 
     @colour.setter
     def colour(self, colour: Any) -> None:
-        named = isinstance(colour, str) and colour in (*metrics.NAMES, *["own"] * bool(self._own))
-        if colour is not None and not named:
-            self._own, colour = (colour, metrics.users(colour, self.trace.graph)), "own"
+        names = (*metrics.NAMES, "own") if self.own else metrics.NAMES
+        if colour is not None and not (isinstance(colour, str) and colour in names):
+            self.own, colour = OwnColour(colour, metrics.users(colour, self.trace.graph)), "own"
         self._colour = colour
         self.revision += 1
 
@@ -153,35 +166,34 @@ class Session:
         return len(graph) if _elements_in_leaves(graph) <= _SCANNED else len(graph.nodes)
 
     def metric(self, name: str) -> metrics.Metric:
-        if name == "own" and self._own:
-            return self._own[1]
+        if name == "own" and self.own:
+            return self.own.metric
         if name == "error":
             return self.reference.error if self.reference else lambda value: None
         return metrics.BUILT_IN[name]
 
     def set_reference(self, given: Any) -> None:
         given = given.first() if isinstance(given, Recording) else given
-        if given is not None:
-            reference = Reference.of(given, self._edited, self.selected)
-        self._reference = None if given is None else reference
-        self._given, self._given_for = given, self.selected
+        self._reference = None if given is None else Reference.of(given, self.edited, self.selected)
+        self.given_reference, self._reference_for = given, self.selected
         self._changed()
 
     @property
     def reference(self) -> Reference | None:
-        """The user's reference, or else the values before the edits, or else the report's."""
-        if self._reference is None:
-            report = self.report
-            compares = report and (
-                report.about.errors or any(f.about.expected for f in report.findings)
-            )
-            choices = (self._given, self._unedited, report if compares else None)
-            if (other := next((c for c in choices if c is not None), None)) is not None:
-                try:
-                    self._reference = Reference.of(other, self._edited, self._given_for)
-                except Error:  # it was given for a trace that is no longer shown
-                    self._reference = Reference(lambda index: None)
+        if self._reference is None and (other := self._other_side()) is not None:
+            try:
+                self._reference = Reference.of(other, self.edited, self._reference_for)
+            except Error:  # it was given for a trace that is no longer shown
+                self._reference = Reference(lambda index: None)
         return self._reference
+
+    def _other_side(self) -> Any:
+        """The user's reference, or else the values before the edits, or else the report's."""
+        report = self.report
+        if report and not (report.about.errors or any(f.about.expected for f in report.findings)):
+            report = None
+        choices = (self.given_reference, self._unedited, report)
+        return next((choice for choice in choices if choice is not None), None)
 
     def field(self, index: int, mode: str = "value") -> Field | None:
         """A tensor's "value", "reference" or "difference", if all of it is known."""
@@ -203,7 +215,7 @@ class Session:
 
     @property
     def stepper(self) -> Stepper:
-        self._stepper = self._stepper or Stepper(self._edited, self.backend)
+        self._stepper = self._stepper or Stepper(self.edited, self.backend)
         return self._stepper
 
     def _start(self) -> int:
@@ -225,8 +237,12 @@ class Session:
         start = self._start()
         self._move((self.stepper.reached if count < 0 and self.position is None else start) + count)
 
-    def run_to(self, node: Any) -> None:
-        index = self.trace.graph.index.find(node)
+    def set_breakpoints(self, points: Sequence[str]) -> None:
+        self.breakpoints = [str(point) for point in points]
+        self.revision += 1
+
+    def run_to(self, index: Any) -> None:
+        index = self.trace.graph.index.find(index)
         if index > self.stepper.last:
             raise Error(f"run_to: {label_of(self.trace[index])} is a leaf, not a node.")
         self._move(index)
@@ -262,17 +278,16 @@ class Session:
             with contextlib.suppress(Error):  # the edit may be what mends the run
                 self.stepper.reach(self.stepper.last)
             before = self.stepper.at(self.stepper.reached)
+        rerun = functools.partial(run_quietly, before.graph, patch=edits, backend=self.backend)
         try:
-            after = run_quietly(before.graph, patch=edits, backend=self.backend)
+            after = rerun()
         except Error:
             if self.position is None or self.position < 0:
                 raise
-            after = run_quietly(
-                before.graph, patch=edits, until=self.position, backend=self.backend
-            )
+            after = rerun(until=self.position)
         after.about.title = f"{self.source.about.title}, edited"
         self.edits, self._unedited, self._stepper, self._reference = edits, before, None, None
-        self._edited = self.trace = after
+        self.edited = self.trace = after
         if self.position is not None:
             self.trace = self.stepper.at(self.position)
         self._changed()
@@ -294,8 +309,3 @@ def _trace_of(obj: Any) -> Trace:
     if isinstance(obj, Recording) and not obj:
         return _blank(f"{obj.path.name}: no evaluation yet")
     return trace_of(obj, "show")
-
-
-def _counterpart(old: Trace, index: int | None, new: Trace) -> int | None:
-    same = None if index is None else counterpart(old.graph[index], old.graph, new.graph)
-    return None if same is None else new.graph.index.of[same]

@@ -13,6 +13,7 @@ from typing import Any
 import anywidget
 import traitlets
 
+from ggnb._analysis.identity import index_in
 from ggnb._backends.watching import watchers
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
@@ -40,25 +41,8 @@ class Debugger(anywidget.AnyWidget):
     _height = traitlets.Int(None, allow_none=True).tag(sync=True)
     _picture = traitlets.Unicode("").tag(sync=True)  # shown until the kernel answers
 
-    def __init__(
-        self,
-        obj: Any,
-        *,
-        select: Any = None,
-        colour: Any = None,
-        reference: Any = None,
-        inputs: Mapping[Any, Any] | None = None,
-        backend: str = "native",
-        height: int | None = None,
-    ) -> None:
-        if height is not None and not (isinstance(height, int) and height >= 200):
-            raise Error(f"show: height is a whole number of pixels from 200, but got {height!r}.")
-        session = Session(obj, inputs=inputs, backend=backend)
-        if select is not None:
-            session.selected = session.trace.graph.index.find(select)
-        session.colour = colour
-        session.set_reference(reference)
-        self._session = session
+    def __init__(self, session: Session, height: int | None) -> None:
+        self._session, session.widget = session, self
         # JupyterLab can deliver the browser's requests on a thread of their own.
         self._lock = threading.RLock()
         self._watched: Recording | None = None
@@ -98,7 +82,7 @@ class Debugger(anywidget.AnyWidget):
     def colour(self) -> Any:
         """What the boxes are coloured by; see `gg.show`."""
         session = self._session
-        return session._own[0] if session._own and session.colour == "own" else session.colour
+        return session.own.given if session.own and session.colour == "own" else session.colour
 
     @colour.setter
     def colour(self, colour: Any) -> None:
@@ -108,7 +92,7 @@ class Debugger(anywidget.AnyWidget):
     @property
     def reference(self) -> Any:
         """What differences are taken from; see `gg.show`."""
-        return self._session._given
+        return self._session.given_reference
 
     @reference.setter
     def reference(self, reference: Any) -> None:
@@ -127,8 +111,7 @@ class Debugger(anywidget.AnyWidget):
         if not all(isinstance(point, str) for point in listed):
             raise Error(f"Breakpoints are names, globs, ops or 'nonfinite', but got {points!r}.")
         with self._changing() as session:
-            session.breakpoints = listed
-            session.revision += 1
+            session.set_breakpoints(listed)
 
     @property
     def position(self) -> int | None:
@@ -162,7 +145,7 @@ class Debugger(anywidget.AnyWidget):
     def reset(self) -> None:
         """Undo all edits and stop stepping."""
         with self._changing() as session:
-            session.load(session.source)
+            session.reset()
 
     def _follow(self, trace: Trace) -> None:
         """Show a new run of the graph on display. `gg.run` calls this."""
@@ -190,8 +173,8 @@ class Debugger(anywidget.AnyWidget):
     def _validate_selection(self, proposal: Any) -> Value | None:
         key, trace = proposal["value"], self._session.trace
         if isinstance(key, Value) and key.tensor not in trace.graph.index.of:
-            twin = key.index < len(trace) and trace[key.index].name == key.name
-            key = key.index if twin else key.name  # a Value from before an edit, or another run
+            index = index_in(trace.graph, key.trace.graph, key.index)
+            key = key.name if index is None else index  # from before an edit, or another run
         if "selection" in self._property_lock and key is not None and key >= len(trace):
             key = None  # clicked just as the kernel replaced the graph
         value = None if key is None else trace[key]
@@ -226,8 +209,9 @@ class Debugger(anywidget.AnyWidget):
         while self.comm and self._watched is recording:
             size = os.fstat(recording._reader._descriptor).st_size
             now = (size, len(recording), getattr(recording, "running", False))
-            if before != (before := now):
+            if now != before:
                 self.send({"event": "grown"})
+            before = now
             if recording.returncode is not None:
                 return
             time.sleep(0.5)

@@ -94,9 +94,8 @@ class Checkpoint:
         prefix = f"{metadata['general.architecture']}."
 
         def setting(key: str, default: Any = None) -> Any:
-            return (
-                metadata[prefix + key] if default is None else metadata.get(prefix + key, default)
-            )
+            key = prefix + key
+            return metadata[key] if default is None else metadata.get(key, default)
 
         self.layers = int(setting("block_count"))
         self.heads = int(setting("attention.head_count"))

@@ -33,7 +33,7 @@ def model():
 
 def largest_transfer():
     """The most elements that any collective of the latest program moves."""
-    text = next(reversed(programs._programs.values()))[0].as_text()
+    text = next(reversed(programs.PROGRAMS.values()))[0].as_text()
     results = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\(", text)
     shapes = re.findall(r"\[([\d,]+)\]", "".join(results))
     return max(math.prod(map(int, shape.split(","))) for shape in shapes)

@@ -41,7 +41,7 @@ def spy(monkeypatch, module, name):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(programs, "PROGRAMS", {})
     return spy(monkeypatch, programs, "_compile")
 
 

@@ -8,7 +8,7 @@ import jax
 from ggnb._backends.jax import indices
 from ggnb._backends.jax.kernel import Kernel
 from ggnb._backends.jax.placement import Form, Placement, Resident, place
-from ggnb._backends.jax.programs import Structure, cost, program
+from ggnb._backends.jax.programs import Step, Structure, cost, program
 from ggnb._backends.jax.settings import exact
 from ggnb._backends.jax.store import DeviceStore, HostStore
 from ggnb._backends.plan import Options, Plan
@@ -72,7 +72,15 @@ class _Runner:
         self, plan: Plan, forms: dict[Tensor, Form], nodes: Sequence[Tensor], kept: Sequence[Tensor]
     ) -> Callable[[Plan, Arrays], Arrays]:
         checks = indices.checks(nodes)
-        structure = Structure.of(forms, nodes, kept, checks, self.rounding, self.placement)
+        numbers: dict[Tensor | None, int] = {owner: n for n, owner in enumerate((*forms, *nodes))}
+        steps = tuple(
+            Step(Kernel.of(node), tuple(map(numbers.get, node.reads)), numbers.get(node.over))
+            for node in nodes
+        )
+        outputs = tuple(numbers[node] for node in kept)
+        rules = tuple((numbers[check.owner], check.rule) for check in checks)
+        given = tuple(forms.values())
+        structure = Structure(given, steps, outputs, rules, self.rounding, self.placement)
         compiled = program(structure, [plan.graph.index.name(n) for n in nodes])
 
         def call(plan: Plan, given: Arrays) -> Arrays:

@@ -35,7 +35,9 @@ def checks(nodes: Iterable[Tensor]) -> list[Check]:
     found: dict[tuple[Tensor, Rule], Check] = {}
     for node in nodes:
         op = OPS[node.op]
-        for slot, bound in (op.indices(node) if op.indices and node.layout.size else {}).items():
+        if op.indices is None or not node.layout.size:
+            continue
+        for slot, bound in op.indices(node).items():
             source, owner = node.src[slot], node.reads[slot]
             if source and owner and source.layout.size:
                 rule = Rule(source.layout, op.lowest_index, bound)

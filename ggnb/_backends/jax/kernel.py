@@ -33,16 +33,13 @@ class Kernel:
         operands = tuple(source.layout if source else None for source in node.src)
         return Kernel(node.op, node.layout, operands, repr(node.params), node.params)
 
-    def node(self) -> Tensor:
-        """A node that has nothing of a particular graph, which a cache must not keep alive."""
-        sources = tuple(layout and Tensor(LEAF, layout) for layout in self.operands)
-        return Tensor(self.op, self.layout, sources, params=self.params)
-
 
 @functools.lru_cache(maxsize=1024)
 def traced(kernel: Kernel, rounding: str, placement: Placement) -> Callable[..., Any]:
     """`f(buffers, over) -> buffer`, traced once however many nodes share the kernel."""
-    node = kernel.node()
+    # This node has nothing of a particular graph, which the cache must not keep alive.
+    sources = tuple(layout and Tensor(LEAF, layout) for layout in kernel.operands)
+    node = Tensor(kernel.op, kernel.layout, sources, params=kernel.params)
     is_wide = any(tensor and tensor.type == "f64" for tensor in (node, *node.src))
     xp = JaxNamespace(np.float64 if is_wide else np.float32, rounding, placement)
 
@@ -66,7 +63,7 @@ def _compute(xp: Namespace, node: Tensor, buffers: tuple[Any, ...], over: Any) -
     result = xp.evaluate(node, operands)
     if not isinstance(result, Packed):
         result = xp.encode(jnp.asarray(result), layout.type)
-    if over is None and views.fills(layout, layout.end):
+    if over is None and layout.fills(layout.end):
         return result.data
     if over is None:
         over = jnp.zeros(layout.end // dtype.itemsize, dtype)

@@ -1,7 +1,6 @@
 """The formulas' namespace, on `jax.numpy`."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,18 +14,11 @@ _PANEL = 2**22  # how many weights are decoded at a time
 
 
 class JaxNamespace(Namespace):
+    erf, cond, scan = staticmethod(lax.erf), staticmethod(lax.cond), staticmethod(lax.scan)
+
     def __init__(self, float: Any, rounding: str, placement: Placement) -> None:
         super().__init__(jnp, float, rounding)
         self.placement = placement
-
-    def erf(self, x: Any) -> Any:
-        return lax.erf(x)
-
-    def cond(self, holds: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        return lax.cond(holds, then, otherwise)
-
-    def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> Any:
-        return lax.scan(step, carry, xs)
 
     def scatter_rows(self, into: Any, index: tuple[Any, ...], rows: Any, add: bool = False) -> Any:
         places = jnp.asarray(into).at[index]

@@ -58,12 +58,12 @@ class Placement(NamedTuple):
 
     def form(self, owner: Tensor, *, written: bool) -> Form:
         dtype = owner.layout.type.dtype
-        if not views.fills(owner.layout, owner.capacity):
+        if not owner.layout.fills(owner.capacity):
             dtype = np.dtype(np.uint8) if owner.capacity % dtype.itemsize else dtype
             return Form((owner.capacity // dtype.itemsize,), dtype, self.whole)
         shape = views.stored_shape(owner.layout)
-        is_weight = owner.is_leaf and not written and "input" not in owner.flags
-        if self.mesh and is_weight and len(owner.shape) > 1 and not owner.layout.type.integer:
+        is_constant = owner.is_leaf and not written and "input" not in owner.flags
+        if self.mesh and is_constant and len(owner.shape) > 1 and not owner.layout.type.integer:
             return Form(shape, dtype, self._split(shape))
         return Form(shape, dtype, self.whole)
 

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ggnb._backends.jax.indices import Check, Rule, verdict
+from ggnb._backends.jax.indices import Rule, verdict
 from ggnb._backends.jax.kernel import Kernel, traced
 from ggnb._backends.jax.placement import Form, Placement
 from ggnb._backends.jax.settings import compiler_options
 from ggnb._core.errors import printable
-from ggnb._core.tensor import Tensor
 
 # A unit of `cost` takes about ten memory mappings, and Linux allows a process 65,530.
 _COST_KEPT = 2048
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """Buffers are numbered: the given ones, then one for each step."""
 
     kernel: Kernel
@@ -30,32 +29,14 @@ class Structure(NamedTuple):
     """All that a program depends on. Names and values are no part of it."""
 
     forms: tuple[Form, ...]
-    steps: tuple[_Step, ...]
+    steps: tuple[Step, ...]
     kept: tuple[int, ...]
     rules: tuple[tuple[int, Rule], ...]  # for the indices in these buffers
     rounding: str
     placement: Placement
 
-    @staticmethod
-    def of(
-        given: dict[Tensor, Form],
-        nodes: Sequence[Tensor],
-        kept: Sequence[Tensor],
-        checks: Sequence[Check],
-        rounding: str,
-        placement: Placement,
-    ) -> "Structure":
-        numbers: dict[Tensor | None, int] = {owner: n for n, owner in enumerate((*given, *nodes))}
-        steps = tuple(
-            _Step(Kernel.of(node), tuple(map(numbers.get, node.reads)), numbers.get(node.over))
-            for node in nodes
-        )
-        results = tuple(numbers[node] for node in kept)
-        rules = tuple((numbers[check.owner], check.rule) for check in checks)
-        return Structure(tuple(given.values()), steps, results, rules, rounding, placement)
 
-
-_programs: dict[Structure, tuple[Any, int]] = {}  # with their costs; the least recently used first
+PROGRAMS: dict[Structure, tuple[Any, int]] = {}  # with their costs; the least recently used first
 _lock = threading.Lock()
 
 
@@ -67,12 +48,12 @@ def cost(kernels: Sequence[Kernel]) -> int:
 def program(structure: Structure, names: Sequence[str]) -> Any:
     """`f(*given) -> (kept buffers, index verdicts)`. `names` label the steps of a new program."""
     with _lock:
-        if (entry := _programs.pop(structure, None)) is None:
+        if (entry := PROGRAMS.pop(structure, None)) is None:
             entry = _compile(structure, names), cost([step.kernel for step in structure.steps])
-            total = entry[1] + sum(old for _, old in _programs.values())
-            while _programs and total > _COST_KEPT:
-                total -= _programs.pop(next(iter(_programs)))[1]
-        _programs[structure] = entry
+            total = entry[1] + sum(old for _, old in PROGRAMS.values())
+            while PROGRAMS and total > _COST_KEPT:
+                total -= PROGRAMS.pop(next(iter(PROGRAMS)))[1]
+        PROGRAMS[structure] = entry
         return entry[0]
 
 

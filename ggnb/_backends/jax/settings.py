@@ -52,6 +52,7 @@ def exact(doing: str) -> Iterator[None]:
             yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        hint = " Keep fewer nodes with keep=, or shard the weights over a mesh with device=."
-        is_full = "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower()
-        raise Error(f"JAX failed while {doing}: {cause.rstrip('.')}.{hint * is_full}") from error
+        hint = ""
+        if "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower():
+            hint = " Keep fewer nodes with keep=, or shard the weights over a mesh with device=."
+        raise Error(f"JAX failed while {doing}: {cause.rstrip('.')}.{hint}") from error

@@ -22,12 +22,8 @@ class _Axis(NamedTuple):
 
 def stored_shape(layout: Layout) -> tuple[int, ...]:
     """(ne3, ne2, ne1, ne0), or (…, blocks, bytes) for a quantised type."""
-    return layout.blocks[::-1] + (layout.type.size,) * (layout.type.dtype == np.uint8)
-
-
-def fills(layout: Layout, capacity: int) -> bool:
-    """Whether the layout is all of a buffer, in order."""
-    return layout.contiguous and not layout.offset and layout.end == capacity
+    shape = layout.blocks[::-1]
+    return (*shape, layout.type.size) if layout.type.dtype == np.uint8 else shape
 
 
 def read(buffer: Any, layout: Layout) -> Any:
@@ -37,7 +33,7 @@ def read(buffer: Any, layout: Layout) -> Any:
         return jnp.zeros(shape, dtype)
     if buffer.dtype != dtype:
         return read(_bytes(buffer), _in_bytes(layout)).view(dtype).reshape(shape)
-    if fills(layout, buffer.nbytes):
+    if layout.fills(buffer.nbytes):
         return buffer.reshape(shape)
     axes, offset = _axes(layout)
     order = _widest_first(axes)
@@ -55,7 +51,7 @@ def write(buffer: Any, layout: Layout, elements: Any) -> Any:
         return buffer
     if buffer.dtype != layout.type.dtype:
         return write(_bytes(buffer), _in_bytes(layout), _bytes(elements))
-    if fills(layout, buffer.nbytes):
+    if layout.fills(buffer.nbytes):
         return elements.reshape(buffer.shape)
     elements = elements.reshape(stored_shape(layout))
     axes, offset = _axes(layout)

@@ -10,21 +10,10 @@ from typing import Any
 import numpy as np
 
 from ggnb._core.blocks import fp4, i_quants, k_quants, legacy, q8, ternary
-from ggnb._core.blocks.bits import Unpacked
-from ggnb._core.blocks.q8 import RULES
+from ggnb._core.blocks.bits import Unpacked as Unpacked
+from ggnb._core.blocks.q8 import RULES as RULES
 from ggnb._core.errors import Error
 from ggnb._core.types import ElementType
-
-__all__ = [
-    "RULES",
-    "Unpacked",
-    "block_sums",
-    "can_encode",
-    "decode",
-    "encode",
-    "round_to",
-    "unpack",
-]
 
 _UNPACKERS = {
     name: unpacker

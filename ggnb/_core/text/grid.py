@@ -33,9 +33,8 @@ def grid_of(value: Value, edges: Sequence[int]) -> Grid | None:
     if value.complete and value.tensor.layout.type.id >= 0:
         count = math.prod(max(1, min(n, 2 * edge)) for n, edge in zip(lengths, edges, strict=True))
         if count > MAX_PRINTED:
-            raise Error(
-                f"{label_of(value)}: {count} values are past the limit of 2^24 in one print."
-            )
+            label = label_of(value)
+            raise Error(f"{label}: {count} values are past the limit of 2^24 in one print.")
         indices = [ends(n, edge) for n, edge in zip(lengths, edges, strict=True)]
         if 0 in lengths:
             return Grid(indices, np.empty([len(axis) for axis in indices]))

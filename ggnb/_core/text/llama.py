@@ -74,8 +74,10 @@ def _as_f32(values: Array) -> Array:
 
 def _sequential_sum(strided: Strided) -> float:
     """Adds one value at a time in f32, so that it rounds as the original's loop does."""
+    if not strided.layout.size:
+        return 0.0
     total = np.zeros(1, np.float32)
-    for piece in _pieces(strided.elements()) if strided.layout.size else ():
+    for piece in _pieces(strided.elements()):
         if piece.view(f"u{piece.itemsize}").any():  # most of a cache is zero
             values = _as_f32(decode(strided.layout.type, piece)).reshape(-1)
             with np.errstate(all="ignore"):

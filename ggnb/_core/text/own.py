@@ -78,15 +78,11 @@ def _statistics(
             parts.append(f"{name} {int(number) if whole else _number(number, own_step, precision)}")
         parts.append(f"sum {_sum(value, stats, shown, precision)}")
     visible = [str(number) for number in shown if not math.isfinite(number)]
-    counts = (
-        (stats.nan, "NaN", "nan"),
-        (stats.pos_inf, "+Inf", "inf"),
-        (stats.neg_inf, "-Inf", "-inf"),
-    )
-    for count, name, spelling in counts:
+    counts = {"NaN": stats.nan, "+Inf": stats.pos_inf, "-Inf": stats.neg_inf}
+    for name, count in counts.items():
         if count:
-            hidden = count - visible.count(spelling) if shown else 0
-            parts.append(f"{name} {count}" + f" ({hidden} hidden)" * (hidden > 0))
+            hidden = count - visible.count(str(float(name))) if shown else 0
+            parts.append(f"{name} {count} ({hidden} hidden)" if hidden > 0 else f"{name} {count}")
     if precision is not None:  # noise decides whether a cancelled value is exactly zero
         parts.append(f"zeros {stats.zero}")
     return "  ".join(parts)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ggnb._analysis.weights import named_like_weight
 from ggnb._core.errors import Error
 from ggnb._core.graph import graph_of
 from ggnb._core.layout import Layout
@@ -71,7 +72,7 @@ class Outline(Store):
         return node
 
     def leaf(self, name: str, layout: Layout) -> Tensor:
-        flags: list[Flag] = ["weight"] if name.endswith((".weight", ".bias")) else []
+        flags: list[Flag] = ["weight"] if named_like_weight(name) else []
         self.leaves.append(Tensor(LEAF, layout, name=name, flags=frozenset(flags)))
         return self.leaves[-1]
 

@@ -139,7 +139,8 @@ class Drawing:
 def _chosen(layers: Any, present: set[Any]) -> set[Any]:
     have = f"layers {min(present)} to {max(present)}" if present else "no layers"
     chosen = set()
-    for layer in layers if isinstance(layers, Iterable) else [layers]:
+    given = layers if isinstance(layers, Iterable) else [layers]
+    for layer in given:
         if not hasattr(layer, "__index__"):
             raise Error(f"layers is a number or several, such as range(2, 5), but got {layers!r}.")
         if operator.index(layer) not in present:

@@ -1,0 +1,16 @@
+"""Which leaves are a model's weights."""
+
+from ggnb._core.tensor import Tensor
+
+
+def named_like_weight(name: str) -> bool:
+    return name.endswith((".weight", ".bias"))
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether a leaf is from a model file, is named as such are, or is a constant of the DSL."""
+    if not tensor.is_leaf or "input" in tensor.flags:
+        return False
+    if "weight" in tensor.flags or named_like_weight(tensor.name):
+        return True
+    return tensor.data is not None and tensor.origin is not None and not tensor.layout.type.integer
