@@ -18,7 +18,7 @@ function globMatches(glob: string, text: string): boolean {
   return /^\**$/.test(glob.slice(g));
 }
 
-function find(app: App, query: string): number[] {
+export function find(app: App, query: string): number[] {
   const whole = query.trim().toLowerCase();
   if (!whole) return [];
   const { names, kinds, kind } = app.structure;

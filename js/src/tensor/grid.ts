@@ -21,7 +21,7 @@ type Line = number | [number, number];
 const range = (start: number, stop: number) =>
   Array.from({ length: Math.max(0, stop - start) }, (_, i) => start + i);
 
-function withGaps(indices: number[], length: number): Line[] {
+export function withGaps(indices: number[], length: number): Line[] {
   return [...indices, length].flatMap((index, i): Line[] => {
     const expected = i ? indices[i - 1] + 1 : 0;
     return [
@@ -208,7 +208,10 @@ export class Grid {
 }
 
 /** The part of a log's or an offline page's corners that lies in the plane. */
-function fromCorners({ details, plane }: Subject): { indices: number[][]; values: string[] } {
+export function fromCorners({ details, plane }: Subject): {
+  indices: number[][];
+  values: string[];
+} {
   const { indices, values } = details.corners ?? { indices: [], values: [] };
   const [rows, columns] = [indices[plane.y], indices[plane.x]];
   const valueAt = (at: number[]) => {

@@ -284,7 +284,7 @@ export class Values {
 }
 
 /** A plane that shows a box: its own two long axes if it has two, and its place on the others. */
-function planeFor(box: Box, plane: Plane): Plane {
+export function planeFor(box: Box, plane: Plane): Plane {
   const long = [0, 1, 2, 3].filter((axis) => box[axis][1] - box[axis][0] > 1);
   let { y, x } = plane;
   if (long.length > 1 && !(long.includes(y) && long.includes(x))) [y, x] = long.slice(-2);
