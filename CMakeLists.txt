@@ -22,14 +22,28 @@ if(GGNB_WIDGETS)
   endif()
   # The bundle is built from a copy, so that the source tree stays as it is.
   set(js ${CMAKE_BINARY_DIR}/js)
-  file(REMOVE_RECURSE ${js})
-  file(COPY js/ DESTINATION ${js} PATTERN node_modules EXCLUDE)
-  add_custom_target(widgets ALL
+  set(static ${CMAKE_BINARY_DIR}/static)
+  foreach(name build.js package.json package-lock.json tsconfig.json)
+    configure_file(js/${name} ${js}/${name} COPYONLY)
+  endforeach()
+  add_custom_command(OUTPUT ${js}/installed
     COMMAND ${NPM} ci --omit=dev --no-audit --no-fund
-    COMMAND ${NPM} run build -- ${CMAKE_BINARY_DIR}/static
+    COMMAND ${CMAKE_COMMAND} -E touch installed
+    DEPENDS ${js}/package-lock.json
     WORKING_DIRECTORY ${js}
+    COMMENT "Installing the widgets' libraries"
     VERBATIM)
-  install(DIRECTORY ${CMAKE_BINARY_DIR}/static/ DESTINATION ggnb/_static)
+  file(GLOB_RECURSE js_sources CONFIGURE_DEPENDS js/src/*)
+  add_custom_command(OUTPUT ${static}/widget.js
+    COMMAND ${CMAKE_COMMAND} -E rm -rf src ${static}
+    COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/js/src src
+    COMMAND ${NPM} run build -- ${static}
+    DEPENDS ${js_sources} ${js}/installed ${js}/build.js ${js}/package.json ${js}/tsconfig.json
+    WORKING_DIRECTORY ${js}
+    COMMENT "Bundling the widgets"
+    VERBATIM)
+  add_custom_target(widgets ALL DEPENDS ${static}/widget.js)
+  install(DIRECTORY ${static}/ DESTINATION ggnb/_static)
 endif()
 
 add_subdirectory(native)

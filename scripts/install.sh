@@ -1,25 +1,76 @@
-# Sourced by the other scripts. `install_ggnb EXTRAS` puts this checkout into the active virtual
-# environment, or else into .venv, and activates that.
+# shellcheck shell=bash
+# Sourced by the other scripts. It activates the current virtual environment, or else .venv.
+# Each install_ function does nothing when what it installs is up to date.
 
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
-install_ggnb() {
-    if [ -z "${VIRTUAL_ENV:-}" ]; then
-        python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-            echo "ggnb needs Python 3.11 or newer as python3." >&2
-            exit 1
-        }
-        [ -x .venv/bin/pip ] || python3 -m venv .venv
-        export VIRTUAL_ENV="$PWD/.venv"
-    fi
-    export PATH="$VIRTUAL_ENV/bin:$PATH"
+if [ -z "${VIRTUAL_ENV:-}" ]; then
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+        echo "ggnb needs Python 3.11 or newer as python3." >&2
+        exit 1
+    }
+    [ -x .venv/bin/pip ] || python3 -m venv .venv
+    export VIRTUAL_ENV="$PWD/.venv"
+fi
+export PATH="$VIRTUAL_ENV/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1
 
-    local stamp="$VIRTUAL_ENV/.ggnb-installed" sources state
-    sources=(pyproject.toml CMakeLists.txt ggnb native js notebooks)
-    state="$1 $(find "${sources[@]}" \( -name node_modules -o -name __pycache__ \) -prune \
-        -o -type f -exec cksum {} + | sort | cksum)"
-    [ "$(cat "$stamp" 2>/dev/null)" = "$state" ] && return
+# stamp_says FILE TEXT
+stamp_says() { [ "$(cat "$1" 2>/dev/null)" = "$2" ]; }
+
+# install_requirements EXTRA: ggnb's dependencies and the extra's, without ggnb.
+install_requirements() {
+    local stamp="$VIRTUAL_ENV/.ggnb-requirements-$1" requirements
+    requirements="$(python scripts/requirements.py "$1")"
+    stamp_says "$stamp" "$requirements" && return
     # The option is for llama-cpp-python, the tests' oracle, which is compiled for this CPU.
-    CMAKE_ARGS="${CMAKE_ARGS:-} -DLLAVA_BUILD=OFF" python -m pip install ".[$1]"
-    echo "$state" >"$stamp"
+    CMAKE_ARGS="${CMAKE_ARGS:-} -DLLAVA_BUILD=OFF" python -m pip install -r /dev/stdin <<<"$requirements"
+    echo "$requirements" >"$stamp"
+}
+
+# What an editable install depends on. Of the Python sources it records only where they are.
+build_inputs() {
+    pwd -P
+    find ggnb -name __pycache__ -prune -o -type f -print | sort
+    find pyproject.toml CMakeLists.txt native js notebooks \
+        \( -name node_modules -o -name __pycache__ -o -name .ipynb_checkpoints -o -path js/test \) \
+        -prune -o -type f -exec cksum {} + | sort
+}
+
+# Changes when someone installs or removes ggnb by other means.
+installed_files() { cat "$VIRTUAL_ENV"/lib/*/site-packages/ggnb-*.dist-info/RECORD 2>/dev/null || true; }
+
+# install_ggnb EXTRA: this checkout, editable.
+install_ggnb() {
+    install_requirements "$1"
+    install_requirements build
+    local stamp="$VIRTUAL_ENV/.ggnb-installed" inputs
+    inputs="$(build_inputs | cksum)"
+    stamp_says "$stamp" "$inputs $(installed_files | cksum)" && return
+    echo "Building ggnb in build/editable"
+    # An isolated build has its tools at a new path each time, so CMake would start afresh.
+    python -m pip install --quiet --no-build-isolation --no-deps --editable .
+    echo "$inputs $(installed_files | cksum)" >"$stamp"
+}
+
+install_js_tools() {
+    local stamp=js/node_modules/.ggnb-installed lock
+    lock="$(cksum js/package-lock.json)"
+    stamp_says "$stamp" "$lock" && return
+    npm --prefix js ci --include=dev --no-audit --no-fund
+    echo "$lock" >"$stamp"
+}
+
+# Two older releases of llama.cpp, with their programs, to record. Tests say so if they are missing.
+install_llama_cpp() {
+    local cache="${GGNB_TEST_CACHE:-$HOME/.cache/ggnb-tests}" conda release
+    # Where these are shell functions, only the variables name the program.
+    conda="$(command -v micromamba || command -v mamba || command -v conda ||
+        echo "${MAMBA_EXE:-${CONDA_EXE:-}}")"
+    [ -n "$conda" ] || return 0
+    for release in 9222 6191; do
+        [ -x "$cache/b$release/bin/llama-eval-callback" ] && continue
+        echo "Fetching llama.cpp b$release from conda-forge into $cache"
+        "$conda" create -qy -p "$cache/b$release" --override-channels -c conda-forge \
+            "llama.cpp=$release=cpu*" || echo "Could not fetch llama.cpp b$release." >&2
+    done
 }

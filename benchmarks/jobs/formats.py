@@ -33,7 +33,7 @@ def open_gguf() -> Iterator[Pair]:
 @job("load-log", "Load a log of 200 MB", peer="ten times a log of 20 MB", target=1.2, rounds=1)
 def load_log() -> Iterator[Pair]:
     """Builds every evaluation's graph. A ratio of 1 is linear growth."""
-    one = gzip.decompress(needs.shared("samples/smollm2-q8_0.b9222.log.gz").read_bytes())
+    one = gzip.decompress(needs.sample("smollm2-q8_0.b9222.log.gz").read_bytes())
     copies = round(20e6 / len(one))
     with tempfile.TemporaryDirectory() as folder:
         small, large = Path(folder, "small.log"), Path(folder, "large.log")
@@ -54,5 +54,5 @@ def load_log() -> Iterator[Pair]:
 
 @job("open-dot", "Open SmolLM2's DOT dump, folded", peer="one second", target=1.0)
 def open_dot() -> Iterator[Pair]:
-    path = needs.shared("samples/smollm2.dot")
+    path = needs.sample("smollm2.dot")
     yield Pair(lambda: gg.show(gg.load(path)), lambda: Seconds(1), "in the kernel, not the browser")

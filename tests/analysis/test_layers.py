@@ -86,7 +86,7 @@ def test_a_graph_that_does_not_repeat_has_no_layers():
 
 
 def test_smollm2_leaves_only_its_ends_and_shared_inputs_outside():
-    trace = gg.load(needs.shared("samples/smollm2.dot"))
+    trace = gg.load(needs.sample("smollm2.dot"))
     found = layers(trace.graph)
     nodes = trace.graph.nodes
     outside = [trace[i].name for i in range(len(nodes)) if found[i] is None]

@@ -153,11 +153,11 @@ def logged(trace, path):
 
 
 def test_two_logs_part_where_the_fault_is(tmp_path):
-    sample = needs.shared("samples/smollm2-q8_0.b9222.log.gz")
+    sample = needs.sample("smollm2-q8_0.b9222.log.gz")
     same = gg.compare(sample, sample)
     assert same.ok
     assert "coarse" in same.notes[0]
-    assert gg.compare(sample, needs.shared("samples/smollm2-q8_0.b6191.log")).ok
+    assert gg.compare(sample, needs.sample("smollm2-q8_0.b6191.log")).ok
 
     head, name, rest = gzip.decompress(sample.read_bytes()).decode().partition("ffn_gate-3 =")
     before, _, after = rest.partition("sum = ")

@@ -46,6 +46,7 @@ def test_a_graph_takes_only_tensors():
         gg.Graph(np.ones(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_a_chain_of_100_000_nodes_builds_runs_and_is_patched(backend):
     x, one = ops.tensor(np.zeros(2)), ops.tensor(np.ones(2))

@@ -71,6 +71,7 @@ def test_the_chosen_backend_does_all_the_recomputing(backend, monkeypatch):
     assert used == {backend}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "factor", "told"),
     [

@@ -10,20 +10,6 @@ from support import models, recordings
 from support.tampering import computed, tampered
 
 LLAMA = Path(__file__).with_name("llama_program.py")
-# Between them, these use every op that any tiny model does, with or without flash attention.
-COVERING = [
-    ("qwen4exp-moe", True),
-    ("deepseek41-moe", False),
-    ("metis16-moe", False),
-    ("minimax-m3-moe", True),
-    ("flint-moe", False),
-    ("gemma4-dense", False),
-    ("limite-dense", False),
-    ("cohere2-dense", False),
-    ("domynedge-dense", False),
-    ("gpt-oss-moe", False),
-    ("smallthinker-moe", False),
-]
 _NAMES = (
     "ABS ADD ADD_ID ARANGE ARGMAX ARGSORT CEIL CLAMP CONCAT CONT CPY DIV DSV4_HC_COMB "
     "DSV4_HC_POST DSV4_HC_PRE DUP EXP FILL FLASH_ATTN_EXT GATED_DELTA_NET GEGLU GELU GELU_ERF "
@@ -59,29 +45,42 @@ def ops_of(recording):
     return {node.op for trace in recording for node in trace.graph.nodes if not node.alias}
 
 
-@pytest.mark.parametrize(("name", "flash"), COVERING)
+@pytest.mark.parametrize(("name", "flash"), models.COVERING)
 def test_tiny_models_that_cover_every_op(name, flash):
     assert_healthy(recordings.tiny(name, flash), "reference", "native")
 
 
 def test_the_subset_covers_every_op():
-    assert set().union(*(ops_of(recordings.tiny(*case)) for case in COVERING)) == TINY_OPS
+    used = [ops_of(recordings.tiny(*case)) for case in models.COVERING]
+    assert set().union(*used) == TINY_OPS
 
 
 def test_jax_on_one_node_of_each_op():
-    values = {v.op: v for case in COVERING for v in computed(recordings.tiny(*case).first())}
+    traces = [recordings.tiny(*case).first() for case in models.COVERING]
+    values = {value.op: value for trace in traces for value in computed(trace)}
     for value in values.values():
         gg.audit(value, backend="jax").raise_if_failed(strict=True)
 
 
 def test_all_tiny_models(exhaustive, tmp_path):
+    """Without --exhaustive: llama, and the covering set with flash attention the other way."""
+    if exhaustive:
+        cases = [(name, flash) for name in models.tiny_models() for flash in (True, False)]
+    else:
+        cases = [("llama-dense", True), ("llama-dense", False)]
+        cases += [(name, not flash) for name, flash in models.COVERING]
     used = set()
-    for path in models.tiny_models(*[] if exhaustive else ["llama-dense"]).values():
-        for flash in (True, False):
-            recording = recorded(models.decode_command(path, flash_attention=flash), tmp_path)
-            assert_healthy(recording, "reference", "native", *["jax"] * exhaustive)
-            used |= ops_of(recording)
-    assert used == TINY_OPS if exhaustive else "MUL_MAT" in used
+    for name, flash in cases:
+        command = models.decode_command(models.tiny_models(name)[name], flash_attention=flash)
+        recording = recorded(command, tmp_path)
+        assert_healthy(recording, "reference", "native")
+        if exhaustive:
+            assert_healthy(recording, "jax")
+        used |= ops_of(recording)
+    assert "MUL_MAT" in used
+    assert used <= TINY_OPS, "the covering set lacks an op"
+    if exhaustive:
+        assert used == TINY_OPS
 
 
 def test_smollm2(exhaustive, tmp_path):

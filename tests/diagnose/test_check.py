@@ -248,6 +248,7 @@ def test_an_opaque_node_is_checked_by_its_values():
     assert "gives NaN at [1] from finite inputs" in finding.message
 
 
+@pytest.mark.slow
 def test_a_long_chain():
     x = ops.tensor([np.nan], name="x")
     for _ in range(20_000):
@@ -258,18 +259,18 @@ def test_a_long_chain():
 LOGS = ["smollm2-q8_0.b9222.log.gz", "smollm2-q8_0.b6191.log", "smollm2-q8_0.b7880-colour.log"]
 
 
-@pytest.mark.parametrize("name", [*LOGS, "metal-excerpt.log"])
+@pytest.mark.parametrize("name", [*LOGS, "two-backends.log"])
 def test_healthy_logs(name):
-    assert gg.check(needs.shared(f"samples/{name}")).ok
+    assert gg.check(needs.sample(name)).ok
 
 
 def test_a_graph_without_values_cannot_be_checked():
-    report = gg.check(needs.shared("samples/gradients.dot"))
+    report = gg.check(needs.sample("gradients.dot"))
     assert (report.ok, report.checked, report.findings) == (False, 0, [])
 
 
 def test_the_first_nan_of_a_log_may_show_only_in_its_sum(tmp_path):
-    text = gzip.decompress(needs.shared(f"samples/{LOGS[0]}").read_bytes()).decode()
+    text = gzip.decompress(needs.sample(LOGS[0]).read_bytes()).decode()
     start = text.index(" ffn_up-3 = ")
     (tmp_path / "nan.log").write_text(text[:start] + re.sub("sum = .*", "sum = nan", text[start:]))
     (finding,) = gg.check(tmp_path / "nan.log").findings

@@ -49,6 +49,7 @@ def sparse_model(path, gigabytes):
         file.write(np.float32("nan").tobytes() + rows.tobytes() * 256)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_model_far_larger_than_the_memory_used(exhaustive, tmp_path):
     path = tmp_path / "large.gguf"

@@ -75,7 +75,7 @@ def test_names_stay_text(name):
 
 
 def test_colours_and_gradient_fields_are_ggmls(gradients):
-    theirs, their_edges = drawn(needs.shared("samples/gradients.dot").read_text(encoding="utf-8"))
+    theirs, their_edges = drawn(needs.sample("gradients.dot").read_text(encoding="utf-8"))
     ours, our_edges = drawn(gg.to_dot(gradients))
     assert [box[:3] for box in ours[:4]] == [box[:3] for box in theirs[:4]]
     assert [box[3:5] for box in ours[:2]] == [("NONE", "OUT_PROD"), ("MUL_MAT", "SCALE")]
@@ -86,7 +86,7 @@ def test_colours_and_gradient_fields_are_ggmls(gradients):
 
 
 def test_the_table_is_ggmls(gradients):
-    sample = needs.shared("samples/gradients.graph-print.txt")
+    sample = needs.sample("gradients.graph-print.txt")
     assert gg.to_log(gradients, style="graph") == sample.read_text().replace(
         "       leaf_1", "grad for loss"
     )
@@ -95,8 +95,8 @@ def test_the_table_is_ggmls(gradients):
 
 
 def test_a_dump_gives_back_the_gradients_that_it_hides():
-    trace = gg.load(needs.shared("samples/gradients.dot"))
-    table = needs.shared("samples/gradients.graph-print.txt").read_text()
+    trace = gg.load(needs.sample("gradients.dot"))
+    table = needs.sample("gradients.graph-print.txt").read_text()
     assert gg.to_log(trace, style="graph") == table
     sources = [[source.index for source in value.src] for value in trace][:8]
     assert sources == [[], [0, 8], [1], [2], [9], [1, 4], [5], [8, 6]]
@@ -104,8 +104,8 @@ def test_a_dump_gives_back_the_gradients_that_it_hides():
 
 
 def test_a_models_dump_matches_its_log_and_is_drawn_folded():
-    trace = gg.load(needs.shared("samples/smollm2.dot"))
-    log = gg.load(needs.shared("samples/smollm2-q8_0.b9222.log.gz"))
+    trace = gg.load(needs.sample("smollm2.dot"))
+    log = gg.load(needs.sample("smollm2-q8_0.b9222.log.gz"))
     for ours, logged in zip(trace.graph.nodes, log.graph.nodes, strict=True):
         assert (ours.name, ours.op) == (logged.name, logged.op.replace("SWIGLU", "GLU"))
     assert set(layers(trace.graph)) == {None, *range(30)}

@@ -8,6 +8,7 @@ from formats.fuzzing import SEEDS
 from support import needs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SEEDS)
 def test_a_damaged_file_gives_a_result_or_an_error(kind, tmp_path, exhaustive):
     count = 10_000 if exhaustive else 500

@@ -194,6 +194,7 @@ print(sum(value.stats.zero for value in trace), len(str(trace[0])) > 0)
 """
 
 
+@pytest.mark.slow
 def test_statistics_of_8_gb_need_under_1_gb_beyond_the_mapping(tmp_path):
     sizes = {0: 4 * 32, 1: 2 * 32, 8: 34, 2: 18}  # of 32 values in f32, f16, q8_0 and q4_0
     entries, end, count = [], 0, 0

@@ -21,7 +21,7 @@ def corners(value):
 
 
 def sample(name):
-    return gg.load(needs.shared(f"samples/{name}"))
+    return gg.load(needs.sample(name))
 
 
 def by_line(change):
@@ -98,7 +98,7 @@ def test_a_log_as_people_save_it(tmp_path, way):
 @pytest.mark.parametrize("way", IN_ANY_TEXT)
 @pytest.mark.parametrize("name", ["gradients.dot", "gradients.graph-print.txt", "ollama-debug.txt"])
 def test_other_dumps_as_people_save_them(tmp_path, name, way):
-    text = needs.shared(f"samples/{name}").read_text(encoding="utf-8")
+    text = needs.sample(name).read_text(encoding="utf-8")
     trace, clean = loaded(tmp_path, SAVED[way](text)), loaded(tmp_path, text)
     assert (everything(trace), trace.about.notes) == (everything(clean), clean._notes)
 
@@ -235,7 +235,7 @@ def test_limits(tmp_path, monkeypatch):
 def test_the_samples_of_three_generations_agree():
     new = sample("smollm2-q8_0.b9222.log.gz")
     assert (len(new.graph.nodes), new._notes) == (937, ())
-    with gzip.open(needs.shared("samples/smollm2-q8_0.b9222.log.gz"), "rt") as file:
+    with gzip.open(needs.sample("smollm2-q8_0.b9222.log.gz"), "rt") as file:
         assert gg.to_log(new) + "\n" == file.read()
     old, coloured = sample("smollm2-q8_0.b6191.log"), sample("smollm2-q8_0.b7880-colour.log")
     assert old._notes == coloured._notes == ()
@@ -250,8 +250,8 @@ def test_an_old_prefix_with_whole_sums(tmp_path):
     assert corners(trace[0]).sum_is_whole is True
 
 
-def test_the_metal_sample_sees_through_backend_copies():
-    trace = sample("metal-excerpt.log")
+def test_a_log_of_two_backends_sees_through_backend_copies():
+    trace = sample("two-backends.log")
     assert trace.about.notes == ()
     assert [source.index for source in trace["node_5"].src] == [2, 4]
     assert (trace["node_4"].src[0].index, trace[3].name) == (3, " (view)")
@@ -262,7 +262,7 @@ def test_ollamas_sample_is_read():
     trace = sample("ollama-debug.txt")
     assert [source.name for source in trace["sum"].src] == ["a", "b"]
     text = gg.to_log(trace, style="ollama", names=["sum", "cube"])
-    assert needs.shared("samples/ollama-debug.txt").read_text().endswith(text)
+    assert needs.sample("ollama-debug.txt").read_text().endswith(text)
 
 
 def test_ollamas_wrong_order_of_axes_is_not_believed(tmp_path):

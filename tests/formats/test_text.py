@@ -147,7 +147,7 @@ def test_ollamas_sample():
     cube = value_of(np.arange(343).reshape(7, 7, 7), name="cube")
     texts = [value.format(style="ollama", verbose=verbose) for verbose in (False, True)]
     texts.append(cube.format(style="ollama"))
-    assert "\n".join(texts) + "\n" == needs.shared("samples/ollama-debug.txt").read_text()
+    assert "\n".join(texts) + "\n" == needs.sample("ollama-debug.txt").read_text()
 
 
 def test_ollamas_style_is_right_for_unequal_axes_strides_and_empty_tensors():

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def accelerator():
     if jax.default_backend() == "cpu" and not os.environ.get("GGNB_GPU_TESTS"):
-        pytest.skip("needs an accelerator, or scripts/gpu")
+        pytest.skip("needs a GPU: scripts/gpu")
 
 
 def test_results_stay_on_the_default_device():

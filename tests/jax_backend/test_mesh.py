@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).with_name("sharded.py")
 
 
@@ -32,10 +34,12 @@ def check(report, share):
     assert "ids holds the index 1001" in report["refusal"]
 
 
+@pytest.mark.slow
 def test_four_devices():
     check(*reports([]), share=1)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -25,6 +25,7 @@ def assert_same_stats(store, tensor):
     np.testing.assert_allclose(ours, hosts, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type", ["f32", "bf16", "f8_e4m3", "f64", "i8", "i64", "q4_1"])
 def test_statistics_and_slices_match_the_hosts(type, monkeypatch):
     values = np.random.default_rng(0).normal(5, 20, (2, 3, 5, 96))

@@ -27,6 +27,7 @@ def random_layout(rng):
     return layout, max(layout.end, int(capacity) * type.size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held_as_bytes", [False, True])
 def test_reads_and_writes_as_strides_do(held_as_bytes, exhaustive):
     rng = np.random.default_rng(held_as_bytes)

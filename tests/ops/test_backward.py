@@ -100,6 +100,7 @@ def trainable(*shape, name=""):
     return ops.tensor(values, name=name, param=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES.split())
 def test_gradient_agrees_with_jax(name, exhaustive):
     for node, _ in examples(name, 10 if exhaustive else 1, param=True):
@@ -115,6 +116,7 @@ def test_the_ops_that_ggml_differentiates_have_rules_and_cases():
     assert expected - tested == {"DIAG_MASK_INF"}  # which the attention below has
 
 
+@pytest.mark.slow
 def test_a_transformer_block_on_every_backend():
     table, wq, wk, up = trainable(7, 8), trainable(16, 8), trainable(8, 8), trainable(16, 16)
     positions = ops.tensor([0, 1, 2, 3, 4])
@@ -127,6 +129,7 @@ def test_a_transformer_block_on_every_backend():
     check(ops.mul_mat(table, y + x), ("reference", "jax", "native"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -95,7 +95,7 @@ def test_rounding_is_part_of_the_meaning(backend):
     assert np.abs(values(node, backend) - exact).max() > 1e-3
 
 
-@pytest.mark.parametrize("formulas", ["reference", "jax"])
+@pytest.mark.parametrize("formulas", ["reference", pytest.param("jax", marks=pytest.mark.slow)])
 def test_work_in_panels_gives_the_same_values(formulas, monkeypatch):
     monkeypatch.setattr(_attention, "_SCORES", 400)
     monkeypatch.setattr(_matmul, "_PANEL", 400)

@@ -10,16 +10,18 @@ import pytest
 
 from support import models, needs, recordings
 
-PAGES = [needs.ROOT / "README.md", *sorted((needs.ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((needs.ROOT / "docs").glob("*.md"))
+PAGES = [needs.ROOT / "README.md", needs.ROOT / "CONTRIBUTING.md", *MANUAL]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     """A page's examples run in order in one IPython, beside two models and a recording."""
+    needs.slow()
     code = "\n".join(examples(page))
     if "transformers" in code or "torch" in code:
         needs.module("transformers")
@@ -48,4 +50,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []

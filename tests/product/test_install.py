@@ -17,7 +17,11 @@ from support import models, needs
 
 MAIN_JOB = """
 import sys, ggnb as gg
-assert gg.__file__.startswith(sys.prefix), gg.__file__
+from pathlib import Path
+from ggnb._core.assets import built
+assert gg.__file__.startswith(str(Path(sys.prefix).parent)), gg.__file__
+assert built("_course/01-tour.ipynb", "").is_file()
+assert Path(sys.prefix, "etc/jupyter/jupyter_server_config.d/ggnb.json").is_file()
 recording = gg.record(sys.argv[1:], out="run.ggtrace")
 trace = recording.first()
 gg.check(recording).raise_if_failed(strict=True)
@@ -67,7 +71,8 @@ def unpacked(sdist, tmp_path):
 def pytest_generate_tests(metafunc):
     if "way" in metafunc.fixturenames:
         full = metafunc.config.getoption("--exhaustive")
-        metafunc.parametrize("way", ["wheel", "sdist", "git", "binder"] if full else ["wheel"])
+        ways = ["wheel", "sdist", "git", "binder", "editable"]
+        metafunc.parametrize("way", ways if full else ["wheel"])
 
 
 @pytest.mark.xdist_group("install")
@@ -87,6 +92,8 @@ def test_the_main_job_runs_after_installing(way, sdist, unpacked, tmp_path, exha
     elif way == "binder":
         path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
         run("bash", "binder/postBuild", cwd=unpacked, env=os.environ | {"PATH": path})
+    elif way == "editable":
+        run(*install, "--editable", unpacked, cwd=tmp_path)
     else:
         run(*install, sdist if way == "sdist" else f"git+{needs.ROOT.as_uri()}", cwd=tmp_path)
     do_the_main_job(python, model, tmp_path)
@@ -109,6 +116,7 @@ def test_a_missing_build_tool_is_named(unpacked, tmp_path, programs, message):
     assert message in " ".join(done.stderr.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "call", "extra"),
     [

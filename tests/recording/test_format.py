@@ -265,6 +265,7 @@ def lie_in_json(content, dice):
     return content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [RECORDED, SAVED])
 def test_lies_under_good_checksums_give_a_result_or_an_error(path, out, exhaustive):
     content, dice = path.read_bytes(), random.Random(0)

@@ -105,10 +105,10 @@ def test_a_model_file(out):
 
 
 @pytest.mark.parametrize(
-    "name", ["metal-excerpt.log", "ollama-debug.txt", "gradients.dot", "gradients.graph-print.txt"]
+    "name", ["two-backends.log", "ollama-debug.txt", "gradients.dot", "gradients.graph-print.txt"]
 )
 def test_logs_and_dumps(out, name):
-    saved(gg.load(needs.shared(f"samples/{name}")), out)
+    saved(gg.load(needs.sample(name)), out)
 
 
 def test_a_torch_reference(out):

@@ -2,29 +2,44 @@
 
 import functools
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 from filelock import FileLock
 
-from support import needs
+from support import needs, tiny_gguf
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
 PROMPT_IDS = [504, 3575, 282, 4649, 314]
 PARIS = 7042
+# Tiny models, and whether with flash attention. Between them they use every op that any of the 110
+# does either way, and no fewer would.
+COVERING = [
+    ("qwen4exp-moe", True),
+    ("deepseek41-moe", False),
+    ("metis16-moe", False),
+    ("minimax-m3-moe", True),
+    ("flint-moe", False),
+    ("gemma4-dense", False),
+    ("limite-dense", False),
+    ("cohere2-dense", False),
+    ("domynedge-dense", False),
+    ("gpt-oss-moe", False),
+    ("smallthinker-moe", False),
+]
 
 
 @functools.cache
 def hub_folder(name=SMOLLM2):
+    needs.slow()
     from huggingface_hub import snapshot_download
 
     try:
         patterns = ["*.json", "model*.safetensors", "*.txt"]
         return Path(snapshot_download(name, allow_patterns=patterns))
     except OSError as error:
-        needs.missing(f"needs {name} from Hugging Face: {error}")
+        needs.missing(f"{name} ({type(error).__name__})", "connect to Hugging Face once")
 
 
 def smollm2_gguf(kind):
@@ -36,12 +51,13 @@ def smollm2_gguf(kind):
 
 def tiny_models(*patterns):
     """Tiny random models by architecture name, of those that match; all 110 by default."""
+    needs.slow()
     folder = needs.CACHE / "tiny-models"
-    tool = needs.shared("tools/tiny-models")
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if not (folder / ".done").exists():
-            subprocess.run([sys.executable, tool, folder], check=True, capture_output=True)
+            for name in tiny_gguf.architectures():
+                tiny_gguf.write(name, folder / f"{name}.gguf")
             (folder / ".done").touch()
     paths = (path for pattern in patterns or ["*"] for path in folder.glob(f"{pattern}.gguf"))
     return {path.stem: path for path in sorted(paths)}
@@ -51,7 +67,7 @@ def decode_command(model, *, flash_attention=True):
     """Runs `model` in llama-cpp-python on five ids and then one, and prints a digest."""
     needs.module("llama_cpp")
     flags = [] if flash_attention else ["--no-flash-attn"]
-    return [sys.executable, str(needs.shared("tools/decode")), str(model), *flags]
+    return [sys.executable, str(Path(__file__).with_name("decode.py")), str(model), *flags]
 
 
 @functools.cache

@@ -1,4 +1,8 @@
-"""What tests need from outside. A missing need skips the test, except in CI, where it fails."""
+"""What tests need from outside. A missing need skips the test, except in CI, where it fails.
+
+Asking for a model, a program or a heavy package is also what makes a test slow: `--fast` leaves it
+out at that point. So ask before doing any work.
+"""
 
 import importlib
 import os
@@ -8,33 +12,66 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
 CACHE = Path(os.environ.get("GGNB_TEST_CACHE", Path.home() / ".cache" / "ggnb-tests"))
 
+# These take seconds to import, or start a kernel, a browser or a build.
+_HEAVY = {"build", "jupyterlab", "nbclient", "nbval", "playwright", "torch", "transformers"}
+# Where a program's Debian package has another name.
+_DEBIAN = {
+    "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
+    "c++": "g++",
+    "dot": "graphviz",
+    "qemu-aarch64": "qemu-user",
+    "setarch": "util-linux",
+    **dict.fromkeys(["as", "ld", "nm", "readelf"], "binutils"),
+}
 
-def missing(reason):
+fast = False  # set by --fast
+
+
+def slow():
+    if fast:
+        _skip("a run without --fast", "scripts/test")
+
+
+def missing(what, remedy):
     if os.environ.get("CI"):
-        pytest.fail(reason, pytrace=False)
-    pytest.skip(reason, allow_module_level=True)
+        pytest.fail(f"needs {what}: {remedy}", pytrace=False)
+    _skip(what, remedy)
+
+
+def _skip(what, remedy):
+    pytest.skip(f"needs {what}: {remedy}", allow_module_level=True)
 
 
 def module(name):
+    package = name.partition(".")[0]
+    if package in _HEAVY:
+        slow()
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        missing(f"needs the Python package {name}: {error}")
+        missing(f"the Python package {package} ({error})", "scripts/test installs it")
 
 
-def program(*names):
-    """The first of `names` that is on PATH."""
-    return next(filter(None, map(shutil.which, names)), None) or missing(f"needs {names[0]}")
+def program(name, *alternatives):
+    """The first of these that is on PATH."""
+    slow()
+    for candidate in (name, *alternatives):
+        if path := shutil.which(candidate):
+            return path
+    missing(name, f"apt install {_DEBIAN.get(name, name)}")
 
 
 def llama_program(name, release="b9222"):
-    """A program from conda-forge's build of a llama.cpp release, which `.ci/run` installs."""
+    """A program from conda-forge's build of a llama.cpp release."""
+    slow()
     path = CACHE / release / "bin" / name
-    return str(path) if path.exists() else missing(f"needs llama.cpp {release}'s {name}")
+    if not path.exists():
+        missing("llama.cpp's programs", "install micromamba or conda; scripts/test fetches them")
+    return str(path)
 
 
-def shared(relative):
-    path = ROOT.parent / "shared" / relative
-    return path if path.exists() else missing(f"needs ../shared/{relative}")
+def sample(name):
+    return DATA / "samples" / name

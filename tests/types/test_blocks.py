@@ -47,6 +47,8 @@ def ggml_quantise(name, values):
     if name in ROUNDED:
         return ggml_encode(name, values)
     data = np.zeros((values.size // TYPES[name].block, TYPES[name].size), np.uint8)
+    if name.startswith(("iq1", "iq2")):
+        needs.slow()  # ggml first builds search tables, for many seconds
     importance = np.ones_like(values)
     source, target, weights = (ctypes.c_void_p(a.ctypes.data) for a in (values, data, importance))
     sizes = map(ctypes.c_int64, (0, 1, values.size))
@@ -59,7 +61,7 @@ def cpu_rule():
     return "x86" if cpu.ggml_cpu_has_avx() else "arm" if cpu.ggml_cpu_has_neon() else "reference"
 
 
-@pytest.fixture(params=["numpy", "jax"])
+@pytest.fixture(params=["numpy", pytest.param("jax", marks=pytest.mark.slow)])
 def apply(request):
     def in_numpy(function, *arguments, **options):
         return function(np, *arguments, **options)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import ggnb as gg
 from ggnb import ops
@@ -21,6 +22,7 @@ def test_gradients_get_groups_of_their_own():
     assert {"layer 5", "backward layer 5"} <= labels
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_nodes_open_a_few_boxes_at_a_time():
     graph = residual_stack(25_000)
     assert layers(graph)[len(graph.nodes) - 2] == 24_999

@@ -161,9 +161,9 @@ def test_a_reports_rows_select_their_node(notebook):
 
 
 def test_dot_dumps_logs_and_model_files_open(notebook, smollm2):
-    view = notebook.show(f"%ggnb load {needs.shared('samples/smollm2.dot')}")
+    view = notebook.show(f"%ggnb load {needs.sample('smollm2.dot')}")
     expect(view.locator(".gg-chip")).to_have_count(30)
-    view = notebook.show(f"%ggnb show {needs.shared('samples/smollm2-q8_0.b6191.log')} --select 0")
+    view = notebook.show(f"%ggnb show {needs.sample('smollm2-q8_0.b6191.log')} --select 0")
     expect(view.locator(".gg-why")).to_contain_text("Only corners are known")
     assert float(cell(view, 4, 575).inner_text()) == np.float64(smollm2["embd"][4, 575]).round(4)
     expect(view.get_by_label("Heatmap")).to_be_hidden()

@@ -144,7 +144,7 @@ def test_as_many_heads_as_tokens_are_not_taken_for_tokens():
 
 
 def test_a_log_shows_corners_and_never_poses_as_complete():
-    session = Session(gg.load(needs.shared("samples/smollm2-q8_0.b6191.log")))
+    session = Session(gg.load(needs.sample("smollm2-q8_0.b6191.log")))
     details = ask(session, "describe", index=0)
     assert details["corners"]["indices"][3] == [0, 1, 2, 573, 574, 575]
     assert details["missing"]
@@ -154,10 +154,10 @@ def test_a_log_shows_corners_and_never_poses_as_complete():
 
 
 @pytest.mark.parametrize(
-    "name", ["gradients.dot", "gradients.graph-print.txt", "metal-excerpt.log", "ollama-debug.txt"]
+    "name", ["gradients.dot", "gradients.graph-print.txt", "two-backends.log", "ollama-debug.txt"]
 )
 def test_every_tensor_of_every_sample_can_be_described(name):
-    session = Session(gg.load(needs.shared(f"samples/{name}")))
+    session = Session(gg.load(needs.sample(name)))
     names = ask(session, "view")["structure"]["names"]
     assert len(numbers(session, "nonfinite")) <= len(names) == len(session.trace)
     assert [ask(session, "describe", index=i)["index"] for i in range(len(names))] == [
