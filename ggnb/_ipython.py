@@ -1,6 +1,7 @@
 """`%load_ext ggnb`: ggnb's objects show as widgets, and `%ggnb` is there."""
 
 import argparse
+import functools
 import os
 import shlex
 import shutil
@@ -42,25 +43,15 @@ def _bundle(obj: Any) -> Any:
     return gg.show(obj)._repr_mimebundle_()
 
 
-class _Helped(Exception):
-    """The help has been printed, and there is nothing more to do."""
-
-
 class _Parser(argparse.ArgumentParser):
-    """Does not exit, which in a notebook would be a traceback."""
+    """Its errors are IPython's, which show no traceback."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(formatter_class=_fixed_width, allow_abbrev=False, **options)
+        fixed = functools.partial(argparse.HelpFormatter, width=88)  # the same text everywhere
+        super().__init__(formatter_class=fixed, allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
-
-    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise _Helped
-
-
-def _fixed_width(prog: str) -> argparse.HelpFormatter:
-    return argparse.HelpFormatter(prog, width=88)  # the same text on every machine
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,7 +67,7 @@ def _magic(shell: Any, line: str) -> Any:
     words = _words(shell, line)
     try:
         args = parse(_parser(), words)
-    except _Helped:
+    except SystemExit:  # the help has been printed
         return None
     if words[0] in _TAKE_EXPRESSIONS:
         args.file = _subject(shell, args.file)

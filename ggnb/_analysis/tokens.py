@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ggnb._analysis.masks import mask_leaves
 from ggnb._analysis.topology import working
+from ggnb._core.evaluations import is_warmup
 from ggnb._core.graph import Graph
 from ggnb._core.index import per_graph
 from ggnb._core.tensor import Tensor
@@ -117,8 +118,7 @@ def history(trace: Trace) -> list[Trace]:
 
 
 def without_warmups(recording: Sequence[Trace], numbers: Iterable[int]) -> list[Trace]:
-    warmup = getattr(recording, "_warmup", lambda number: recording[number].warmup)
-    return [recording[number] for number in numbers if not warmup(number)]
+    return [recording[number] for number in numbers if not is_warmup(recording, number)]
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

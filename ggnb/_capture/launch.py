@@ -1,5 +1,6 @@
 """Starts a program with the recorder preloaded, and sees it to its end."""
 
+import atexit
 import contextlib
 import os
 import re
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,6 +39,7 @@ class Program:
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], cwd: Any, output: str) -> None:
         self.name = printable(os.path.basename(argv[0]))
         self.asked = False  # whether it has been told to stop
+        self.ended = threading.Event()
         self._cleanup = contextlib.ExitStack()
         self._streams: dict[str, IO[bytes]] = {}
         self._texts: dict[str, str] = {}
@@ -55,15 +57,10 @@ class Program:
             )
         except (OSError, TypeError, ValueError) as error:
             self._cleanup.close()
-            cause = getattr(error, "strerror", None) or str(error)
-            if isinstance(error, FileNotFoundError) and error.filename == argv[0]:
-                cause = "there is no such program" + " on PATH" * (os.sep not in argv[0])
-            elif filename := getattr(error, "filename", None):
-                cause = f"{cause}: {filename}"
+            cause = _cause(error, argv[0])
             raise Error(printable(f"record: cannot start {argv[0]}: {cause}.")) from None
-        self._executable = shutil.which(
-            os.path.join(cwd or "", argv[0]) if os.sep in argv[0] else argv[0], path=env.get("PATH")
-        )
+        command = os.path.join(cwd or "", argv[0]) if os.sep in argv[0] else argv[0]
+        self._executable = shutil.which(command, path=env.get("PATH"))
 
     def _scratch_file(self) -> IO[bytes]:
         return self._cleanup.enter_context(tempfile.TemporaryFile())
@@ -84,19 +81,29 @@ class Program:
             descriptor = self._streams[stream].fileno()
             return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
-    def close(self) -> None:
-        texts = {stream: self.text(stream) or "" for stream in self._streams}
-        with self._reading:
-            self._texts, self._streams = texts, {}
-            self._cleanup.close()
+    def follow(self, finish: Callable[[int], None]) -> None:
+        """When it exits, call `finish` with its return code, and only then count it as ended."""
+        atexit.register(self.stop)
+        threading.Thread(target=self._end, args=[finish], name="ggnb record", daemon=True).start()
 
-    def stop(self, ended: threading.Event, *, grace: float = 0) -> None:
+    def _end(self, finish: Callable[[int], None]) -> None:
+        try:
+            finish(self.process.wait())
+        finally:
+            texts = {stream: self.text(stream) or "" for stream in self._streams}
+            with self._reading:
+                self._texts, self._streams = texts, {}
+                self._cleanup.close()
+            atexit.unregister(self.stop)
+            self.ended.set()
+
+    def stop(self, *, grace: float = 0) -> None:
         """Interrupt it as Ctrl-C would, and insist if it stays."""
         self.asked = True
-        ended.wait(grace)
+        self.ended.wait(grace)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
             self.process.send_signal(number)
-            if ended.wait(_PATIENCE):
+            if self.ended.wait(_PATIENCE):
                 return
 
     @contextlib.contextmanager
@@ -126,6 +133,14 @@ class Program:
             content = file.read(2**28)
             return b"GGML_ASSERT" in content and b"libggml" not in content
         return False
+
+
+def _cause(error: Exception, program: str) -> str:
+    if isinstance(error, FileNotFoundError) and error.filename == program:
+        return "there is no such program" + ("" if os.sep in program else " on PATH")
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error)
 
 
 def _in_foreground() -> bool:

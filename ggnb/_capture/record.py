@@ -1,14 +1,12 @@
 """`gg.record`: run any ggml program, unmodified, and keep its graphs and tensors."""
 
-import atexit
 import contextlib
 import gc
 import os
 import platform
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ggnb._capture import record_options
 from ggnb._capture.launch import GRACE, OUTPUTS, Program, library
@@ -17,6 +15,7 @@ from ggnb._formats import guard
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.ggtrace.ending import signal_name
 from ggnb._formats.ggtrace.reader import Reader
+from ggnb._formats.ggtrace.recording import TraceFile
 from ggnb._formats.ggtrace.records import Appender, as_json
 from ggnb._formats.guard import PathLike
 
@@ -62,14 +61,7 @@ def record(
     """
     argv, globs = record_options.arguments(command), record_options.patterns(keep)
     record_options.choice("output", output, OUTPUTS)
-    settings = record_options.variables(
-        keep=globs,
-        layers=layers,
-        evaluations=evaluations,
-        max_size=max_size,
-        mode=mode,
-        embed_weights=embed_weights,
-    )
+    settings = record_options.variables(globs, layers, evaluations, max_size, mode, embed_weights)
     if not isinstance(env, Mapping | None):
         raise Error(f"record: env is a dict of variables, but got {type(env).__name__}.")
     if not isinstance(out, str | os.PathLike) or not isinstance(cwd, str | os.PathLike | None):
@@ -87,27 +79,27 @@ def record(
         # A script may watch the recording grow. Under another name, it would mean its own file.
         is_new = str(out).endswith(".ggtrace") and not os.path.exists(os.path.expanduser(out))
         inputs = [] if is_new else record_options.named_files(argv, cwd)
-        path, draft, file = claim.enter_context(guard.recording(out, inputs))
-        Appender(file).append(b"INFO", as_json(info))
-        file.flush()
-        if path.exists() and path.stat().st_size > _LARGE:
+        draft = claim.enter_context(guard.recording(out, inputs))
+        Appender(draft.file).append(b"INFO", as_json(info))
+        draft.file.flush()
+        if draft.target.exists() and draft.target.stat().st_size > _LARGE:
             gc.collect()  # a Recording that nobody uses may still hold a replaced file's space
         prefix = record_options.PREFIX
-        places = {"PATH": path, "DRAFT": draft, "INODE": draft.stat().st_ino}
+        places = {"PATH": draft.target, "DRAFT": draft.path, "INODE": draft.path.stat().st_ino}
         settings |= {prefix + name: str(value) for name, value in places.items()}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(prefix)}
-        recording = LiveRecording(path, draft, file)
+        reader = Reader(draft.path, draft.target.name)  # before the recorder can rename it
         program = Program(argv, {**inherited, **(env or {}), **settings}, cwd, output)
-        recording._follow(program, claim.pop_all())
+        recording = LiveRecording(reader, program, draft, claim.pop_all())
     if not wait:
         return recording
     if output != "capture":
-        with recording._program.receiving_signals():
+        with program.receiving_signals():
             return recording.wait()
     try:
         return recording.wait()
     except KeyboardInterrupt:
-        recording._program.stop(recording._ended, grace=GRACE)
+        program.stop(grace=GRACE)
         raise
 
 
@@ -120,21 +112,18 @@ class NothingRecorded(Error):
 class LiveRecording(Recording):
     """A Recording, with the program that makes it."""
 
-    def __init__(self, path: Path, draft: Path, file: BinaryIO) -> None:
-        self._open(path, Reader(draft, path.name))
-        self._draft = draft
-        self._file = file
-        self._ended = threading.Event()
+    def __init__(
+        self, reader: Reader, program: Program, draft: guard.Draft, claim: contextlib.ExitStack
+    ) -> None:
+        self.path = draft.target
+        self.about = TraceFile(self, reader)
+        self._program, self._draft, self._claim = program, draft, claim
         self._last_note: dict[str, Any] = {}  # kept here too, in case the disk has no room for it
-
-    def _follow(self, program: Program, claim: contextlib.ExitStack) -> None:
-        self._program, self._claim = program, claim
-        atexit.register(self._stop)
-        threading.Thread(target=self._finish, name="ggnb record", daemon=True).start()
+        program.follow(self._finish)
 
     @property
     def running(self) -> bool:
-        return not self._ended.is_set()
+        return not self._program.ended.is_set()
 
     @property
     def stdout(self) -> str | None:
@@ -148,14 +137,13 @@ class LiveRecording(Recording):
     def refresh(self) -> bool:
         ended, grown = not self.running, super().refresh()
         if ended and self.returncode is None:
-            self._read_ending(self._last_note)
-            self._forget_unfinished()
+            self.about.read_ending(self._last_note)
             return True
         return grown
 
     def wait(self, timeout: float | None = None) -> "LiveRecording":
         """Wait until the program ends or `timeout` seconds pass, and then `refresh`."""
-        ended = self._ended.wait(timeout)
+        ended = self._program.ended.wait(timeout)
         self.refresh()
         if ended and not self:
             error = NothingRecorded(f"record: nothing was recorded. {self._why_nothing()}")
@@ -165,50 +153,44 @@ class LiveRecording(Recording):
 
     def stop(self) -> "LiveRecording":
         """End the program as Ctrl-C would, or by force if that does not do."""
-        self._stop()
+        self._program.stop()
         return self.wait()
 
-    def _stop(self) -> None:
-        self._program.stop(self._ended)
-
-    def _finish(self) -> None:
-        code = self._program.process.wait()
+    def _finish(self, code: int) -> None:
         note = {"returncode": code, "signal": signal_name(code), "asked": self._program.asked}
         self._last_note = note
         try:
             with self._claim:
-                self._append(note)
+                _append_note(self._draft, note)
         except Error as error:
             cause = error.__cause__.strerror if isinstance(error.__cause__, OSError) else error
-            self._last_note["stopped"] = f"writing failed ({cause})"
-        finally:
-            self._program.close()
-            atexit.unregister(self._stop)
-            self._ended.set()
-
-    def _append(self, note: Mapping[str, Any]) -> None:
-        with self._file as file:
-            with contextlib.suppress(OSError):  # where a file system has no locks, do without
-                file.seek(0)
-                os.lockf(file.fileno(), os.F_LOCK, 0)  # its children may still be recording
-            reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), self.path.name)
-            if reader.count() and self._draft.exists():  # it was killed just before the renaming
-                self._draft.replace(self.path)
-            file.truncate(file.seek(reader.end))
-            Appender(file, reader.last).append(b"NOTE", as_json(note))
+            note["stopped"] = f"writing failed ({cause})"
 
     def _why_nothing(self) -> str:
         name = self._program.name
-        if self._ending.stopped:
-            return f"The recorder had to stop: {self._ending.stopped}."
+        if self.about.ending.stopped:
+            return f"The recorder had to stop: {self.about.ending.stopped}."
         if self._program.has_ggml_inside():
             return f"{name} has ggml linked in statically, where no preload reaches it. {_REBUILD}"
         if self.returncode:
             last = [line for line in (self.stderr or "").splitlines() if line.strip()][-8:]
-            failure = f"{name} {self._ending.outcome} before it computed any graph."
+            failure = f"{name} {self.about.ending.outcome} before it computed any graph."
             return "\n".join([failure, *(f"  {printable(line[:300])}" for line in last)])
-        chosen = " that evaluations= chooses" if self._info["sampled"] else ""
+        chosen = " that evaluations= chooses" if self.about.info["sampled"] else ""
         return (
             f"{name} computed no graph{chosen} through a shared ggml. If it does compute graphs, "
             f"its ggml is linked in statically, or is loaded with RTLD_DEEPBIND. {_REBUILD}"
         )
+
+
+def _append_note(draft: guard.Draft, note: Mapping[str, Any]) -> None:
+    file = draft.file
+    file.seek(0)
+    with contextlib.suppress(OSError):  # where a file system has no locks, do without
+        os.lockf(file.fileno(), os.F_LOCK, 0)  # the program's children may still be recording
+    reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), draft.target.name)
+    if reader.count() and draft.path.exists():  # it was killed just before the renaming
+        draft.path.replace(draft.target)
+    file.truncate(file.seek(reader.end))
+    Appender(file, reader.last).append(b"NOTE", as_json(note))
+    file.flush()  # before `reader` goes: closing any descriptor of the file gives up the lock

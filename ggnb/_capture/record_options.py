@@ -15,6 +15,7 @@ MODES = ("full", "structure", "flight")
 
 _PLAIN_WORD = re.compile(r"""[^\s=,;&|<>()'"`]+""")
 _SMALLEST = 4096
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -60,27 +61,20 @@ def patterns(keep: Any) -> list[str] | None:
 
 
 def variables(
-    *,
-    keep: list[str] | None,
-    layers: Any,
-    evaluations: Any,
-    max_size: Any,
-    mode: str,
-    embed_weights: bool,
+    keep: list[str] | None, layers: Any, evaluations: Any, max_size: Any, mode: str, embed: bool
 ) -> dict[str, str]:
     choice("mode", mode, MODES)
-    if mode == "structure" and (keep is not None or layers is not None or embed_weights):
+    if mode == "structure" and (keep is not None or layers is not None or embed):
         raise Error(
             "record: mode='structure' keeps no values, so keep, layers and embed_weights do not "
             "apply."
         )
-    settings = {"MODE": mode, "EMBED": str(int(bool(embed_weights)))}
+    settings = {"MODE": mode, "EMBED": "1" if embed else "0"}
     if keep is not None:
         settings["KEEP"] = "".join(f"{glob}\n" for glob in keep)
     if layers is not None:
-        settings["LAYERS"] = _numbers(
-            "layers", layers if isinstance(layers, Iterable) else [layers]
-        )
+        several = layers if isinstance(layers, Iterable) else [layers]
+        settings["LAYERS"] = _numbers("layers", several)
     if isinstance(evaluations, Iterable):
         settings["EVALUATIONS"] = _numbers("evaluations", evaluations)
     elif evaluations is not None:
@@ -95,17 +89,15 @@ def size_in_bytes(size: Any) -> int:
         if not (match := _SIZE.fullmatch(size)):
             raise Error(f"record: max_size is a number of bytes or like '500MB', not {size!r}.")
         number, unit, binary = match.groups()
-        size = float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower())
+        size = float(number) * (1024 if binary else 1000) ** _POWERS[(unit or "").lower()]
     finite = isinstance(size, float) and abs(size) < 2**63
     return _whole("max_size", int(size) if finite else size, _SMALLEST)
 
 
 def _whole(option: str, value: Any, least: int = 0) -> int:
-    try:
+    with contextlib.suppress(TypeError):
         if least <= (number := operator.index(value)) < 2**63 and not isinstance(value, bool):
             return number
-    except TypeError:
-        pass
     raise Error(f"record: {option} takes whole numbers from {least} up, but got {value!r}.")
 
 

@@ -6,6 +6,8 @@ The metadata ties them together by name, so that a saved reference needs no torc
 """
 
 import copy
+import dataclasses
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -121,7 +123,8 @@ class _Tape:
                 return str(kept[1].name)
             array = _as_numpy(value, copy=flag != "weight")
         self._names[name] += 1
-        name += f"#{self._names[name]}" * (self._names[name] > 1)
+        if self._names[name] > 1:
+            name += f"#{self._names[name]}"
         shape = array.shape if array.ndim <= 4 else (array[..., 0, 0, 0].size, *array.shape[-3:])
         tensor = Tensor(
             op,
@@ -180,11 +183,12 @@ def _tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple):
         for place, item in enumerate(value):
             yield from _tensors(item, f"{name}:{place}" if place else name)
-    elif isinstance(value, Mapping) or hasattr(value, "__dataclass_fields__"):
-        fields = getattr(value, "__dataclass_fields__", ())
-        items = value if isinstance(value, Mapping) else {f: getattr(value, f) for f in fields}
-        for key, item in items.items():
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
             yield from _tensors(item, f"{name.removesuffix(':')}:{key}" if name else str(key))
+    elif dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        yield from _tensors({field.name: getattr(value, field.name) for field in fields}, name)
 
 
 def _as_torch(value: Any) -> Any:
@@ -200,10 +204,9 @@ def _as_torch(value: Any) -> Any:
         value = torch.from_numpy(array if array.dtype.kind in "biuc" else array.astype(np.float32))
     if not torch.is_tensor(value):
         return value
+    dtype = torch.float32 if value.is_floating_point() else None
     with torch.inference_mode(False):
-        return (
-            value.detach().to("cpu", torch.float32 if value.is_floating_point() else None).clone()
-        )
+        return value.detach().to("cpu", dtype).clone()
 
 
 def _as_numpy(tensor: Any, copy: bool) -> Array:
@@ -213,8 +216,6 @@ def _as_numpy(tensor: Any, copy: bool) -> Array:
 
 def _config(module: Any) -> dict[str, Any]:
     """A transformers configuration as config.json has it, without where it came from."""
-    import json
-
     if not hasattr(getattr(module, "config", None), "to_json_string"):
         return {}
     config = json.loads(module.config.to_json_string(use_diff=False))

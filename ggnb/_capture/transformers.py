@@ -47,16 +47,10 @@ def from_transformers(
             wrong = next((f"id {id}" for id in ids if not 0 <= id < size), "no tokens")
             raise Error(f"from_transformers: got {wrong}, but the model's ids are 0 to {size - 1}.")
         texts = None if tokenizer is None else [tokenizer.decode([id]) for id in ids]
-        return capture(
-            model,
-            (),
-            {"input_ids": torch.tensor([ids])},
-            title=Path(source).name
-            if source and not Path(source).exists()
-            else type(model).__name__,
-            known=Provenance(prompt_length=length, token_texts=texts),
-            notes=note,
-        )
+        title = Path(source).name if source and not Path(source).exists() else type(model).__name__
+        known = Provenance(prompt_length=length, token_texts=texts)
+        inputs = {"input_ids": torch.tensor([ids])}
+        return capture(model, (), inputs, title=title, known=known, notes=note)
 
 
 def _passages(like: Any) -> list[Passage]:

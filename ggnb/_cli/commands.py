@@ -57,18 +57,10 @@ def show(args: Namespace) -> Any:
 
 
 def record(args: Namespace) -> "gg.Recording":
-    return gg.record(
-        args.program,
-        out=args.out,
-        keep=args.keep,
-        layers=_layers(args),
-        evaluations=args.evaluations,
-        max_size=args.max_size,
-        mode=args.mode,
-        embed_weights=args.embed_weights,
-        output="capture" if args.notebook else "inherit",
-        wait=args.wait,
-    )
+    same = ("out", "keep", "evaluations", "max_size", "mode", "embed_weights", "wait")
+    options = {name: vars(args)[name] for name in same}
+    output = "capture" if args.notebook else "inherit"
+    return gg.record(args.program, layers=_layers(args), output=output, **options)
 
 
 def print_(args: Namespace) -> None:

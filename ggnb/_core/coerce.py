@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from ggnb._core.errors import Error
+from ggnb._core.evaluations import Evaluations
 from ggnb._core.graph import Graph
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
@@ -18,7 +19,7 @@ def trace_of(obj: Any, caller: str) -> Trace:
         return Trace(obj, obj.store, title="graph")
     if isinstance(obj, Value):
         return obj.trace
-    trace = obj.first() if callable(getattr(obj, "first", None)) else obj
+    trace = obj.first() if isinstance(obj, Evaluations) else obj
     if not isinstance(trace, Trace):
         hint = " gg.load opens a file." if isinstance(obj, str | os.PathLike) else ""
         kind = type(obj).__name__

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggnb._core.errors import Error
+from ggnb._core.evaluations import Evaluations, is_warmup
 from ggnb._core.graph import Graph
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
@@ -38,7 +39,8 @@ class Subject:
     @property
     def notes(self) -> list[str]:
         """What a reader of the report must know of the source."""
-        notes = [*getattr(self.source, "_notes", ()), *self.first.about.notes]
+        overall = self.source.about.notes() if isinstance(self.source, Evaluations) else []
+        notes = [*overall, *self.first.about.notes]
         if left_out := len(self.source) - len(self):
             notes.append(f"Warm-up evaluations left out: {left_out}.")
         return list(dict.fromkeys(notes))
@@ -56,7 +58,7 @@ def subject_of(tool: str, obj: Any) -> Subject:
     if isinstance(obj, str | os.PathLike):
         trace = load(obj)
         obj = trace.about.recording or [trace]
-    if not isinstance(obj, Sequence) or not (hasattr(obj, "_warmup") or _are_traces(obj)):
+    if not isinstance(obj, Sequence) or not (isinstance(obj, Evaluations) or _are_traces(obj)):
         hint = " Run it first, with gg.run." if isinstance(obj, Graph | Tensor) else ""
         raise Error(
             f"{tool} takes a Trace, a Recording, a Value or a path, "
@@ -64,9 +66,8 @@ def subject_of(tool: str, obj: Any) -> Subject:
         )
     if not len(obj):
         raise Error(f"{tool}: the recording holds no evaluation.")
-    warmup = getattr(obj, "_warmup", lambda number: obj[number].warmup)
     everything = range(len(obj))
-    return Subject(obj, [number for number in everything if not warmup(number)] or everything)
+    return Subject(obj, [n for n in everything if not is_warmup(obj, n)] or everything)
 
 
 def _are_traces(items: Sequence[Any]) -> bool:

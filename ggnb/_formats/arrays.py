@@ -48,7 +48,7 @@ def _named_values(obj: Any) -> dict[str, Value]:
     else:
         values = [obj] if isinstance(obj, Value) else obj
         values = list(values) if isinstance(values, list | tuple) else _known_values(obj)
-        names = [getattr(value, "name", "") for value in values]
+        names = [value.name for value in values if isinstance(value, Value)]
     if not values or not all(isinstance(value, Value) for value in values):
         raise Error("save: a list or dict must hold one or more Values, and nothing else.")
     counts = Counter([*names, "__metadata__"])
@@ -89,9 +89,8 @@ def _write_npz(values: Mapping[str, Value], file: BinaryIO) -> None:
         for name, value in progress(values.items(), "Saving"):
             climbs = name.startswith(("/", "\\")) or ".." in name  # an unzipper would follow it
             member = name.replace("/", "%2F").replace("\\", "%5C") if climbs else name
-            with archive.open(
-                zipfile.ZipInfo(f"{member[:4000]}.npy"), "w", force_zip64=True
-            ) as out:
+            entry = zipfile.ZipInfo(f"{member[:4000]}.npy")
+            with archive.open(entry, "w", force_zip64=True) as out:
                 _write_npy({name: value}, out)
 
 
@@ -107,12 +106,9 @@ def _write_safetensors(values: Mapping[str, Value], file: BinaryIO) -> None:
     header, end = {}, 0
     for name, value in ordered:
         type = saved_type(value)
-        start, end = end, end + value.tensor.layout.size * type.size
-        header[name] = {
-            "dtype": type.name.upper(),
-            "shape": value.shape,
-            "data_offsets": (start, end),
-        }
+        span = end, end + value.tensor.layout.size * type.size
+        end = span[1]
+        header[name] = {"dtype": type.name.upper(), "shape": value.shape, "data_offsets": span}
     # `kind_of` knows ggnb's files by the spaces in this.
     text = json.dumps({name: header[name] for name in values}).encode()
     text += b" " * (-len(text) % 8)

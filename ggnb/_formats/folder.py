@@ -7,6 +7,7 @@ from typing import Any
 from ggnb._core.errors import Error, printable
 from ggnb._core.provenance import Provenance
 from ggnb._core.trace import Trace
+from ggnb._core.words import listed
 from ggnb._formats.gguf import read_gguf
 from ggnb._formats.kinds import INDEX_SUFFIX
 from ggnb._formats.leaves import Leaves, shard_names
@@ -15,6 +16,7 @@ from ggnb._formats.metadata import Metadata
 from ggnb._formats.safetensors import json_object, read_safetensors
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+_MODELS_SHOWN = 40
 
 
 def main_file(names: Collection[str], where: str) -> str:
@@ -28,18 +30,12 @@ def main_file(names: Collection[str], where: str) -> str:
         if len(found) == 1:
             return found[0]
         if found:
-            shown = ", ".join(found[:40]) + ", …" * (len(found) > 40)
-            raise Error(
-                printable(
-                    f"{where} holds {len(found)} models: {shown}. "
-                    f"Name one, as in {where}/{found[0]}."
-                )
-            )
-    pickled = any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names)
-    raise Error(
-        f"{printable(where)} holds no safetensors or GGUF file."
-        + " PyTorch's checkpoints are pickles, which can run code, so ggnb opens none." * pickled
-    )
+            held = f"{where} holds {len(found)} models: {listed(found, _MODELS_SHOWN)}."
+            raise Error(printable(f"{held} Name one, as in {where}/{found[0]}."))
+    message = f"{printable(where)} holds no safetensors or GGUF file."
+    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
+        message += " PyTorch's checkpoints are pickles, which can run code, so ggnb opens none."
+    raise Error(message)
 
 
 def indexed_files(index: Path) -> list[str]:
@@ -75,12 +71,14 @@ def read_file(path: Path, title: str | None = None) -> Trace:
     paths = [shard for shard in map(path.with_name, names) if shard.exists()]
     leaves = Leaves(title or paths[0].name, "weight")
     metadata = read_safetensors(paths, leaves)
-    notes = [f"Only {len(paths)} of the {len(names)} shards are here."] * (len(paths) < len(names))
+    notes = []
+    if len(paths) < len(names):
+        notes.append(f"Only {len(paths)} of the {len(names)} shards are here.")
     try:
         metadata |= _described(path.parent)
     except Error as error:
         notes.append(str(error))
-    return leaves.trace(Metadata(metadata), notes)
+    return leaves.trace(Metadata(metadata.copy), notes)
 
 
 def _whole_model(folder: Path, names: Sequence[str], title: str) -> Trace:
@@ -88,8 +86,8 @@ def _whole_model(folder: Path, names: Sequence[str], title: str) -> Trace:
         if not (folder / name).exists():
             raise Error(f"{printable(title)} has {len(names)} shards, but {name!r} is missing.")
     leaves = Leaves(title, "weight")
-    metadata = read_safetensors([folder / name for name in names], leaves)
-    return leaves.trace(Metadata(metadata | _described(folder)))
+    metadata = read_safetensors([folder / name for name in names], leaves) | _described(folder)
+    return leaves.trace(Metadata(metadata.copy))
 
 
 def _described(folder: Path) -> dict[str, Any]:

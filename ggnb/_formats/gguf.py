@@ -44,12 +44,12 @@ def read_gguf(path: str | os.PathLike[str]) -> Trace:
     expected = first.number_at("split.tensors.count", len(leaves))
     if len(shards) > 1 and expected != len(leaves):
         raise Error(f"The shards of {file.name} hold {len(leaves)} of its {expected} tensors.")
-    return leaves.trace(Metadata(first.keys))
+    return leaves.trace(Metadata(first.keys.copy))
 
 
-def read_metadata(buffer: Bytes, name: str) -> Metadata:
+def read_keys(buffer: Bytes, name: str) -> dict[str, Any]:
     """The keys of a GGUF header that is held apart from its tensors."""
-    return Metadata(_Header(printable(name), lambda: buffer.data).keys)
+    return _Header(printable(name), lambda: buffer.data).keys
 
 
 def _shards(path: Path) -> list[tuple[MappedFile, "_Header"]]:

@@ -8,12 +8,20 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ggnb._core.errors import Error, printable
 from ggnb._formats.kinds import Kind, kind_of
 
 PathLike = str | os.PathLike[str]
+
+
+class Draft(NamedTuple):
+    """A hidden file beside `target`, to be renamed to it. If it is not, it is removed."""
+
+    path: Path
+    file: BinaryIO
+    target: Path
 
 
 def check_output(path: PathLike, kind: Kind, inputs: Iterable[PathLike] = ()) -> None:
@@ -23,7 +31,7 @@ def check_output(path: PathLike, kind: Kind, inputs: Iterable[PathLike] = ()) ->
         if any(is_same_file(target, source) for source in inputs):
             raise _refusal(path, "is an input of this command")
         if target.is_file() and (found := kind_of(target)) not in (kind, Kind.EMPTY):
-            raise _refusal(path, f"is {found.value}, not {kind.value}")
+            raise _refusal(path, f"is {found.words}, not {kind.words}")
         if _lock_of(target).exists():
             with _locked(path):
                 pass  # a killed recording left it, and now it is gone
@@ -44,42 +52,39 @@ def replacing(path: PathLike, kind: Kind) -> Iterator[BinaryIO]:
     """
     check_output(path, kind)
     with _writing(path):
-        given = Path(os.path.expanduser(path))
-        if given.exists() and not given.is_file():  # a device or pipe must not be replaced
-            with given.open("wb") as stream:
+        if _is_special(path):  # a device or pipe must not be replaced
+            with open(os.path.expanduser(path), "wb") as stream:
                 yield stream
             return
-        target = _resolved(path)
-        with _draft(target) as (draft, file):
-            yield file
-            file.close()
+        with _draft(_resolved(path)) as draft:
+            yield draft.file
+            draft.file.close()
             check_output(path, kind)  # the writing may have taken long
-            draft.replace(target)
+            draft.path.replace(draft.target)
 
 
 @contextlib.contextmanager
-def recording(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[tuple[Path, Path, BinaryIO]]:
-    """Keep other writers from `path`. Gives it, the draft to be renamed to it, and that opened."""
+def recording(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[Draft]:
+    """Keep every other writer from `path`, while the recorder fills a draft and renames it."""
     check_output(path, Kind.GGTRACE, inputs)
     with _writing(path):
-        if os.path.exists(os.path.expanduser(path)) and not _resolved(path).is_file():
+        if _is_special(path):
             raise _refusal(path, "is not a regular file")
-        target = _resolved(path)
-        with _locked(path), _draft(target) as (draft, file):
-            draft.chmod(draft.stat().st_mode | 0o600)  # the recorder opens it by its name
-            yield target, draft, file
+        with _locked(path), _draft(_resolved(path)) as draft:
+            draft.path.chmod(draft.path.stat().st_mode | 0o600)  # the recorder opens it by name
+            yield draft
 
 
 @contextlib.contextmanager
-def _draft(target: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
+def _draft(target: Path) -> Iterator[Draft]:
+    path = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
     try:
-        with draft.open("x+b") as file:
+        with path.open("x+b") as file:
             if target.exists():
-                shutil.copymode(target, draft)
-            yield draft, file
+                shutil.copymode(target, path)
+            yield Draft(path, file, target)
     finally:
-        draft.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -102,6 +107,11 @@ def _locked(path: PathLike) -> Iterator[None]:
 
 def _lock_of(target: Path) -> Path:
     return target.parent / f".{target.name[:40]}.{zlib.crc32(os.fsencode(target.name)):x}.lock"
+
+
+def _is_special(path: PathLike) -> bool:
+    given = Path(os.path.expanduser(path))
+    return given.exists() and not given.is_file()
 
 
 def _resolved(path: PathLike) -> Path:

@@ -12,67 +12,47 @@ HEAD = 2**14  # bytes; an archive's first name and a page's title lie well withi
 GGUF_MAGIC, GGTRACE_MAGIC = b"GGUF", b"\x89GGTRACE"
 INDEX_SUFFIX = ".safetensors.index.json"
 
+_RAW_NAME = re.compile(r"(llamacpp|pytorch)-.*\.bin", re.DOTALL)
+# A length of eight bytes, then JSON. Unlike ggnb, the safetensors library puts no spaces in that.
+_SAFETENSORS, _SPACED = rb".{4}\0{4}\{", rb'"(?:[^"\\]|\\.)*+": \{"dtype": "\w+", "shape": '
+_MEMBER = rb"PK\x03\x04.{26}"  # its name follows, and from NumPy and ggnb a zip64 field
+_PAGE = r"<!doctype html>\n.*\n<title>[^<]* · ggnb</title>\n<style>".encode()
+_SVG = rb"<\?xml(?>.*?<title>)G</title>(?>.*?<title>)(?:t|layer)\d+</title>"
+_NOTEBOOK = rb'\{\s*"cells":(?>.*?"source":)[\s\[]*"# A fault found by ggnb\\n'
+
 
 class Kind(Enum):
-    """Each value completes "The file is …"."""
+    """The first whose `start` matches counts. What earlier releases wrote must go on matching."""
 
-    EMPTY = "empty"
-    GGUF = "a GGUF model"
-    GGTRACE = "a .ggtrace"
-    SAFETENSORS = "a safetensors file from another program"
-    SAVED_SAFETENSORS = "a safetensors file that ggnb saved"
+    EMPTY = "empty", rb"\Z"
+    GGUF = "a GGUF model", GGUF_MAGIC
+    GGTRACE = "a .ggtrace", GGTRACE_MAGIC, ".ggtrace"
+    NPY = "a .npy array", rb"\x93NUMPY", ".npy"
+    SNAPSHOT = "a snapshot", _MEMBER + rb"0:[^\0]*#0\.npy\x01\0"
+    NPZ = "an .npz archive", _MEMBER + rb"[^\0]*\.npy(?:\x01\0|\x93NUMPY)", ".npz"
+    ZIP = "a zip archive", rb"PK\x03\x04|PK\x05\x06"
+    SAVED_SAFETENSORS = "a safetensors file that ggnb saved", _SAFETENSORS + _SPACED, ".safetensors"
+    SAFETENSORS = "a safetensors file from another program", _SAFETENSORS
+    DOT = "a DOT drawing that ggnb wrote", rb"digraph G \{\n\tgraph \[newrank=true ", ".dot"
+    SVG = "an SVG drawing that ggnb wrote", _SVG, ".svg"
+    PNG = "a PNG picture", rb"\x89PNG\r\n", ".png"
+    PAGE = "a page that ggnb wrote", _PAGE, ".html"
+    NOTEBOOK = "a notebook as ggnb wrote it", _NOTEBOOK
     INDEX = "an index of safetensors files"
-    NPY = "a .npy array"
-    NPZ = "an .npz archive"
-    SNAPSHOT = "a snapshot"
-    ZIP = "a zip archive"
     RAW = "raw numbers"
-    PAGE = "a page that ggnb wrote"
-    DOT = "a DOT drawing that ggnb wrote"
-    SVG = "an SVG drawing that ggnb wrote"
-    PNG = "a PNG picture"
-    NOTEBOOK = "a notebook as ggnb wrote it"
     OTHER = "of another kind"
 
-
-# The first that matches counts. What earlier releases wrote must go on matching.
-_STARTS = {
-    Kind.EMPTY: rb"\Z",
-    Kind.GGUF: GGUF_MAGIC,
-    Kind.GGTRACE: GGTRACE_MAGIC,
-    # A length of eight bytes, then JSON. The safetensors library puts no spaces in that.
-    Kind.SAVED_SAFETENSORS: rb'.{4}\0{4}\{"(?:[^"\\]|\\.)*+": \{"dtype": "\w+", "shape": ',
-    Kind.SAFETENSORS: rb".{4}\0{4}\{",
-    Kind.NPY: rb"\x93NUMPY",
-    # The first member's name is at byte 30. NumPy and ggnb follow it with a zip64 field.
-    Kind.SNAPSHOT: rb"PK\x03\x04.{26}0:[^\0]*#0\.npy\x01\0",
-    Kind.NPZ: rb"PK\x03\x04.{26}[^\0]*\.npy(?:\x01\0|\x93NUMPY)",
-    Kind.ZIP: rb"PK\x03\x04|PK\x05\x06",
-    Kind.PAGE: r"<!doctype html>\n.*\n<title>[^<]* · ggnb</title>\n<style>".encode(),
-    Kind.DOT: rb"digraph G \{\n\tgraph \[newrank=true rankdir=",
-    Kind.SVG: rb"<\?xml(?>.*?<title>)G</title>(?>.*?<title>)(?:t|layer)\d+</title>",
-    Kind.PNG: rb"\x89PNG\r\n",
-    Kind.NOTEBOOK: rb'\{\s*"cells":(?>.*?"source":)[\s\[]*"# A fault found by ggnb\\n',
-}
-_SAVED_AS = {
-    ".ggtrace": Kind.GGTRACE,
-    ".npy": Kind.NPY,
-    ".npz": Kind.NPZ,
-    ".safetensors": Kind.SAVED_SAFETENSORS,
-    ".dot": Kind.DOT,
-    ".svg": Kind.SVG,
-    ".png": Kind.PNG,
-    ".html": Kind.PAGE,
-}
-_RAW_NAME = re.compile(r"(llamacpp|pytorch)-.*\.bin", re.DOTALL)
+    def __init__(self, words: str, start: bytes | None = None, suffix: str | None = None) -> None:
+        self.words = words  # completes "The file is …"
+        self.start, self.suffix = start, suffix
 
 
 def kind_of(path: Path) -> Kind:
     """`path` is a regular file. Logs and ggml's dumps are OTHER: only their readers can tell."""
     with path.open("rb") as file:
         head = file.read(HEAD)
-    for kind, start in _STARTS.items():
-        if re.match(start, head, re.DOTALL):
+    for kind in Kind:
+        if kind.start and re.match(kind.start, head, re.DOTALL):
             return Kind.OTHER if kind is Kind.NOTEBOOK and _has_added_cells(path) else kind
     is_json = re.match(rb'\s*\{\s*"', head)
     if is_json and (b'"weight_map"' in head or path.name.endswith(INDEX_SUFFIX)):
@@ -82,9 +62,10 @@ def kind_of(path: Path) -> Kind:
 
 def kind_to_save(path: Path) -> Kind:
     """What `gg.save` writes under this name."""
-    if path.suffix.lower() not in _SAVED_AS:
-        raise Error(f"save: the name must end in one of {', '.join(_SAVED_AS)}, not {path.name!r}.")
-    return _SAVED_AS[path.suffix.lower()]
+    kinds = {kind.suffix: kind for kind in Kind if kind.suffix}
+    if path.suffix.lower() not in kinds:
+        raise Error(f"save: the name must end in one of {', '.join(kinds)}, not {path.name!r}.")
+    return kinds[path.suffix.lower()]
 
 
 def _has_added_cells(notebook: Path) -> bool:

@@ -18,6 +18,7 @@ from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, Array, Bytes, ElementType, type_of_dtype, unknown_type
 
 MAX_TENSORS = 2**18
+MAX_RANK = 32
 
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\.\w+)", re.ASCII | re.DOTALL)
 # For each dtype that ggml lacks, its narrowest type that holds the same numbers.
@@ -89,10 +90,10 @@ class Leaves(Store):
         self.add(name, self._layout(name, type, shape), data)
 
     def trace(self, metadata: Mapping[str, Any], notes: Sequence[str] = ()) -> Trace:
-        remarks = [
-            f"{remark}: {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1) + "."
-            for remark, names in self._remarks.items()
-        ]
+        remarks = []
+        for remark, (first, *rest) in self._remarks.items():
+            more = f" and {len(rest)} more" if rest else ""
+            remarks.append(f"{remark}: {first}{more}.")
         graph = graph_of((), list(self._tensors.values()))
         return Trace(graph, self, title=self._title, metadata=metadata, notes=[*notes, *remarks])
 

@@ -5,9 +5,10 @@ import re
 import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ggnb._core.errors import Error, printable, suggestion
+from ggnb._core.evaluations import Evaluations
 from ggnb._core.trace import Trace
 from ggnb._formats import folder, gguf, numpy_files
 from ggnb._formats.kinds import HEAD, Kind, kind_of
@@ -44,7 +45,7 @@ def load(
     traces = evaluations(source, weights=weights)
     if evaluation is None:
         return first_of(traces)
-    if not hasattr(evaluation, "__index__") or not -len(traces) <= evaluation < len(traces):
+    if not isinstance(evaluation, SupportsIndex) or not -len(traces) <= evaluation < len(traces):
         raise Error(
             f"{printable(Path(source).name)} has no evaluation {evaluation!r}: "
             f"it has {len(traces)}, numbered from 0."
@@ -53,8 +54,7 @@ def load(
 
 
 def first_of(traces: Sequence[Trace]) -> Trace:
-    first: Trace = traces.first() if hasattr(traces, "first") else traces[0]
-    return first
+    return traces.first() if isinstance(traces, Evaluations) else traces[0]
 
 
 def evaluations(source: str | os.PathLike[str], *, weights: Any = None) -> Sequence[Trace]:

@@ -7,19 +7,8 @@ from ggnb._core.coerce import trace_of
 from ggnb._core.errors import Error, printable, suggestion
 from ggnb._core.graph import Graph
 from ggnb._core.text import STYLES, checked_options
-from ggnb._core.trace import Trace
 from ggnb._core.value import Value
-
-# `ggml_graph_print` gives an op's family where `ggml_op_desc` gives its member.
-_FAMILY = {
-    member: family
-    for family, members in {
-        "UNARY": "ABS SGN NEG STEP TANH ELU RELU SIGMOID GELU GELU_QUICK GELU_ERF SILU HARDSWISH "
-        "HARDSIGMOID EXP EXPM1 SOFTPLUS XIELU FLOOR CEIL ROUND TRUNC",
-        "GLU": "REGLU GEGLU GEGLU_ERF GEGLU_QUICK SWIGLU SWIGLU_OAI SWIGLU_CLAMP",
-    }.items()
-    for member in members.split()
-}
+from ggnb.ops._op import OPS
 
 
 def to_log(
@@ -31,8 +20,9 @@ def to_log(
     callback), "ollama" (its `ggml_debug`), "ggnb", or "graph" (`ggml_graph_print`'s table).
     `options` are those of `Value.format`.
     """
+    names = () if names is None else names
     several = isinstance(names, Iterable) and not isinstance(names, str)
-    patterns: Any = () if names is None else names if several else (names,)
+    patterns: Any = names if several else [names]
     return "".join(log_lines(trace, *patterns, style=style, **options))
 
 
@@ -40,14 +30,18 @@ def log_lines(obj: Any, *names: str, style: str = "llama", **options: Any) -> It
     """`to_log` piece by piece. Each piece ends a line, and bad arguments fail before the first."""
     trace = trace_of(obj, "to_log")
     graph = trace.graph
-    chosen = _chosen(graph, names) if names else [obj.index] if isinstance(obj, Value) else None
+    chosen = _chosen(graph, names)
+    if isinstance(obj, Value) and not names:
+        chosen = [obj.index]
     if style == "graph":
         if options:
             raise Error(f"The style 'graph' has no options, but got {', '.join(options)}.")
-        return _table(graph, range(len(graph)) if chosen is None else chosen)
+        return _table(graph, chosen or range(len(graph)))
     if style not in list(STYLES):
         raise Error(f"There is no style {style!r}; the styles are {', '.join(STYLES)} and graph.")
-    return _values(trace, chosen, style, checked_options(style, options))
+    options, end = checked_options(style, options), "\n\n" if style == "ggnb" else "\n"
+    indices = chosen or range(len(graph.nodes) or len(trace))
+    return (trace[index].format(style=style, **options) + end for index in indices)
 
 
 def _chosen(graph: Graph, patterns: Iterable[str]) -> list[int]:
@@ -59,20 +53,14 @@ def _chosen(graph: Graph, patterns: Iterable[str]) -> list[int]:
     return sorted(indices)
 
 
-def _values(
-    trace: Trace, chosen: list[int] | None, style: str, options: dict[str, Any]
-) -> Iterator[str]:
-    end = "\n\n" if style == "ggnb" else "\n"
-    for index in chosen or range(len(trace.graph.nodes) or len(trace)):
-        yield trace[index].format(style=style, **options) + end
-
-
 def _table(graph: Graph, indices: Iterable[int]) -> Iterator[str]:
     nodes, leaves, count = [], [], len(graph.nodes)
     for index in indices:
         tensor = graph[index]
         a, b, c, _ = tensor.ne
-        op = printable(_FAMILY.get(tensor.op, tensor.op))
+        # It gives an op's family, such as UNARY, where `ggml_op_desc` gives the member.
+        variant = OPS[tensor.op].variant if tensor.op in OPS else None
+        op = printable(variant[0] if variant else tensor.op)
         if index < count:
             mark = (
                 "x" if "param" in tensor.flags else "g" if index in graph.index.gradients else " "

@@ -23,6 +23,21 @@ def cut_off(name: str, what: str, end: int, size: int) -> Error:
     )
 
 
+def open_regular(path: str | os.PathLike[str], owner: object) -> int:
+    """A descriptor that is closed once `owner` is gone."""
+    name = printable(os.path.basename(path))
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except ValueError:
+        raise Error(f"{name} cannot be the name of a file.") from None
+    weakref.finalize(owner, os.close, descriptor)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        raise Error(f"{name} is not a regular file, so it cannot be mapped.")
+    return descriptor
+
+
 class MappedFile:
     """A read-only mapping of a whole file.
 
@@ -33,17 +48,14 @@ class MappedFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self.name = printable(self.path.name)  # for messages
+        self._descriptor = open_regular(path, self)
+        status = os.fstat(self._descriptor)
+        self.size, self._written = status.st_size, status.st_mtime_ns
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-            weakref.finalize(self, os.close, self._descriptor)
-            status = os.fstat(self._descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise Error(f"{self.name} is not a regular file, so it cannot be mapped.")
-            self.size, self._written = status.st_size, status.st_mtime_ns
-            mapping = self.size and mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-            self._bytes = np.frombuffer(mapping or b"", np.uint8)
+            mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) if self.size else b""
         except OSError as error:
             raise unreadable(path, error) from error
+        self._bytes = np.frombuffer(mapping, np.uint8)
 
     def bytes(self) -> Bytes:
         status = os.fstat(self._descriptor)

@@ -1,5 +1,6 @@
-"""A file's keys, of which the large ones are decoded when they are first read."""
+"""A file's keys, read on first use. Each of the large ones waits for its own."""
 
+import functools
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ class Deferred(NamedTuple):
 
 
 class Metadata(Mapping[str, Any]):
-    _entries: dict[str, Any]
+    def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
+        self._read = read
 
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        own = entries._entries if isinstance(entries, Metadata) else entries
-        self._entries = dict(own)
+    @functools.cached_property
+    def _entries(self) -> dict[str, Any]:
+        return self._read()
 
     def __getitem__(self, key: str) -> Any:
         if isinstance(entry := self._entries[key], Deferred):
@@ -34,10 +36,6 @@ class Metadata(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._entries)
-
-    def __or__(self, other: Mapping[str, Any]) -> "Metadata":
-        """Both mappings' keys, without decoding anything."""
-        return Metadata(self._entries | Metadata(other)._entries)
 
     def __repr__(self) -> str:
         brief = reprlib.Repr()

@@ -16,11 +16,10 @@ import numpy as np
 from ggnb._core.errors import Error, printable
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._formats.leaves import MAX_TENSORS, Leaves
+from ggnb._formats.leaves import MAX_RANK, MAX_TENSORS, Leaves
 from ggnb._formats.mapped import MappedFile, Region
 
 MAX_INFLATED = 2**32  # bytes of one compressed array
-MAX_RANK = 32
 
 _HEAD = 10_016  # NumPy's own limit on a header, and what precedes it
 _BEST_DEFLATE = 1032  # no stream inflates by more
@@ -42,11 +41,10 @@ def read_npz(path: Path) -> Trace:
         raise Error(f"{file.name} is a cut-off or damaged zip archive: {error}.") from None
     arrays = [member for member in members if member.filename.endswith(".npy")]
     if not arrays:
-        pickled = any(member.filename.endswith(".pkl") for member in members)
-        raise Error(
-            f"{file.name} is a zip archive with no .npy file in it."
-            + " It holds a pickle, which can run code, so ggnb does not open it." * pickled
-        )
+        message = f"{file.name} is a zip archive with no .npy file in it."
+        if any(member.filename.endswith(".pkl") for member in members):
+            message += " It holds a pickle, which can run code, so ggnb does not open it."
+        raise Error(message)
     if len(arrays) > MAX_TENSORS:
         raise Error(f"{file.name} is past the limit of {MAX_TENSORS} tensors.")
     inflate = functools.lru_cache(2)(_inflated)  # printing one array reads it several times
@@ -108,10 +106,8 @@ def _add(
 
 def _stored(file: MappedFile, member: zipfile.ZipInfo, what: str) -> Region:
     """A member's bytes as they lie in the archive, after its local header."""
-    if (
-        member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-        or member.flag_bits & 1
-    ):
+    encrypted = member.flag_bits & 1
+    if encrypted or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise Error(f"{what} is encrypted, or compressed in a way that NumPy does not use.")
     if member.header_offset < 0:
         raise Error(f"{what} is damaged: it starts before the archive does.")

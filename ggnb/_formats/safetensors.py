@@ -1,6 +1,5 @@
 """Safetensors files, mapped. The library's NumPy reader copies, and knows no bf16 or f8."""
 
-import functools
 import json
 import math
 from collections.abc import Sequence
@@ -10,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from ggnb._core.errors import Error, printable
-from ggnb._core.types import Array
 from ggnb._formats.kinds import Kind, kind_of
-from ggnb._formats.leaves import Leaves
+from ggnb._formats.leaves import MAX_RANK, Leaves
 from ggnb._formats.mapped import MappedFile, Region
 
 MAX_JSON = 2**26  # bytes
-MAX_RANK = 32
 
 _NUMPY_DTYPES = {
     "BOOL": "?",
@@ -58,8 +55,10 @@ def read_safetensors(paths: Sequence[Path], leaves: Leaves) -> dict[str, Any]:
         leaves.paths.append(file.path)
         head = bytes(file.view()[:9])
         if kind_of(path) not in (Kind.SAFETENSORS, Kind.SAVED_SAFETENSORS):
-            hint = " It is a Git LFS pointer: run `git lfs pull`." * head.startswith(b"version h")
-            raise Error(f"{file.name} is not a safetensors file: it starts with {head!r}.{hint}")
+            message = f"{file.name} is not a safetensors file: it starts with {head!r}."
+            if head.startswith(b"version h"):
+                message += " It is a Git LFS pointer: run `git lfs pull`."
+            raise Error(message)
         size = int.from_bytes(head[:8], "little")
         header = json_object(file.region(8, size, "its header"))
         if isinstance(own := header.pop("__metadata__", None), dict):
@@ -88,7 +87,7 @@ def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) ->
             f"{file.name} is damaged: {what} is {kind} of shape {tuple(shape)}, "
             f"which takes {need} bytes, but it has {region.size}."
         )
-    leaves.add_array(name, dtype, shape, functools.partial(_elements, region, dtype))
+    leaves.add_array(name, dtype, shape, lambda: region().view(dtype))
 
 
 def _dtype(kind: str) -> np.dtype[Any] | None:
@@ -98,7 +97,3 @@ def _dtype(kind: str) -> np.dtype[Any] | None:
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES[kind]))
         return dtype
     return np.dtype(_NUMPY_DTYPES[kind]) if kind in _NUMPY_DTYPES else None
-
-
-def _elements(region: Region, dtype: np.dtype[Any]) -> Array:
-    return region().view(dtype)

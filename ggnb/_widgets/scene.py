@@ -88,7 +88,7 @@ def state(session: Session) -> Json:
         "own": session.own,
     }
     colours = [name for name in (*metrics.NAMES, "own") if offered.get(name, True)]
-    overall = session.obj._notes if isinstance(session.obj, Recording) else ()
+    overall = session.obj.about.notes() if isinstance(session.obj, Recording) else ()
     notes = [
         *trace.about.notes,
         *(note for note in overall if not note.endswith(trace.about.notes)),

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import math
 import operator
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -207,7 +206,7 @@ class Debugger(anywidget.AnyWidget):
         """Tell the browser when a recording has grown. It then asks for a refresh."""
         before = None
         while self.comm and self._watched is recording:
-            size = os.fstat(recording._reader._descriptor).st_size
+            size = recording.about.reader.size
             now = (size, len(recording), getattr(recording, "running", False))
             if now != before:
                 self.send({"event": "grown"})

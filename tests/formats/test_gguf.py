@@ -10,7 +10,7 @@ from formats.building import entry, key, loaded, raw_gguf, text, write_gguf
 
 import ggnb as gg
 from ggnb._formats import vocabulary
-from ggnb._formats.gguf import read_metadata
+from ggnb._formats.gguf import read_keys
 from ggnb._formats.metadata import Deferred
 from support import models, needs
 
@@ -75,7 +75,7 @@ def test_version_2(tmp_path):
 
 def test_a_header_alone_gives_its_keys():
     header = raw_gguf([key("a", 8, text("b"))], [entry("w", [1000])])
-    assert read_metadata(np.frombuffer(header, np.uint8), "m.gguf") == {"a": "b"}
+    assert read_keys(np.frombuffer(header, np.uint8), "m.gguf") == {"a": "b"}
 
 
 def test_an_unknown_type_spoils_only_its_tensor(tmp_path):

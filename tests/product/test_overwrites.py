@@ -289,7 +289,7 @@ WRITES = re.compile(
 # These write to what the guard gave them, to memory, or to a temporary folder.
 HARMLESS = {
     "_capture/launch.py": ["symlink_to(path)"],
-    "_capture/record.py": ["draft.replace(", "file.truncate("],
+    "_capture/record.py": ["draft.path.replace(", "file.truncate("],
     "_cli/__init__.py": ["os.devnull"],
     "_diagnose/snapshot.py": ["savez_compressed(file"],
     "_formats/arrays.py": ["ZipFile(file", "archive.open("],

@@ -22,6 +22,8 @@ from ggnb._widgets.widget import Debugger
 HANDLES = {
     gg.Graph: ("index", "metadata", "store"),
     gg.Trace: ("about", "store"),
+    gg.Recording: ("about",),
+    LiveRecording: ("about",),
     gg.Report: ("about",),
     gg.Finding: ("about",),
 }

@@ -99,7 +99,7 @@ def test_kills_of_llama_cpp(out, exhaustive):
 def test_100_full_disks(record, out, compile_text):
     small_disk = compile_text("disk.c", SMALL_DISK, "-shared", "-fPIC")
     whole = record("announced", 2)
-    reader = whole._reader
+    reader = whole.about.reader
     ends = [h.end for h in reader.walk(16) if h.kind == b"VALU" and h.tensor < 8]
     sizes = random.Random(0)
     for _ in range(100):
@@ -125,7 +125,7 @@ def test_a_child_killed_while_writing_does_not_spoil_the_next(program, out):
     script = '"$0" loop 2; printf "half a record" >> "$1"; "$0" loop 1'
     recording = gg.record(["sh", "-c", script, *program(), out], out=out)
     assert [trace["step-7"][0] for trace in recording] == [4, 5, 4]
-    assert None not in recording._reader.walk(16)
+    assert None not in recording.about.reader.walk(16)
 
 
 def test_recording_again_leaves_an_open_recording_as_it_was(record, out):

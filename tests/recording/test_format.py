@@ -114,9 +114,9 @@ def test_unknown_records_and_keys_are_passed_over(out):
 
     recording = with_graph(RECORDED, out, edit)
     with out.open("ab") as file:
-        records.Appender(file, recording._reader.last).append(b"NEW!", b"anything")
+        records.Appender(file, recording.about.reader.last).append(b"NEW!", b"anything")
     assert recording.refresh()
-    assert (len(recording), recording.returncode, recording._notes) == (2, 0, [])
+    assert (len(recording), recording.returncode, recording.about.notes()) == (2, 0, [])
 
 
 def test_unknown_ops_parameters_and_types_are_opaque(out):

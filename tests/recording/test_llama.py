@@ -197,7 +197,7 @@ def all_tiny_models():
 
 def test_every_tiny_model_records_with_unchanged_logits(all_tiny_models, out):
     recording = gg.record(all_tiny_models, out=out)
-    assert (recording.returncode, recording._notes) == (0, [])
+    assert (recording.returncode, recording.about.notes()) == (0, [])
     assert recording.stdout == plainly(all_tiny_models).stdout
     paths = set()
     for trace in recording:
@@ -210,6 +210,6 @@ def test_every_tiny_model_records_with_unchanged_logits(all_tiny_models, out):
 
 def test_no_healthy_model_sets_off_the_flight_recorder(all_tiny_models, out):
     recording = gg.record(all_tiny_models, out=out, mode="flight")
-    assert (recording.returncode, recording._notes) == (0, [])
+    assert (recording.returncode, recording.about.notes()) == (0, [])
     assert len(recording) >= 220
     assert recording[-1][-1].stats.count > 0

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from ggnb._core.trace import Trace
 from ggnb._formats.dumps import dot, log, ollama, table
-from ggnb._formats.dumps.lines import Lines
+from ggnb._formats.dumps.lines import lines_of
 from ggnb._formats.dumps.log_parser import WARM_UP
 
 
 def read_dump(path: Path) -> Sequence[Trace] | None:
     """The evaluations in a text file, by the first line that a reader knows; None if none does."""
-    with Lines(path) as lines:
+    with lines_of(path) as lines:
         earlier = ""  # the one message before a log's first tensor that its reader needs
         for line in lines:
             earlier = WARM_UP if WARM_UP in line else earlier

@@ -9,6 +9,7 @@ from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
 from ggnb._formats.dumps.lines import Lines
 from ggnb._formats.dumps.outline import UNSTATED, Outline, layout_of, own_name
+from ggnb.ops._symbols import op_of_symbol
 
 _MAX_LINE = 1024
 _ID = r'"(\w{1,32})"'
@@ -22,32 +23,7 @@ _LABEL = re.compile(
 _EDGE = re.compile(
     rf'{_ID}(?::([xg]))?\s->\s{_ID}(?::[xg])?\s\[(.{{0,80}})label\s=\s"(src\s\d|opt\s\d|x|y)"'
 )
-# The ops whose symbol is not their name in lower case, followed by operands.
-_SYMBOLS = {
-    "x": "DUP",
-    "x+y": "ADD",
-    "x[i]+y": "ADD_ID",
-    "view(x,nb,offset)+=y->x": "ACC",
-    "x-y": "SUB",
-    "x*y": "MUL",
-    "x/y": "DIV",
-    "x^2": "SQR",
-    "√x": "SQRT",
-    "Σx": "SUM",
-    "Σx_k": "SUM_ROWS",
-    "Σx/n": "MEAN",
-    "X*Y": "MUL_MAT",
-    "X[i]*Y": "MUL_MAT_ID",
-    "x*v": "SCALE",
-    "y-\\>view(x)": "SET",
-    "x-\\>y": "CPY",
-    "A X = B, A triangular, solve X": "SOLVE_TRI",
-    "map_custom(x)": "MAP_CUSTOM1",
-    "map_custom(x,y)": "MAP_CUSTOM2",
-    "map_custom(x,y,z)": "MAP_CUSTOM3",
-    "adamw(x)": "OPT_STEP_ADAMW",
-    "sgd(x)": "OPT_STEP_SGD",
-}
+_FIRST_SLOTS = {"src": 0, "x": 0, "y": 1, "opt": 2}  # older dumps have the last three
 _NOTE = "A DOT dump gives three axes of a node and two of a leaf, and no values."
 _GRADIENT_NOTE = "It draws a tensor and its gradient as one box, so gradients' edges are inferred."
 
@@ -56,8 +32,8 @@ class _Box(NamedTuple):
     name: str
     layout: Layout
     number: int  # among the nodes, or among the leaves
-    op: str | None  # None for a leaf
-    gradient: str | None  # the op of its gradient, which has no box of its own
+    symbol: str | None  # of its op; None for a leaf
+    gradient: str | None  # the symbol of its gradient, which has no box of its own
     param: bool
 
 
@@ -69,6 +45,7 @@ class _Edge(NamedTuple):
 
 
 _Node = tuple[str, bool]  # a box's id, and whether its gradient is meant
+_Edges = dict[_Node, list[_Edge]]
 
 
 def starts(line: str) -> bool:
@@ -77,21 +54,20 @@ def starts(line: str) -> bool:
 
 def read(lines: Lines) -> Sequence[Trace]:
     boxes: dict[str, _Box] = {}
-    edges: dict[_Node, list[_Edge]] = {}  # in the order of execution, as ggml writes them
+    edges: _Edges = {}  # in the order of execution, as ggml writes them
     for line in lines:
         text = line[:_MAX_LINE].strip()
         if (box := _BOX.search(text)) and (label := _LABEL.match(box[3])):
             lines.found_tensor()
             name, type, leaf, number, ne, symbol, gradient = label.groups()
             layout = layout_of(lines, type, ne)
-            op = None if leaf else _op(symbol or "?")
+            symbol = None if leaf else symbol or "?"
             param = box[2] == "yellow"
-            boxes[box[1]] = _Box(own_name(name), layout, int(number), op, _op(gradient), param)
+            boxes[box[1]] = _Box(own_name(name), layout, int(number), symbol, gradient, param)
         elif edge := _EDGE.search(text):
             lines.found_tensor()
-            label_text = edge[5]
-            slot = "xy".find(label_text) if len(label_text) == 1 else int(label_text[-1])
-            slot += 2 * label_text.startswith("opt")
+            kind, place = edge[5][:3], edge[5][4:]
+            slot = _FIRST_SLOTS[kind] + int(place or 0)
             node = edge[3], "dashed" in edge[4]
             edges.setdefault(node, []).append(_Edge(slot, edge[1], edge[2], lines.number))
         elif text.lstrip("> ") == "}":
@@ -103,28 +79,26 @@ def read(lines: Lines) -> Sequence[Trace]:
     if not boxes:
         raise lines.error("this DOT file has none of ggml_graph_dump_dot's boxes")
     outline = _assemble(boxes, edges, lines)
-    notes = [_NOTE, *[_GRADIENT_NOTE] * bool(outline.gradients), *lines.notes]
-    return [outline.trace(lines.title, notes)]
+    notes = [_NOTE, _GRADIENT_NOTE] if outline.gradients else [_NOTE]
+    return [outline.trace(lines.title, notes + lines.notes)]
 
 
-def _op(symbol: str | None) -> str | None:
-    if symbol is None:
-        return None
-    return _SYMBOLS.get(symbol.strip()) or symbol.partition("(")[0].strip().upper() or "?"
-
-
-def _assemble(boxes: dict[str, _Box], edges: dict[_Node, list[_Edge]], lines: Lines) -> Outline:
-    outline = Outline("a DOT dump", "has none")
-    made: dict[_Node, Tensor] = {}
-    for id, box in boxes.items():
-        if box.op is None:
-            made[id, False] = outline.leaf(box.name, box.layout)
+def _leaves(boxes: dict[str, _Box], edges: _Edges, outline: Outline) -> dict[_Node, Tensor]:
+    made = {(id, False): outline.leaf(b.name, b.layout) for id, b in boxes.items() if not b.symbol}
     # A gradient that is a leaf, as the loss's is, has a box, but its edges start at its parent.
     linked = {edge.box for incoming in edges.values() for edge in incoming}
-    spare = (made[node] for node in list(made) if node[0] not in linked)
-    for id, box in boxes.items():
-        if box.gradient == LEAF and (leaf := next(spare, None)):
-            made[id, True] = leaf
+    spare = [leaf for (id, _), leaf in made.items() if id not in linked]
+    parents = [
+        (id, True)
+        for id, box in boxes.items()
+        if box.gradient and op_of_symbol(box.gradient, box.layout, ()) == LEAF
+    ]
+    return made | dict(zip(parents, spare, strict=False))
+
+
+def _assemble(boxes: dict[str, _Box], edges: _Edges, lines: Lines) -> Outline:
+    outline = Outline("a DOT dump", "has none")
+    made = _leaves(boxes, edges, outline)
     backward: set[Tensor | None] = {tensor for (_, gradient), tensor in made.items() if gradient}
 
     for node in _in_order(boxes, edges):
@@ -142,7 +116,7 @@ def _assemble(boxes: dict[str, _Box], edges: dict[_Node, list[_Edge]], lines: Li
             unclear = [e for e in incoming if e.port is None and (e.box, True) in made]
             if unclear:
                 src[unclear[-1].slot] = made[unclear[-1].box, True]
-        op = _product((box.gradient if is_gradient else box.op) or "?", box.layout, src)
+        op = op_of_symbol((box.gradient if is_gradient else box.symbol) or "?", box.layout, src)
         name = "" if is_gradient else box.name
         made[node] = outline.node(name, op, box.layout, src, param=box.param and not is_gradient)
         if is_gradient or not backward.isdisjoint(src):
@@ -151,22 +125,13 @@ def _assemble(boxes: dict[str, _Box], edges: dict[_Node, list[_Edge]], lines: Li
     return outline
 
 
-def _in_order(boxes: dict[str, _Box], edges: dict[_Node, list[_Edge]]) -> list[_Node]:
+def _in_order(boxes: dict[str, _Box], edges: _Edges) -> list[_Node]:
     """Boxes carry their numbers; gradients fill the gaps, in the order of their edges."""
     hidden = [node for node in edges if node[1] and node[0] in boxes and boxes[node[0]].gradient]
     hidden.reverse()
     order: list[_Node] = []
-    for number, id in sorted((box.number, id) for id, box in boxes.items() if box.op):
+    for number, id in sorted((box.number, id) for id, box in boxes.items() if box.symbol):
         while hidden and len(order) < number:
             order.append(hidden.pop())
         order.append((id, False))
     return order + hidden[::-1]
-
-
-def _product(op: str, result: Layout, src: Sequence[Tensor | None]) -> str:
-    """MUL_MAT and OUT_PROD have one symbol, so only the shapes tell them apart."""
-    if op == "MUL_MAT" and len(src) == 2 and (a := src[0]) and (b := src[1]):
-        inner = a.ne[0] == b.ne[0] and result.ne[:2] == (a.ne[1], b.ne[1])
-        if not inner and result.ne[:2] == (a.ne[0], b.ne[0]):
-            return "OUT_PROD"
-    return op

@@ -1,13 +1,14 @@
 """The lines of a text file, however it was saved, within limits."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, TextIO
 
 from ggnb._core.errors import Error, printable
 
@@ -33,32 +34,29 @@ def undecorated(line: str) -> str:
     return _DECORATION.sub(r"\1", line).strip()
 
 
+@contextlib.contextmanager
+def lines_of(path: Path) -> Iterator["Lines"]:
+    title = printable(path.name)
+    with path.open("rb") as file:
+        stream: Any = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
+        try:
+            head = stream.peek(4)[:4]
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise Error(f"{title} is a damaged gzip file: {error}.") from None
+        with io.TextIOWrapper(stream, _encoding(head), errors="replace") as text:
+            yield Lines(text, title)
+
+
 class Lines:
     """Iterates over a file's lines, and keeps the notes that readers make about them."""
 
-    def __init__(self, path: Path) -> None:
-        self.title = printable(path.name)
+    def __init__(self, file: TextIO, title: str) -> None:
+        self._file, self.title = file, title
         self.number = 0  # of the line being read
-        self._path = path
         self._notes: list[str] = []
         self._unnoted = self._tensors = self._characters = 0
         self._limits = MAX_IDLE_LINES, MAX_IDLE_CHARACTERS
         self._again: list[str] = []
-
-    def __enter__(self) -> Self:
-        with self._path.open("rb") as file:
-            zipped = file.read(2) == b"\x1f\x8b"
-        stream: Any = gzip.open(self._path) if zipped else self._path.open("rb")
-        try:
-            head = stream.peek(4)[:4]
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            stream.close()
-            raise Error(f"{self.title} is a damaged gzip file: {error}.") from None
-        self._file = io.TextIOWrapper(stream, _encoding(head), errors="replace")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
 
     def __iter__(self) -> Iterator[str]:
         while self._again:
@@ -97,7 +95,9 @@ class Lines:
 
     @property
     def notes(self) -> list[str]:
-        return self._notes + [f"And {self._unnoted} more such lines."] * (self._unnoted > 0)
+        if self._unnoted:
+            return [*self._notes, f"And {self._unnoted} more such lines."]
+        return list(self._notes)
 
     def _past_limit(self) -> Error:
         if self._characters > MAX_CHARACTERS:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._core.evaluations import Evaluations
 from ggnb._core.layout import Four
 from ggnb._core.store import Corners
 from ggnb._core.tensor import LEAF, Tensor
@@ -18,6 +19,7 @@ from ggnb._formats.dumps.lines import Lines
 from ggnb._formats.dumps.log_header import MARKER, TORCH_OP, TYPE_AND_OP, Reference
 from ggnb._formats.dumps.log_parser import EDGE, Entry, Parser
 from ggnb._formats.dumps.outline import Outline, own_name
+from ggnb.ops import _traits as traits
 
 _SAMPLE = 2000  # the entries that tell which generation printed a log
 _BACKEND_COPY = re.compile(r"[^#]+#(.*)#\d+")  # the scheduler's copy of a tensor to a backend
@@ -39,38 +41,36 @@ def read(lines: Lines) -> Sequence[Trace]:
     return Log(entries, lines)
 
 
-class Log(Sequence[Trace]):
+class Log(Evaluations):
     """A log's evaluations. Each becomes a graph when it is asked for."""
 
     def __init__(self, entries: list[Entry], lines: Lines) -> None:
-        self._entries, self._title = entries, lines.title
+        self.about = self
+        self._entries, self.title = entries, lines.title
         self._starts = [*_evaluation_starts(entries), len(entries)]
         self._traces: dict[int, Trace] = {}
         old = [e for e in entries[:_SAMPLE] if e.header.old and e.values and not e.damage]
         self._wrong = _shows_offsets(old)
         self._old_sums_are_whole = _sums_are_whole(old)
-        self._notes = lines.notes + [f"No values: {_WRONG_VALUES}."] * self._wrong
+        self._notes = [*lines.notes, f"No values: {_WRONG_VALUES}."] if self._wrong else lines.notes
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def __getitem__(self, index: Any) -> Any:
-        chosen = range(len(self))[index]
-        if isinstance(chosen, range):
-            return [self[number] for number in chosen]
-        return self._traces.get(chosen) or self._traces.setdefault(chosen, self._trace(chosen))
+    def _trace(self, number: int) -> Trace:
+        if number not in self._traces:
+            self._traces[number] = self._build(number)
+        return self._traces[number]
 
-    def first(self) -> Trace:
-        """The first evaluation that is not a warm-up, if there is one."""
-        trace: Trace = self[next((n for n in range(len(self)) if not self._warmup(n)), 0)]
-        return trace
+    def notes(self) -> list[str]:
+        return self._notes
 
-    def _warmup(self, number: int) -> bool:
+    def warmup(self, number: int) -> bool:
         """Only a log with stderr in it tells. A warm-up has at most two tokens."""
         entry = self._entries[self._starts[number]]
         return entry.after_warm_up_message and entry.header.layout.ne[1] <= 2
 
-    def _trace(self, number: int) -> Trace:
+    def _build(self, number: int) -> Trace:
         outline = Outline("a log", "prints only corners and sums")
         known: dict[tuple[str, Four], list[Tensor]] = {}
 
@@ -87,22 +87,20 @@ class Log(Sequence[Trace]):
         for entry in self._entries[self._starts[number] : self._starts[number + 1]]:
             name, op, layout, references, _ = entry.header
             key = name, layout.ne
-            if op == "CPY" and (second := references[1:]) and second[0] and second[0].name == name:
+            if op in traits.COPY and [r.name for r in references[1:] if r] == [name]:
                 references = references[:1]  # a cast, which is its own destination
             src = [reference and source(reference, 1) for reference in references]
             # Two nameless operands of one shape are the last two such nodes.
             if len(src) == 2 and (first := references[0]) and src[0] is src[1]:
                 src[0] = src[0] if (earlier := source(first, 2)) in used else earlier
             used.update(src)
-            if op == LEAF and not src:
-                tensor = outline.leaf(name, layout)
-            else:
-                tensor = outline.node(name, op, layout, src)
+            is_leaf = op == LEAF and not src
+            tensor = outline.leaf(name, layout) if is_leaf else outline.node(name, op, layout, src)
             known.setdefault(key, []).append(tensor)
             self._add_values(outline, tensor, entry)
         place = {"evaluation": number, "recording": self} if len(self) > 1 else {}
         notes = self._notes + self._later_nan(number)
-        return outline.trace(self._title, notes, warmup=self._warmup(number), **place)
+        return outline.trace(self.title, notes, warmup=self.warmup(number), **place)
 
     def _add_values(self, outline: Outline, tensor: Tensor, entry: Entry) -> None:
         if self._wrong:

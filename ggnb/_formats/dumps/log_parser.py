@@ -78,7 +78,7 @@ class Parser:
             self._open, self._broken, self._broken_at = None, text, self._lines.number
         if not (entry := self._open):
             return
-        if total := _SUM.search(text + "\n" * line.endswith("\n")):
+        if total := _SUM.search(f"{text}\n" if line.endswith("\n") else text):
             entry.sum, entry.sums = number(total[1]), entry.sums + 1
             if entry.sums == entry.header.layout.ne[3]:
                 self._open = None
@@ -119,7 +119,7 @@ class Parser:
             entry.unread = entry.unread or self._broken_at
         elif fits and not MARKER.search(text) and not text.startswith("["):
             # The space that a line was wrapped at is lost, and matters only in "name (view)".
-            self._broken += " " * text.startswith("(") + text
+            self._broken += f" {text}" if text.startswith("(") else text
             self._opens(self._broken)
             return True
         else:

@@ -43,12 +43,10 @@ def read(lines: Lines) -> Sequence[Trace]:
         name, op, layout = printed.key
         tensor = known.get(printed.key)
         if tensor is None or (src and (tensor in outline.printed or tensor.src != src)):
-            new = (
-                outline.leaf(name, layout)
-                if op == LEAF
-                else outline.node(name, op, layout, src or ())
-            )
-            tensor = known[printed.key] = new
+            if op == LEAF:
+                tensor = known[printed.key] = outline.leaf(name, layout)
+            else:
+                tensor = known[printed.key] = outline.node(name, op, layout, src or ())
             outline.reasons[tensor] = "it was printed without them"
         if printed.body and layout.size and tensor not in outline.printed:
             if corners := _corners(layout, "".join(printed.body)):
@@ -85,11 +83,8 @@ def _corners(layout: Layout, text: str) -> Corners | None:
     a, b, c, d = (ends(length, 3) for length in layout.ne[::-1])
     count = a.size * b.size * c.size * d.size
     skeleton = body(["#"] * count, (a, b, c, d), layout.shape)
-    if not count or not "".join(_VALUE.sub("#", text).split()).startswith(
-        "".join(skeleton.split())
-    ):
-        return None
+    fits = "".join(_VALUE.sub("#", text).split()).startswith("".join(skeleton.split()))
     values = np.array([number(cell) for cell in _VALUE.findall(text)[:count]])
-    if values.size != count:
+    if not (count and fits and values.size == count):
         return None
     return Corners((a, b, c, d), values.reshape(a.size, b.size, c.size, d.size), None, None)

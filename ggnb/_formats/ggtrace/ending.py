@@ -61,9 +61,8 @@ class Ending(NamedTuple):
     def outcome(self) -> str:
         """Completes "The program …"."""
         if self.signal:
-            return (
-                f"was {'stopped' if self.signal in _ASKED_TO_STOP else 'killed'} by {self.signal}"
-            )
+            verb = "stopped" if self.signal in _ASKED_TO_STOP else "killed"
+            return f"was {verb} by {self.signal}"
         return f"exited with status {self.returncode}"
 
     def interruption(self, nodes: tuple[int, ...], status: int | None) -> Interruption:

@@ -36,9 +36,8 @@ def text(value: Any) -> str:
 def encode(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise Error(f"Cannot save values that are nested more than {MAX_DEPTH} deep.")
+    value = value.item() if isinstance(value, np.generic) else value
     match value:
-        case np.generic():
-            return encode(value.item(), depth + 1)
         case None | bool() | int() | str():
             return value
         case float():

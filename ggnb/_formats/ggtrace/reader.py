@@ -4,9 +4,7 @@ import contextlib
 import json
 import mmap
 import os
-import stat
 import struct
-import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,18 +14,10 @@ import numpy as np
 
 from ggnb._core.errors import Error, printable
 from ggnb._core.types import Bytes
-from ggnb._formats.ggtrace.records import (
-    ALIGNMENT,
-    EVAL,
-    HEADER,
-    MAX_JSON,
-    START,
-    VERSION,
-    Header,
-    file_start,
-)
+from ggnb._formats.ggtrace import records
+from ggnb._formats.ggtrace.records import ALIGNMENT, EVAL, HEADER, START, EvalFields, Header
 from ggnb._formats.kinds import GGTRACE_MAGIC
-from ggnb._formats.mapped import unreadable
+from ggnb._formats.mapped import open_regular, unreadable
 
 _FIRST_WINDOW, _WINDOW = 2**12, 2**20  # bytes searched for a header at a time
 
@@ -53,15 +43,7 @@ class Reader:
         self._verified: set[int] = set()
         self._evaluations: dict[int, Header] = {}
         self._scanned = 0  # how far `_evaluations` is complete
-        try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError as error:
-            raise unreadable(path, error) from error
-        except ValueError:
-            raise Error(f"{self.name} cannot be the name of a file.") from None
-        weakref.finalize(self, os.close, self._descriptor)
-        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
-            raise Error(f"{self.name} is not a regular file, so it cannot be mapped.")
+        self._descriptor = open_regular(path, self)
         self._check_start(self.read(0, START.size))
         self.refresh()
 
@@ -69,13 +51,13 @@ class Reader:
         if not raw.startswith(GGTRACE_MAGIC):
             raise Error(f"{self.name} is not a .ggtrace file. gg.load opens the other formats.")
         version = int.from_bytes(raw[8:12], "little")
-        if version > VERSION:
-            doubt = "" if raw == file_start(version) else ", or is damaged"
+        if version > records.VERSION:
+            doubt = "" if raw == records.file_start(version) else ", or is damaged"
             raise Error(
                 f"{self.name} was written by a newer ggnb{doubt}: its format is version {version}, "
-                f"and this ggnb reads up to version {VERSION}. Upgrade ggnb to open it."
+                f"and this ggnb reads up to version {records.VERSION}. Upgrade ggnb to open it."
             )
-        if raw != file_start():
+        if raw != records.file_start():
             raise self.damaged("its first 16 bytes are incomplete or fail their checksum")
 
     @property
@@ -154,8 +136,8 @@ class Reader:
             offset = found[0].offset if offset < self.end else self.end
 
     def payload(self, header: Header) -> bytes:
-        if header.length > MAX_JSON:
-            raise self.damaged(f"a record of {header.length} bytes is past the limit of {MAX_JSON}")
+        if header.length > (limit := records.MAX_JSON):
+            raise self.damaged(f"a record of {header.length} bytes is past the limit of {limit}")
         raw = self.read(header.start, header.length)
         self._verify(header, raw)
         return raw
@@ -196,12 +178,12 @@ class Reader:
                 offset = header.last_note if header.last_note < offset else 0
         return found
 
-    def fields(self, evaluation: Header) -> tuple[int, int, int, int]:
+    def fields(self, evaluation: Header) -> EvalFields:
         """The fixed part of an EVAL record. Its checksum is left to whoever reads the rest."""
         if evaluation.length < EVAL.size:
             raise self.damaged(f"the EVAL record at byte {evaluation.offset} is too short")
         self.check_unchanged()
-        return EVAL.unpack(self.read(evaluation.start, EVAL.size))
+        return EvalFields(*EVAL.unpack(self.read(evaluation.start, EVAL.size)))
 
     def count(self) -> int:
         """The number of evaluations."""
@@ -224,7 +206,7 @@ class Reader:
                 here, far = known[at], at & (at - 1) >= number
                 at = at & (at - 1) if far else at - 1
                 if at not in known:
-                    link = self.fields(here)[1] if far else here.last_evaluation
+                    link = self.fields(here).link if far else here.last_evaluation
                     if self._number(header := self.header(link, b"EVAL")) != at:
                         break
                     known[at] = header
@@ -238,7 +220,7 @@ class Reader:
         """None if the record is damaged, or claims more evaluations than fit before it."""
         with contextlib.suppress(Error):
             self.payload(evaluation)
-            number = self.fields(evaluation)[0]
+            number = self.fields(evaluation).number
             return number if number * (HEADER.size + EVAL.size) < evaluation.offset else None
         return None
 

@@ -14,7 +14,7 @@ START = struct.Struct("<8sII")  # the magic, the version, and the checksum of th
 ALIGNMENT = 16
 
 HEADER = struct.Struct("<4sI5Q8xII")
-EVAL = struct.Struct("<4Q")  # its number, a link to an earlier one, its graph, its flags
+EVAL = struct.Struct("<4Q")  # EvalFields
 WARMUP = 1
 VALU = struct.Struct("<Q")  # its flags; pieces follow
 PATCH = 1
@@ -25,6 +25,13 @@ STATS = struct.Struct("<Q5d4Q")
 MAX_JSON = 2**28  # bytes in one record
 MAX_TENSORS = 2**20  # in one graph
 MAX_HOLES = 2**33  # bytes of one buffer that are zero because the file leaves them out
+
+
+class EvalFields(NamedTuple):
+    number: int
+    link: int  # the offset of an earlier EVAL
+    graph: int  # the offset of its GRPH
+    flags: int
 
 
 class Header(NamedTuple):

@@ -20,6 +20,7 @@ from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.records import MAX_HOLES, PATCH, PIECE, SECONDS, STATS, VALU, Header
 from ggnb._formats.ggtrace.table import Table
 from ggnb._formats.ggtrace.weights import Model, Models, Stored
+from ggnb.ops import _traits as traits
 
 _BUFFERS_KEPT, _BYTES_KEPT = 12, 2**27  # of those that had to be put together
 _PATCHES_REPLAYED = 8  # after this many, it is cheaper to copy an earlier version than to go on
@@ -46,7 +47,11 @@ class FileStore(Store):
         self._collect(evaluation)
         self.files = [Model.of(entry) for entry in table.content.get("files", ())]
         self.stored = dict(self._references())
-        self._known = self._find_known()
+        used = dict.fromkeys(stored.model for stored in self.stored.values())
+        lost = [model for model in used if models.find(model) is None]
+        # These may be untrue on another machine, so they are not saved.
+        self.local_notes = [f"Weights are missing: {models.why_missing(m)}." for m in lost]
+        self._known = self._find_known(lost)
         for leaf in self._known:
             if leaf.is_leaf:
                 leaf.data = functools.partial(self.buffer, leaf)
@@ -73,9 +78,8 @@ class FileStore(Store):
                 file, offset, crc = map(natural, entry["stored"])
                 yield tensor, Stored(self.files[file], offset, crc)
 
-    def _find_known(self) -> set[Tensor]:
-        found = {file: self.models.find(file) for file in {s.model for s in self.stored.values()}}
-        known = {leaf for leaf, stored in self.stored.items() if found[stored.model]}
+    def _find_known(self, lost: list[Model]) -> set[Tensor]:
+        known = {leaf for leaf, stored in self.stored.items() if stored.model not in lost}
         recorded = "ggml" in self.table.content
         for index in self.table.tensors:
             tensor = self.graph.index.tensors[index]
@@ -84,7 +88,7 @@ class FileStore(Store):
             elif tensor in self.values:
                 # The recorder saves what a node wrote even if the rest of that buffer is unknown.
                 whole = not recorded or tensor.over is None or tensor.over in known
-                if whole or (tensor.op != "SET_ROWS" and _fills(tensor)):
+                if whole or (tensor.op not in traits.SCATTER and _fills(tensor)):
                     known.add(tensor)
         return known
 
@@ -173,13 +177,8 @@ class FileStore(Store):
         if not self.has(owner):
             same = not owner.over and _fills(tensor) and tensor.layout.type == owner.layout.type
             return self._saved_stats(tensor) or (self._saved_stats(owner) if same else None)
-        type = tensor.layout.type
-        if (
-            owner.capacity >= sparse.LARGE
-            and type.id >= 0
-            and not type.quantised
-            and _fills(tensor)
-        ):
+        plain = tensor.layout.type.id >= 0 and not tensor.layout.type.quantised
+        if owner.capacity >= sparse.LARGE and plain and _fills(tensor):
             base, patches = self._history(owner)
             touched = sparse.touched_pages(patches, owner.capacity)
             if base is None and touched.mean() < 0.5:

@@ -12,9 +12,8 @@ from ggnb._core.layout import Layout
 from ggnb._core.tensor import LEAF, Tensor
 from ggnb._formats.ggtrace.plain import text
 from ggnb._formats.ggtrace.table import Table, checked
+from ggnb.ops import _traits as traits
 from ggnb.ops._recorded import Reading, interpret
-
-_VIEWS = (LEAF, "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 
 
 class RecordedTable(Table):
@@ -27,7 +26,7 @@ class RecordedTable(Table):
 
     def find_outputs(self) -> list[int]:
         flagged = [i for i in range(self.nodes - 1) if "output" in self.tensors[i].flags]
-        return flagged + [self.nodes - 1] * (self.nodes > 0)
+        return [*flagged, self.nodes - 1] if self.nodes else []
 
     def make(self, index: int) -> Tensor:
         entry = self.entries[index]
@@ -42,7 +41,7 @@ class RecordedTable(Table):
         while src and src[-1] is None:
             src.pop()
         try:
-            if root and op == "SET_ROWS" and len(src) == 2:
+            if root and op in traits.SCATTER and len(src) == 2:
                 src.append(self._destination(root, layout))
             tensor = checked(self._tensor(entry, op, layout, src, root))
         except Error as error:
@@ -65,15 +64,16 @@ class RecordedTable(Table):
         root: Tensor | None,
     ) -> Tensor:
         params, opaque = self._interpret(op, entry.get("op_params", ""), src, layout)
-        version = root and self._latest[root]
+        version = self._latest[root] if root else None
+        is_view = op == LEAF or op in traits.VIEW
         return Tensor(
             op,
             layout,
             tuple(src),
             params=params,
             reads=tuple([source and self._latest[self._roots[source]] for source in src]),
-            alias=version if op in _VIEWS else None,
-            over=None if op in _VIEWS else version,
+            alias=version if is_view else None,
+            over=None if is_view else version,
             opaque=opaque,
             **self.common(entry),
         )

@@ -1,10 +1,9 @@
 """The GGUF files that a recording refers to: finding them, and refusing changed ones."""
 
 import contextlib
-import functools
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from ggnb._formats.ggtrace.plain import expect, natural
 from ggnb._formats.guard import PathLike
 from ggnb._formats.kinds import GGUF_MAGIC
 from ggnb._formats.mapped import MappedFile
-from ggnb._formats.metadata import Metadata
 
 
 class Model(NamedTuple):
@@ -62,21 +60,23 @@ class Models:
         self._verified: set[tuple[Stored, int]] = set()
 
     def find(self, model: Model) -> MappedFile | None:
-        for path in () if model in self._found else self._candidates(model):
+        if model in self._found:
+            return self._found[model]
+        for path in self._candidates(model):
             with contextlib.suppress(Error, ValueError):
                 file = MappedFile(path)
                 header = file.view()[: model.header_size]
                 alike = file.size == model.size and header[:4] == GGUF_MAGIC
                 if alike and zlib.crc32(header) == model.header_crc:
                     self._found[model] = file
-                    break
-        return self._found.get(model)
+                    return file
+        return None
 
     def _candidates(self, model: Model) -> Iterator[Path]:
         name = os.path.basename(model.path)
-        folders = [path if path.is_dir() else path.parent for path in self.given]
         yield from (path for path in self.given if not path.is_dir())
-        for path, folder in zip(self.given, folders, strict=True):
+        for path in self.given:
+            folder = path if path.is_dir() else path.parent
             if path.is_dir() or "-of-" in name:  # one shard leads to the others
                 yield folder / name
                 yield from sorted(folder.glob("*.gguf"))
@@ -115,14 +115,3 @@ class Models:
                 )
             self._verified.add((stored, size))
         return data
-
-
-class LazyMetadata(Metadata):
-    """A GGUF's keys take longer to read than a whole evaluation, so they wait for a use."""
-
-    def __init__(self, read: Callable[[], Metadata]) -> None:
-        self._read = read
-
-    @functools.cached_property
-    def _entries(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._read()._entries

@@ -33,18 +33,16 @@ def write_trace(obj: Trace | Recording, path: PathLike, *, embed_weights: bool =
 
     Weights that a recording refers to stay references, unless `embed_weights` is set.
     """
-    if not isinstance(obj, Trace | Recording):
-        raise Error(f"A .ggtrace holds a Trace or a Recording, but got {type(obj).__name__}.")
     with replacing(path, Kind.GGTRACE) as file:
         if isinstance(obj, Trace):
             _Writer(file, {}, embed_weights).add(obj)
         elif not embed_weights:
-            _copy(obj._reader, file)
+            _copy(obj.about.reader, file)
         else:
-            writer = _Writer(file, obj._info, embed_weights)
+            writer = _Writer(file, obj.about.info, embed_weights)
             for trace in progress(obj, "Saving", len(obj)):
                 writer.add(trace)
-            writer.out.append(b"NOTE", as_json(obj._ending._asdict()))
+            writer.out.append(b"NOTE", as_json(obj.about.ending._asdict()))
 
 
 def _copy(reader: Reader, file: BinaryIO) -> None:
@@ -69,7 +67,7 @@ class _Writer:
         # A weight whose file is not here can only stay a reference.
         referred = {t: s for t, s in stored.items() if not (self._embed and store.has(t))}
         link = self._evaluations[number & (number - 1)] if number else 0
-        flags = records.WARMUP * trace.warmup
+        flags = records.WARMUP if trace.warmup else 0
         fields = records.EVAL.pack(number, link, self._graph(trace, referred), flags)
         self._evaluations.append(self.out.append(b"EVAL", fields, _limited(self._details(trace))))
         for index, tensor in enumerate(progress(trace.graph, "Saving", len(trace))):
@@ -91,11 +89,10 @@ class _Writer:
     def _details(self, trace: Trace) -> dict[str, Any]:
         metadata = as_json(encode({str(key): value for key, value in trace.metadata.items()}))
         key = hashlib.sha256(metadata).digest()
+        local = trace.store.local_notes if isinstance(trace.store, FileStore) else []
         details: dict[str, Any] = {
             "metadata": self._shared(key, b"META", _limited(metadata)),
-            "notes": [
-                note for note in trace.about.notes if not note.startswith("Weights are missing")
-            ],
+            "notes": [note for note in trace.about.notes if note not in local],
         }
         if cut := interruption(trace):
             details["interruption"] = cut._asdict()
@@ -125,14 +122,16 @@ class _Writer:
         if stored:
             record = self._shared((stored, size), b"DATA", buffer)
             return records.VALU.pack(0) + np.array([(0, size, record, 0)], records.PIECE).tobytes()
-        patches = size > _SMALL and owner.over is not None and store.has(owner.over)
-        runs = _runs(buffer, store.buffer(owner.over) if patches and owner.over else None)
+        old = None
+        if size > _SMALL and owner.over and store.has(owner.over):
+            old = store.buffer(owner.over)
+        runs = _runs(buffer, old)
         record = self.out.append(b"DATA", *(buffer[start:end] for start, end in runs))
         pieces, skip = [], 0
         for start, end in runs:
             pieces.append((start, end - start, record, skip))
             skip += end - start
-        flags = records.PATCH * patches
+        flags = 0 if old is None else records.PATCH
         return records.VALU.pack(flags) + np.array(pieces, records.PIECE).tobytes()
 
 
