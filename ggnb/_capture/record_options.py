@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ggnb._core.errors import Error
+from ggnb._core.words import runs
 
 PREFIX = "GGNB_RECORD_"
 MODES = ("full", "structure", "flight")
@@ -106,12 +107,6 @@ def _numbers(option: str, numbers: Iterable[Any]) -> str:
     if isinstance(numbers, range) and numbers:
         first, last = sorted((_whole(option, numbers[0]), _whole(option, numbers[-1])))
         return f"{first} {last + 1} {abs(numbers.step)}\n"
-    runs: list[list[int]] = []
-    for number in sorted({_whole(option, number) for number in numbers}):
-        if runs and runs[-1][1] == number:
-            runs[-1][1] += 1
-        else:
-            runs.append([number, number + 1])
-    if not runs:
+    if not (found := runs(_whole(option, number) for number in numbers)):
         raise Error(f"record: {option} is empty, so there is nothing to record.")
-    return "".join(f"{start} {stop} 1\n" for start, stop in runs)
+    return "".join(f"{run.start} {run.stop} 1\n" for run in found)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ggnb._backends.run import BACKENDS
 from ggnb._capture.record_options import MODES
-from ggnb._cli import commands, demo
+from ggnb._cli import commands
 
 Parser = argparse.ArgumentParser
 
@@ -70,7 +70,7 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
         sub.add_argument("--reference", metavar="FILE", help="what to show differences from")
     else:
         usage = "[--dir DIR] [-- JUPYTER_OPTION…]"
-        sub = command("demo", demo.run, "open JupyterLab on the tour", usage)
+        sub = command("demo", commands.demo, "open JupyterLab on the tour", usage)
         sub.add_argument("--dir", default="ggnb-course", help="where to copy the notebooks")
 
     sub = command("record", commands.record, "record a ggml program", "[options] -- CMD…")

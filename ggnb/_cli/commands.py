@@ -12,8 +12,12 @@ from typing import Any
 
 import ggnb as gg
 from ggnb._capture.record_options import named_files
-from ggnb._formats.guard import check_output
-from ggnb._formats.kinds import Kind, kind_to_save
+from ggnb._core.assets import built
+from ggnb._core.errors import require
+from ggnb._formats.guard import check_output, replacing
+from ggnb._formats.kinds import Kind, kind_of, kind_to_save
+
+_TOUR = "01-tour.ipynb"
 
 
 def run(args: Namespace) -> Any:
@@ -42,6 +46,21 @@ def run(args: Namespace) -> Any:
 
 def version(args: Namespace) -> None:
     print(f"ggnb {gg.__version__}")
+
+
+def demo(args: Namespace) -> None:
+    require("jupyterlab", "ggnb demo", "lab")
+    folder = Path(args.dir).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    for source in built("_course", "Install it again with `pip install .`.").iterdir():
+        # A copy from an earlier visit may hold the user's work.
+        if source.is_file() and not (folder / source.name).exists():
+            with replacing(folder / source.name, kind_of(source)) as file:
+                file.write(source.read_bytes())
+    os.chdir(folder)
+    as_root = ["--allow-root"] if os.geteuid() == 0 else []
+    landing = f"--LabApp.default_url=/lab/tree/{_TOUR}"
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", landing, *as_root, *args.program])
 
 
 def load(args: Namespace) -> gg.Trace:

@@ -22,13 +22,16 @@ def listed(items: Iterable[object], most: int = 3) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}"
 
 
+def runs(numbers: Iterable[int]) -> list[range]:
+    """The numbers in order, as runs of consecutive ones."""
+    found: list[range] = []
+    for n in sorted(set(numbers)):
+        start = found.pop().start if found and found[-1].stop == n else n
+        found.append(range(start, n + 1))
+    return found
+
+
 def ranges(numbers: Iterable[int]) -> str:
     """As in "0 to 3, 7 and 9"."""
-    runs: list[list[int]] = []
-    for n in sorted(set(numbers)):
-        if runs and runs[-1][-1] == n - 1:
-            runs[-1].append(n)
-        else:
-            runs.append([n])
-    parts = ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else run for run in runs)
+    parts = ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else run for run in runs(numbers))
     return listed((part for some in parts for part in some), 6)

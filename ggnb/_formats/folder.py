@@ -7,7 +7,6 @@ from typing import Any
 from ggnb._core.errors import Error, printable
 from ggnb._core.provenance import Provenance
 from ggnb._core.trace import Trace
-from ggnb._core.words import listed
 from ggnb._formats.gguf import read_gguf
 from ggnb._formats.kinds import INDEX_SUFFIX
 from ggnb._formats.leaves import Leaves, shard_names
@@ -30,7 +29,8 @@ def main_file(names: Collection[str], where: str) -> str:
         if len(found) == 1:
             return found[0]
         if found:
-            held = f"{where} holds {len(found)} models: {listed(found, _MODELS_SHOWN)}."
+            shown = found if len(found) <= _MODELS_SHOWN else [*found[:_MODELS_SHOWN], "…"]
+            held = f"{where} holds {len(found)} models: {', '.join(shown)}."
             raise Error(printable(f"{held} Name one, as in {where}/{found[0]}."))
     message = f"{printable(where)} holds no safetensors or GGUF file."
     if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):

@@ -100,7 +100,7 @@ def test_a_log_as_people_save_it(tmp_path, way):
 def test_other_dumps_as_people_save_them(tmp_path, name, way):
     text = needs.sample(name).read_text(encoding="utf-8")
     trace, clean = loaded(tmp_path, SAVED[way](text)), loaded(tmp_path, text)
-    assert (everything(trace), trace.about.notes) == (everything(clean), clean._notes)
+    assert (everything(trace), trace.about.notes) == (everything(clean), clean.about.notes)
 
 
 def test_a_message_in_the_middle_of_a_row(tmp_path):
@@ -234,11 +234,11 @@ def test_limits(tmp_path, monkeypatch):
 
 def test_the_samples_of_three_generations_agree():
     new = sample("smollm2-q8_0.b9222.log.gz")
-    assert (len(new.graph.nodes), new._notes) == (937, ())
+    assert (len(new.graph.nodes), new.about.notes) == (937, ())
     with gzip.open(needs.sample("smollm2-q8_0.b9222.log.gz"), "rt") as file:
         assert gg.to_log(new) + "\n" == file.read()
     old, coloured = sample("smollm2-q8_0.b6191.log"), sample("smollm2-q8_0.b7880-colour.log")
-    assert old._notes == coloured._notes == ()
+    assert old.about.notes == coloured.about.notes == ()
     for index in range(4):
         assert str(coloured[index]) == str(new[index])
         assert np.array_equal(corners(old[index]).values, corners(new[index]).values)

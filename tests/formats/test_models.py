@@ -86,7 +86,7 @@ def test_a_folder_its_index_and_each_shard_open_the_whole_model(sharded):
     with pytest.raises(gg.Error, match=r"'model-00002-of-00002.safetensors' is missing"):
         gg.load(sharded)
     (sharded / "config.json").write_text("// not JSON")
-    notes = gg.load(sharded / "model-00001-of-00002.safetensors")._notes
+    notes = gg.load(sharded / "model-00001-of-00002.safetensors").about.notes
     assert notes[0] == "Only 1 of the 2 shards are here."
     assert notes[1].startswith("config.json is damaged")
 
