@@ -31,7 +31,7 @@ def text(value: Value, *, edge: int = 3, precision: int = 4) -> str:
 
 def _header(value: Value) -> str:
     first, second = (*value.src, None, None)[:2]
-    if first is not None and second is None and "type" in value.params:
+    if value.op == "CPY" and first is not None and second is None:  # a log has no parameters
         second = value  # in ggml, a cast is its own destination
     name = printable(value.name)
     padding = " " * (24 - len(name.encode()))
