@@ -16,3 +16,9 @@ def built(name: str, missing: str) -> Path:
         if (path := Path(folder, name)).exists():
             return path
     raise Error(f"This installation of ggnb has no {name}. {missing}")
+
+
+def asset(name: str) -> str:
+    """The JavaScript or CSS that js/ builds."""
+    path = built(f"_static/{name}", "Reinstall it with Node 20 on PATH, which builds the widgets.")
+    return path.read_text(encoding="utf-8")

@@ -75,10 +75,10 @@ def texts(numbers: Array) -> list[str]:
     return [str(x) for x in numbers.flat]
 
 
-def block(value: Value, at: Sequence[int]) -> Json:
+def block(session: Session, index: int, at: Sequence[int]) -> Json:
     """The quantised block that holds one element: value = scale * code + offset."""
-    type = value.tensor.layout.type
-    raw = strided_of(value).elements()[(*at[:3], at[3] // type.block)][None]
+    type = session.trace.graph[index].layout.type
+    raw = strided_of(session.trace[index]).elements()[(*at[:3], at[3] // type.block)][None]
     scales, codes, offsets = blocks.unpack(np, type, raw)
     return {
         "start": at[3] // type.block * type.block,

@@ -25,6 +25,7 @@ Ints = Sequence[int]
 
 # `_handler` adds those that are written here.
 _HANDLERS: dict[str, Handler] = {
+    "block": details.block,
     "breakpoints": Session.set_breakpoints,
     "describe": details.describe,
     "evaluation": Session.open_evaluation,
@@ -144,11 +145,6 @@ def histogram(session: Session, index: int, mode: str) -> Json:
 def counted(field: Field) -> Json:
     low, high, counts = field.histogram() or (math.nan, math.nan, [])
     return {"low": number(low), "high": number(high), "counts": counts}
-
-
-@_handler
-def block(session: Session, index: int, at: Ints) -> Json:
-    return details.block(session.trace[index], at)
 
 
 @_handler

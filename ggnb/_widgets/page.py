@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._core.assets import asset
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.progress import progress
@@ -23,7 +24,6 @@ from ggnb._formats.guard import replacing
 from ggnb._formats.kinds import Kind
 from ggnb._render.field import EVERY, Field, first_plane, fitting
 from ggnb._widgets import details, handlers, scene
-from ggnb._widgets.bundle import asset
 from ggnb._widgets.reference import same_evaluation
 from ggnb._widgets.scene import Json
 from ggnb._widgets.session import Session

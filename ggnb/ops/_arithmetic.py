@@ -9,11 +9,10 @@ from typing import Any
 from ggnb._core.layout import Layout, four
 from ggnb._core.tensor import OPERATORS, Tensor
 from ggnb._core.types import TYPES
-from ggnb.ops import _traits as traits
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Domain, Op
+from ggnb.ops._op import Domain, Op, declare
 from ggnb.ops._params import F32, Param, TypeName
 from ggnb.ops._repeat import repeat, summed_to
 from ggnb.ops._rules import (
@@ -26,6 +25,7 @@ from ggnb.ops._rules import (
     result,
     weights,
 )
+from ggnb.ops._traits import BINARY, CARRIES_MASK, DIVISION, ELEMENTWISE, MOVE
 
 
 def _fits(b: Tensor, a: Tensor) -> bool:
@@ -36,7 +36,7 @@ def _broadcast_shape(a: Tensor, b: Tensor, *, type: str | None = None) -> Layout
     weights(a)
     floats(b)
     if not _fits(b, a):
-        hint = axis_hint(b) * divides(four(b.shape), a.ne)
+        hint = axis_hint(b) if divides(four(b.shape), a.ne) else ""
         hint = " Only the second operand is repeated." if _fits(a, b) else hint
         need(False, "whole copies of the second operand must fill the first", a, b, hint=hint)
     encodable(TYPES[type or a.type])
@@ -59,7 +59,7 @@ def _binary(
         return [first, summed_to(second, node.src[1])]
 
     params = [Param("type", None, TypeName(), None, recover=_other_type)]
-    more.setdefault("traits", [traits.BINARY])
+    more.setdefault("traits", [BINARY])
     return Op(name, _broadcast_shape, formula, params=params, gradient=gradients, **more)
 
 
@@ -70,7 +70,7 @@ DIV = _binary(
     "DIV",
     operator.truediv,
     lambda grad, a, b, y: (q := div(grad, b), -mul(q, y)),
-    traits=[traits.BINARY, traits.DIVISION],
+    traits=[BINARY, DIVISION],
     domain=Domain(1, lambda x: x == 0, "division by zero"),
 )
 
@@ -100,7 +100,7 @@ def _add1_shape(a: Tensor, b: Tensor) -> Layout:
     return _broadcast_shape(a, b)
 
 
-ADD1 = Op("ADD1", _add1_shape, ADD.formula, gradient=ADD.gradient, traits=[traits.BINARY])
+ADD1 = Op("ADD1", _add1_shape, ADD.formula, gradient=ADD.gradient, traits=[BINARY])
 
 
 def add1(a: Tensor, b: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ SCALE = Op(
     lambda xp, node, a, s, bias: a * s + bias if bias else a * s,
     params=[Param("s", 0, F32), Param("bias", 1, F32, 0.0)],
     gradient=lambda node, grad: [scale(grad, node.params["s"])],
-    traits=[traits.ELEMENTWISE, traits.CARRIES_MASK],
+    traits=[ELEMENTWISE, CARRIES_MASK],
 )
 
 
@@ -123,18 +123,12 @@ def scale(a: Tensor, s: float, *, bias: float = 0.0) -> Tensor:
     return SCALE(a, s=s, bias=bias)
 
 
-def _clamp(xp: Namespace, node: Tensor, a: Any, *, min: float, max: float) -> Any:
+@declare(
+    elementwise, params=[Param("min", 0, F32), Param("max", 1, F32)], traits=[MOVE, ELEMENTWISE]
+)
+def CLAMP(xp: Namespace, node: Tensor, a: Any, *, min: float, max: float) -> Any:
     capped = xp.where(a < max, a, max)
     return xp.where(capped > min, capped, min)
-
-
-CLAMP = Op(
-    "CLAMP",
-    elementwise,
-    _clamp,
-    params=[Param("min", 0, F32), Param("max", 1, F32)],
-    traits=[traits.MOVE, traits.ELEMENTWISE],
-)
 
 
 def clamp(a: Tensor, min: float, max: float) -> Tensor:

@@ -6,14 +6,14 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._math import panels
 from ggnb.ops._matmul import PRECISION, grouped, ungrouped
 from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import COUNT, F32, Param
 from ggnb.ops._rules import divides, floats, has_ne, indices, need, result, weights
 from ggnb.ops._softmax import SCALING, check_masking, mask_term, powers
+from ggnb.ops._traits import FLASH_ATTENTION
 
 _SCORES = 2**24  # With more scores than this, the queries are taken in turns.
 _LOWEST = float(np.finfo(np.float32).min)
@@ -74,15 +74,29 @@ def _attend(
     return mixed / xp.where(total == 0, 1, total)
 
 
-def _flash_attn(
+@declare(
+    _shape,
+    params=[
+        *SCALING,
+        Param("logit_softcap", 2, F32, 0.0),
+        Param("prec", 3, PRECISION, None),
+        Param("n_kv_max", 4, COUNT, 0),
+    ],
+    packed=(1, 2),
+    partly_read=(3,),
+    indices=lambda node: {5: node.src[1].ne[1]} if any(node.src[5:]) else {},
+    lowest_index=-(2**31),
+    traits=[FLASH_ATTENTION],
+)
+def FLASH_ATTN_EXT(
     xp: Namespace,
     node: Tensor,
     q: Any,
     k: Packed,
     v: Packed,
-    mask: Any = None,
-    sinks: Any = None,
-    kv_rows: Any = None,
+    mask: Any,
+    sinks: Any,
+    kv_rows: Any,
     **p: Any,
 ) -> Any:
     if kv_rows is not None:
@@ -107,24 +121,6 @@ def _flash_attn(
         return step(None, (q, mask))[1]
     out = xp.scan(step, None, tuple(panels(xp, x[:, :, :tokens], height) for x in (q, mask)))[1]
     return out.swapaxes(0, 1).reshape(q.shape[0], -1, *out.shape[3:])[:, :tokens]
-
-
-FLASH_ATTN_EXT = Op(
-    "FLASH_ATTN_EXT",
-    _shape,
-    _flash_attn,
-    params=[
-        *SCALING,
-        Param("logit_softcap", 2, F32, 0.0),
-        Param("prec", 3, PRECISION, None),
-        Param("n_kv_max", 4, COUNT, 0),
-    ],
-    packed=(1, 2),
-    partly_read=(3,),
-    indices=lambda node: {5: node.src[1].ne[1]} if any(node.src[5:]) else {},
-    lowest_index=-(2**31),
-    traits=[traits.FLASH_ATTENTION],
-)
 
 
 def flash_attn_ext(

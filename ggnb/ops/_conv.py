@@ -9,12 +9,11 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._copies import cont
 from ggnb.ops._im2col import im2col, im2col_3d
 from ggnb.ops._matmul import mul_mat
 from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op, building
+from ggnb.ops._op import Op, building, declare
 from ggnb.ops._params import COUNT, Int, Param
 from ggnb.ops._repeat import repeat
 from ggnb.ops._rules import floats, has_ne, need, result, typed
@@ -28,6 +27,7 @@ from ggnb.ops._sliding import (
     slide_params,
     slides,
 )
+from ggnb.ops._traits import CONVOLUTION
 from ggnb.ops._views import permute, reshape, reshaped
 
 
@@ -49,18 +49,9 @@ def _conv_2d_shape(a: Tensor, b: Tensor, **p: int) -> Layout:
     return result(b.type, *checked_places(slides(a.ne[:2], p), b.ne, a, b), a.ne[3], b.ne[3])
 
 
-def _conv_2d(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: int) -> Any:
+@declare(_conv_2d_shape, params=slide_params(2), packed=(0,), traits=[CONVOLUTION])
+def CONV_2D(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: int) -> Any:
     return _convolved(xp, a, b, slides(a.data.shape[:1:-1], p), node.ne[2])
-
-
-CONV_2D = Op(
-    "CONV_2D",
-    _conv_2d_shape,
-    _conv_2d,
-    params=slide_params(2),
-    packed=(0,),
-    traits=[traits.CONVOLUTION],
-)
 
 
 def conv_2d_direct(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
@@ -75,19 +66,15 @@ def _conv_3d_shape(a: Tensor, b: Tensor, *, c: int, n: int, oc: int, **p: int) -
     return result("f32", *checked_places(slides(a.ne[:3], p), b.ne, a, b), oc * n)
 
 
-def _conv_3d(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: int) -> Any:
-    x = b.reshape(p["n"], p["c"], *b.shape[1:])
-    return _convolved(xp, a, x, slides(a.data.shape[:0:-1], p), p["oc"])
-
-
-CONV_3D = Op(
-    "CONV_3D",
+@declare(
     _conv_3d_shape,
-    _conv_3d,
     params=[*slide_params(3), Param("c", 9, COUNT), Param("n", 10, COUNT), Param("oc", 11, COUNT)],
     packed=(0,),
-    traits=[traits.CONVOLUTION],
+    traits=[CONVOLUTION],
 )
+def CONV_3D(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: int) -> Any:
+    x = b.reshape(p["n"], p["c"], *b.shape[1:])
+    return _convolved(xp, a, x, slides(a.data.shape[:0:-1], p), p["oc"])
 
 
 def conv_3d_direct(a: Tensor, b: Tensor, *, c: int, n: int, oc: int, **geometry: int) -> Tensor:
@@ -106,13 +93,9 @@ def _depthwise_shape(a: Tensor, b: Tensor, **p: int) -> Layout:
     return layout._replace(nb=(channels * size, width * channels * size, size, layout.nb[3]))
 
 
-def _depthwise(xp: Namespace, node: Tensor, a: Any, b: Any, **p: int) -> Any:
+@declare(_depthwise_shape, params=slide_params(2), traits=[CONVOLUTION])
+def CONV_2D_DW(xp: Namespace, node: Tensor, a: Any, b: Any, **p: int) -> Any:
     return (gathered(xp, b, slides(a.shape[:1:-1], p)) * a.reshape(len(a), 1, -1)).sum(-1)
-
-
-CONV_2D_DW = Op(
-    "CONV_2D_DW", _depthwise_shape, _depthwise, params=slide_params(2), traits=[traits.CONVOLUTION]
-)
 
 
 def conv_2d_dw_direct(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
@@ -150,7 +133,7 @@ CONV_TRANSPOSE_1D = Op(
     lambda xp, node, a, b, s0, **_: _transposed(xp, node, a, b, 1, s0),
     params=[Param("s0", 0, STRIDE), Param("p0", 1, Int(0, 0)), Param("d0", 2, Int(1, 1))],
     packed=(0,),
-    traits=[traits.CONVOLUTION],
+    traits=[CONVOLUTION],
 )
 
 
@@ -165,7 +148,7 @@ CONV_TRANSPOSE_2D = Op(
     lambda xp, node, a, b, stride: _transposed(xp, node, a, b, 2, stride),
     params=[Param("stride", 0, STRIDE)],
     packed=(0,),
-    traits=[traits.CONVOLUTION],
+    traits=[CONVOLUTION],
 )
 
 

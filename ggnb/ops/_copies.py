@@ -1,18 +1,19 @@
 """Copies, conversions, and writes into part of a tensor."""
 
+import functools
 import math
 from typing import Any
 
 from ggnb._core.layout import Four, Layout
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import TYPES
-from ggnb.ops import _traits as traits
 from ggnb.ops._leaves import tensor
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op, building
 from ggnb.ops._params import COUNT, LENGTHS, Param, TypeName
 from ggnb.ops._repeat import repeat
 from ggnb.ops._rules import encodable, floats, label, like, need, plain, typed
+from ggnb.ops._traits import CARRIES_MASK, COPY, MOVE
 from ggnb.ops._views import Ne, reshaped, same_size, view
 
 
@@ -25,9 +26,7 @@ def _copy_gradient(node: Any, grad: Tensor) -> list[Tensor | None]:
     return [reshaped(grad, node.src[0]), None]
 
 
-DUP = Op(
-    "DUP", lambda a: like(a), converted, packed=(0,), gradient=_copy_gradient, traits=[traits.COPY]
-)
+DUP = Op("DUP", lambda a: like(a), converted, packed=(0,), gradient=_copy_gradient, traits=[COPY])
 
 
 def dup(a: Tensor) -> Tensor:
@@ -52,7 +51,7 @@ CONT = Op(
     packed=(0,),
     gradient=_copy_gradient,
     suffix="cont",
-    traits=[traits.COPY],
+    traits=[COPY],
 )
 
 
@@ -83,7 +82,7 @@ CPY = Op(
     writes=1,
     gradient=_copy_gradient,
     suffix="copy",
-    traits=[traits.COPY],
+    traits=[COPY],
 )
 
 
@@ -140,25 +139,9 @@ def _window_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     return [grad if node.op == "ACC" else SET(grad, zeros(b.ne), **window), inside]
 
 
-SET = Op(
-    "SET",
-    _set_shape,
-    _write,
-    params=_WINDOW,
-    gradient=_window_gradient,
-    ignored=(4,),
-    partly_read=(0,),
-    traits=[traits.MOVE],
-)
-ACC = Op(
-    "ACC",
-    _acc_shape,
-    _write,
-    params=_WINDOW,
-    gradient=_window_gradient,
-    ignored=(4,),
-    traits=[traits.CARRIES_MASK],
-)
+_windowed = functools.partial(Op, params=_WINDOW, gradient=_window_gradient, ignored=(4,))
+SET = _windowed("SET", _set_shape, _write, partly_read=(0,), traits=[MOVE])
+ACC = _windowed("ACC", _acc_shape, _write, traits=[CARRIES_MASK])
 
 
 def _into(op: Op, a: Tensor, b: Tensor, nb: tuple[int | None, ...], offset: int) -> Tensor:

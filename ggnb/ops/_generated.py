@@ -7,12 +7,12 @@ import numpy as np
 
 from ggnb._core.layout import MAX_ELEMENTS, Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._math import padded
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import Op, declare
 from ggnb.ops._params import COUNT, F32, POSITIVE, Param
 from ggnb.ops._rules import elementwise, floats, has_ne, need, result
+from ggnb.ops._traits import CANCELS_RESULTS, MAKES_MASK, MOVE
 
 FILL = Op(
     "FILL",
@@ -21,7 +21,7 @@ FILL = Op(
     params=[Param("c", 0, F32)],
     packed=(0,),
     partly_read=(0,),
-    traits=[traits.MOVE, traits.MAKES_MASK],
+    traits=[MOVE, MAKES_MASK],
 )
 
 
@@ -42,7 +42,7 @@ ARANGE = Op(
     _arange_shape,
     lambda xp, node, start, stop, step: start + step * xp.arange(node.ne[0], dtype=xp.float),
     params=[Param(name, slot, F32) for slot, name in enumerate(("start", "stop", "step"))],
-    traits=[traits.CANCELS_RESULTS],
+    traits=[CANCELS_RESULTS],
 )
 
 
@@ -57,22 +57,20 @@ def _timestep_shape(timesteps: Tensor, *, dim: int, max_period: int) -> Layout:
     return result("f32", dim, timesteps.ne[0])
 
 
-def _timestep(xp: Namespace, node: Tensor, timesteps: Any, *, dim: int, max_period: int) -> Any:
+@declare(
+    _timestep_shape,
+    params=[Param("dim", 0, COUNT), Param("max_period", 1, POSITIVE)],
+    traits=[CANCELS_RESULTS],
+)
+def TIMESTEP_EMBEDDING(
+    xp: Namespace, node: Tensor, timesteps: Any, *, dim: int, max_period: int
+) -> Any:
     half = dim // 2
     if not half:
         return xp.zeros(node.ne[::-1], xp.float)
     speeds = np.exp(-math.log(max_period) * np.arange(half) / half)
     angles = timesteps.reshape(-1, 1) * xp.asarray(speeds, xp.float)
     return padded(xp, xp.concatenate([xp.cos(angles), xp.sin(angles)], 1), 1, dim)
-
-
-TIMESTEP_EMBEDDING = Op(
-    "TIMESTEP_EMBEDDING",
-    _timestep_shape,
-    _timestep,
-    params=[Param("dim", 0, COUNT), Param("max_period", 1, POSITIVE)],
-    traits=[traits.CANCELS_RESULTS],
-)
 
 
 def timestep_embedding(timesteps: Tensor, dim: int, *, max_period: int = 10000) -> Tensor:

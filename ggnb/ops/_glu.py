@@ -1,11 +1,10 @@
 """Gated linear units: an activation of one operand, or half of each row, times the other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops import _unary
 from ggnb.ops._math import sigmoid
 from ggnb.ops._namespace import Namespace
@@ -13,6 +12,7 @@ from ggnb.ops._op import Op
 from ggnb.ops._params import BOOL, F32, Param
 from ggnb.ops._rearrange import concat, pad
 from ggnb.ops._rules import floats, like, result, same_ne, typed
+from ggnb.ops._traits import CANCELS_OPERANDS, F16_TABLE, GATED, OLD_F16_TABLE, Trait
 from ggnb.ops._views import view
 
 
@@ -24,33 +24,20 @@ def _shape(a: Tensor, b: Tensor | None = None, **_: Any) -> Layout:
 
 
 def _declare(
-    name: str,
-    number: int,
-    gated: Callable[..., Any],
-    *params: Param,
-    gradient: Any = None,
-    more: Sequence[traits.Trait] = (),
+    name: str, number: int, gated: Callable[..., Any], *more: Trait, params: Any = (), **rest: Any
 ) -> Op:
-    def formula(xp: Namespace, node: Tensor, a: Any, b: Any = None, **given: Any) -> Any:
+    def formula(xp: Namespace, node: Tensor, a: Any, b: Any, **given: Any) -> Any:
         swapped, half = given.pop("swapped"), node.ne[0]
         if b is None:
             halves = a[..., :half], a[..., half : 2 * half]
             a, b = halves[::-1] if swapped else halves
         return gated(xp, node, a, b, **given)
 
-    params = (Param("swapped", 1, BOOL, False), *params)
-    return Op(
-        name,
-        _shape,
-        formula,
-        params=params,
-        gradient=gradient,
-        variant=("GLU", number),
-        traits=[traits.GATED, *more],
-    )
+    params, variant = [Param("swapped", 1, BOOL, False), *params], ("GLU", number)
+    return Op(name, _shape, formula, params=params, traits=[GATED, *more], variant=variant, **rest)
 
 
-def _gated_by(name: str, formula: Callable[[Namespace, Any], Any]) -> Callable[..., Any]:
+def _gated_by(name: str, formula: _unary.Formula) -> Callable[..., Any]:
     return lambda xp, node, gate, up: _unary.looked_up(xp, node, name, formula, gate) * up
 
 
@@ -78,24 +65,16 @@ def _swiglu_gradient(node: Any, grad: Tensor) -> list[Tensor]:
 _LIMIT = Param("limit", 3, F32)
 
 REGLU = _declare("REGLU", 0, lambda xp, node, gate, up: xp.where(gate > 0, gate * up, 0))
-GEGLU = _declare(
-    "GEGLU",
-    1,
-    _gated_by("gelu", _unary.gelu_formula),
-    more=[traits.F16_TABLE, traits.CANCELS_OPERANDS],
-)
+GEGLU = _declare("GEGLU", 1, _gated_by("gelu", _unary.gelu_formula), F16_TABLE, CANCELS_OPERANDS)
 SWIGLU = _declare("SWIGLU", 2, _gated_by("silu", _unary.silu_formula), gradient=_swiglu_gradient)
-SWIGLU_OAI = _declare("SWIGLU_OAI", 3, _oai, Param("alpha", 2, F32), _LIMIT)
+SWIGLU_OAI = _declare("SWIGLU_OAI", 3, _oai, params=[Param("alpha", 2, F32), _LIMIT])
 GEGLU_ERF = _declare(
-    "GEGLU_ERF", 4, _gated_by("gelu_erf", _unary.gelu_erf_formula), more=[traits.CANCELS_OPERANDS]
+    "GEGLU_ERF", 4, _gated_by("gelu_erf", _unary.gelu_erf_formula), CANCELS_OPERANDS
 )
 GEGLU_QUICK = _declare(
-    "GEGLU_QUICK",
-    5,
-    _gated_by("gelu_quick", _unary.gelu_quick_formula),
-    more=[traits.OLD_F16_TABLE],
+    "GEGLU_QUICK", 5, _gated_by("gelu_quick", _unary.gelu_quick_formula), OLD_F16_TABLE
 )
-SWIGLU_CLAMP = _declare("SWIGLU_CLAMP", 6, _clamped, _LIMIT)
+SWIGLU_CLAMP = _declare("SWIGLU_CLAMP", 6, _clamped, params=[_LIMIT])
 
 
 def swiglu(a: Tensor, b: Tensor | None = None, *, swapped: bool = False) -> Tensor:

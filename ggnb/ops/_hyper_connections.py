@@ -6,7 +6,7 @@ from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb.ops._math import sigmoid, softmax
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import BOOL, F32, Int, Param
 from ggnb.ops._rules import floats, has_ne, result
 
@@ -22,7 +22,8 @@ def _comb_shape(mixes: Tensor, scale: Tensor, base: Tensor, **_: Any) -> Layout:
     return result("f32", _STREAMS, _STREAMS, mixes.ne[1])
 
 
-def _comb(
+@declare(_comb_shape, params=[Param("eps", 0, F32), Param("n_iter", 1, Int(1, 10_000))])
+def DSV4_HC_COMB(
     xp: Namespace, node: Tensor, mixes: Any, scale: Any, base: Any, *, eps: float, n_iter: int
 ) -> Any:
     def balanced(x: Any, axis: int) -> Any:
@@ -34,14 +35,6 @@ def _comb(
         return comb
     rounds = (xp.arange(n_iter - 1),)
     return xp.scan(lambda x, _: (balanced(balanced(x, -1), -2), 0), comb, rounds)[0]
-
-
-DSV4_HC_COMB = Op(
-    "DSV4_HC_COMB",
-    _comb_shape,
-    _comb,
-    params=[Param("eps", 0, F32), Param("n_iter", 1, Int(1, 10_000))],
-)
 
 
 def dsv4_hc_comb(mixes: Tensor, scale: Tensor, base: Tensor, *, eps: float, n_iter: int) -> Tensor:
@@ -56,16 +49,11 @@ def _pre_shape(x: Tensor, weights: Tensor, *, scale: float, gated: bool) -> Layo
     return result("f32", x.ne[0], x.ne[2])
 
 
-def _pre(xp: Namespace, node: Tensor, x: Any, weights: Any, *, scale: float, gated: bool) -> Any:
+@declare(_pre_shape, params=[Param("scale", 0, F32, 1.0), Param("gated", 1, BOOL, False)])
+def DSV4_HC_PRE(
+    xp: Namespace, node: Tensor, x: Any, weights: Any, *, scale: float, gated: bool
+) -> Any:
     return scale * (x * (sigmoid(xp, weights) if gated else weights[0, ..., None])).sum(2)
-
-
-DSV4_HC_PRE = Op(
-    "DSV4_HC_PRE",
-    _pre_shape,
-    _pre,
-    params=[Param("scale", 0, F32, 1.0), Param("gated", 1, BOOL, False)],
-)
 
 
 def dsv4_hc_pre(x: Tensor, weights: Tensor, *, scale: float = 1.0, gated: bool = False) -> Tensor:
@@ -86,12 +74,10 @@ def _post_shape(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None =
     return result("f32", *residual.ne)
 
 
-def _post(xp: Namespace, node: Tensor, x: Any, residual: Any, post: Any, comb: Any = None) -> Any:
+@declare(_post_shape)
+def DSV4_HC_POST(xp: Namespace, node: Tensor, x: Any, residual: Any, post: Any, comb: Any) -> Any:
     mixed = residual if comb is None else xp.matmul(comb.mT, residual)
     return x[0, :, :, None] * post[0, ..., None] + mixed
-
-
-DSV4_HC_POST = Op("DSV4_HC_POST", _post_shape, _post)
 
 
 def dsv4_hc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None = None) -> Tensor:

@@ -6,9 +6,8 @@ from typing import Any
 
 from ggnb._core.layout import Four, Layout, four, trimmed
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param
 from ggnb.ops._rules import floats, has_ne, need, result
 from ggnb.ops._sliding import (
@@ -21,6 +20,7 @@ from ggnb.ops._sliding import (
     slide_params,
     slides,
 )
+from ggnb.ops._traits import MOVE
 from ggnb.ops._views import Ne
 
 _GEOMETRY = [*slide_params(2), Param("is_2D", 6, BOOL, True)]
@@ -44,25 +44,21 @@ def _im2col_shape(a: Tensor, b: Tensor, **p: Any) -> Layout:
     return result(p["dst_type"], *_rows_ne(a, b.ne, p))
 
 
-def _im2col(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: Any) -> Any:
-    taps = a.data.shape[::-1][: 1 + p["is_2D"]]
-    return columns(xp, b if p["is_2D"] else b[0], slides(taps, p))
-
-
 def _im2col_gradient(node: Any, grad: Tensor) -> list[Tensor | None]:
     geometry = {param.name: node.params[param.name] for param in _GEOMETRY}
     return [None, im2col_back(grad, *node.src, **geometry)]
 
 
-IM2COL = Op(
-    "IM2COL",
+@declare(
     _im2col_shape,
-    _im2col,
     params=[*_GEOMETRY, _DST_TYPE],
     packed=(0,),
     gradient=_im2col_gradient,
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
+def IM2COL(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: Any) -> Any:
+    taps = a.data.shape[::-1][: 1 + p["is_2D"]]
+    return columns(xp, b if p["is_2D"] else b[0], slides(taps, p))
 
 
 def im2col(
@@ -92,14 +88,14 @@ def _back_shape(a: Tensor, b: Tensor, *, ne: Four, **p: Any) -> Layout:
     return result("f32", *ne)
 
 
-def _back(xp: Namespace, node: Tensor, grad: Any, kernel: Packed, *, ne: Four, **p: Any) -> Any:
+@declare(_back_shape, params=[*_GEOMETRY, RESULT_NE], packed=(1,))
+def IM2COL_BACK(
+    xp: Namespace, node: Tensor, grad: Any, kernel: Packed, *, ne: Four, **p: Any
+) -> Any:
     rank = 1 + p["is_2D"]
     taps, places = kernel.data.shape[::-1][:rank], grad.shape[::-1][1 : rank + 1]
     windows = grad.reshape(ne[rank + 1], math.prod(places), ne[rank], math.prod(taps))
     return scattered(xp, windows.swapaxes(1, 2), slides(taps, p), ne[:rank], places)
-
-
-IM2COL_BACK = Op("IM2COL_BACK", _back_shape, _back, params=[*_GEOMETRY, RESULT_NE], packed=(1,))
 
 
 def im2col_back(a: Tensor, b: Tensor, ne: Ne, **geometry: Any) -> Tensor:
@@ -114,18 +110,14 @@ def _im2col_3d_shape(a: Tensor, b: Tensor, *, IC: int, **p: Any) -> Layout:
     return result(p["dst_type"], math.prod(a.ne[:3]) * IC, width, height, depth * (b.ne[3] // IC))
 
 
-def _im2col_3d(xp: Namespace, node: Tensor, a: Packed, b: Any, *, IC: int, **p: Any) -> Any:
-    return columns(xp, b.reshape(len(b) // IC, IC, *b.shape[1:]), slides(a.data.shape[:0:-1], p))
-
-
-IM2COL_3D = Op(
-    "IM2COL_3D",
+@declare(
     _im2col_3d_shape,
-    _im2col_3d,
     params=[*slide_params(3), Param("IC", 9, POSITIVE), _DST_TYPE],
     packed=(0,),
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
+def IM2COL_3D(xp: Namespace, node: Tensor, a: Packed, b: Any, *, IC: int, **p: Any) -> Any:
+    return columns(xp, b.reshape(len(b) // IC, IC, *b.shape[1:]), slides(a.data.shape[:0:-1], p))
 
 
 def im2col_3d(a: Tensor, b: Tensor, *, IC: int, dst_type: str = "f16", **geometry: int) -> Tensor:
@@ -146,18 +138,14 @@ def _col2im_shape(a: Tensor, *, s0: int, oc: int, p0: int) -> Layout:
     return result(a.type, max(length, 0), oc)
 
 
-def _col2im(xp: Namespace, node: Tensor, a: Any, *, s0: int, oc: int, p0: int) -> Any:
+@declare(
+    _col2im_shape,
+    params=[Param("s0", 0, STRIDE), Param("oc", 1, POSITIVE), Param("p0", 2, EXTENT, 0)],
+)
+def COL2IM_1D(xp: Namespace, node: Tensor, a: Any, *, s0: int, oc: int, p0: int) -> Any:
     places, taps = a.shape[2], a.shape[3] // oc
     windows = a.reshape(places, oc, taps).swapaxes(0, 1)
     return scattered(xp, windows, [Slide(taps, s0, p0)], node.ne[:1], [places])
-
-
-COL2IM_1D = Op(
-    "COL2IM_1D",
-    _col2im_shape,
-    _col2im,
-    params=[Param("s0", 0, STRIDE), Param("oc", 1, POSITIVE), Param("p0", 2, EXTENT, 0)],
-)
 
 
 def col2im_1d(a: Tensor, *, s0: int = 1, oc: int, p0: int = 0) -> Tensor:

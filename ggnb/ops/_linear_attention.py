@@ -6,7 +6,7 @@ from typing import Any
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import F32, POSITIVE, Param
 from ggnb.ops._recurrence import missing_snapshots, recur
 from ggnb.ops._rules import divides, floats, has_ne, need, result, same_ne
@@ -36,7 +36,10 @@ def _wkv6_shape(k: Tensor, v: Tensor, r: Tensor, tf: Tensor, td: Tensor, state: 
     return _shape(state, k, v, r, td)
 
 
-def _wkv6(xp: Namespace, node: Tensor, k: Any, v: Any, r: Any, tf: Any, td: Any, state: Any) -> Any:
+@declare(_wkv6_shape)
+def RWKV_WKV6(
+    xp: Namespace, node: Tensor, k: Any, v: Any, r: Any, tf: Any, td: Any, state: Any
+) -> Any:
     bonus = tf.reshape(*k.shape[2:], 1)
 
     def step(state: Any, k: Any, v: Any, r: Any, decay: Any) -> tuple[Any, Any]:
@@ -44,9 +47,6 @@ def _wkv6(xp: Namespace, node: Tensor, k: Any, v: Any, r: Any, tf: Any, td: Any,
         return state * decay.mT + new, (r.mT * (new * bonus + state)).sum(-2)
 
     return _run(xp, step, state, k, v, r, td)
-
-
-RWKV_WKV6 = Op("RWKV_WKV6", _wkv6_shape, _wkv6)
 
 
 def rwkv_wkv6(k: Tensor, v: Tensor, r: Tensor, tf: Tensor, td: Tensor, state: Tensor) -> Tensor:
@@ -62,15 +62,13 @@ def _gla_shape(k: Tensor, v: Tensor, q: Tensor, g: Tensor, state: Tensor, **_: f
     return _shape(state, k, v, q, g)
 
 
-def _gla(xp: Namespace, node: Tensor, *operands: Any, scale: float) -> Any:
+@declare(_gla_shape, params=[Param("scale", 0, F32)])
+def GATED_LINEAR_ATTN(xp: Namespace, node: Tensor, *operands: Any, scale: float) -> Any:
     def step(state: Any, k: Any, v: Any, q: Any, g: Any) -> tuple[Any, Any]:
         state = state * g.mT + k.mT * v
         return state, (q.mT * scale * state).sum(-2)
 
     return _run(xp, step, operands[4], *operands[:4])
-
-
-GATED_LINEAR_ATTN = Op("GATED_LINEAR_ATTN", _gla_shape, _gla, params=[Param("scale", 0, F32)])
 
 
 def gated_linear_attn(
@@ -86,15 +84,13 @@ def _wkv7_shape(
     return _shape(state, r, w, k, v, a, b)
 
 
-def _wkv7(xp: Namespace, node: Tensor, *operands: Any) -> Any:
+@declare(_wkv7_shape)
+def RWKV_WKV7(xp: Namespace, node: Tensor, *operands: Any) -> Any:
     def step(state: Any, r: Any, w: Any, k: Any, v: Any, a: Any, b: Any) -> tuple[Any, Any]:
         state = state * w + v.mT * k + (state * a).sum(-1, keepdims=True) * b
         return state, (state * r).sum(-1)
 
     return _run(xp, step, operands[6], *operands[:6])
-
-
-RWKV_WKV7 = Op("RWKV_WKV7", _wkv7_shape, _wkv7)
 
 
 def rwkv_wkv7(
@@ -119,22 +115,6 @@ def _delta_shape(
     return result("f32", size * heads, (tokens + K * size) * seqs)
 
 
-def _delta(
-    xp: Namespace, node: Tensor, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, *, K: int
-) -> Any:
-    seqs, _, heads, size = v.shape
-
-    def step(state: Any, q: Any, k: Any, v: Any, decay: Any, beta: Any) -> tuple[Any, Any]:
-        state = state * decay
-        state = state + (v.mT - (state * k).sum(-1, keepdims=True)) * beta * k
-        return state, (state * q).sum(-1) * size**-0.5
-
-    q, k = (xp.tile(xp.repeat(x, seqs // len(x), 0), (heads // x.shape[2], 1)) for x in (q, k))
-    given = state.reshape(seqs, -1, heads, size, size)
-    rows = [x[..., None, :] for x in (q, k, v, xp.exp(g), beta)]
-    return recur(xp, step, given[:, 0], rows, K, oldest_first=given.shape[1] > 1)
-
-
 def _delta_unwritten(node: Any) -> slice:
     v, state = node.src[2], node.src[5]
     oldest_first = state.layout.size > v.ne[0] ** 2 * v.ne[1] * v.ne[3]
@@ -148,14 +128,26 @@ def _implicit_snapshots(params: Mapping[str, Any], layout: Layout, src: Any) -> 
     return {"K": params.get("K") or (1 if state.ne[:2] == (v.ne[0],) * 2 else state.ne[1])}
 
 
-GATED_DELTA_NET = Op(
-    "GATED_DELTA_NET",
+@declare(
     _delta_shape,
-    _delta,
     params=[Param("K", 0, POSITIVE, 1)],
     unwritten=_delta_unwritten,
     upgrade=_implicit_snapshots,
 )
+def GATED_DELTA_NET(
+    xp: Namespace, node: Tensor, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, *, K: int
+) -> Any:
+    seqs, _, heads, size = v.shape
+
+    def step(state: Any, q: Any, k: Any, v: Any, decay: Any, beta: Any) -> tuple[Any, Any]:
+        state = state * decay
+        state = state + (v.mT - (state * k).sum(-1, keepdims=True)) * beta * k
+        return state, (state * q).sum(-1) * size**-0.5
+
+    q, k = (xp.tile(xp.repeat(x, seqs // len(x), 0), (heads // x.shape[2], 1)) for x in (q, k))
+    given = state.reshape(seqs, -1, heads, size, size)
+    rows = [x[..., None, :] for x in (q, k, v, xp.exp(g), beta)]
+    return recur(xp, step, given[:, 0], rows, K, oldest_first=given.shape[1] > 1)
 
 
 def gated_delta_net(

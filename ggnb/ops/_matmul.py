@@ -5,13 +5,13 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._math import panels, tiled
 from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import Enum, Param
 from ggnb.ops._repeat import repeat_back
 from ggnb.ops._rules import axis_hint, divides, indices, need, result, weights
+from ggnb.ops._traits import PRODUCT, ROUTING, TENSOR_CORES
 from ggnb.ops._views import reshaped, transpose
 
 _PANEL = 2**22  # how many weights OUT_PROD decodes at a time
@@ -53,12 +53,6 @@ def _mul_mat_shape(a: Tensor, b: Tensor, **_: Any) -> Layout:
     return result("f32", a.ne[1], *b.ne[1:])
 
 
-def _mul_mat(xp: Namespace, node: Tensor, a: Packed, b: Any, **_: Any) -> Any:
-    if not b.size:
-        return xp.zeros(node.ne[::-1], xp.float)
-    return ungrouped(xp.weigh(grouped(b, a.data.shape[:2]), a), b.shape)
-
-
 def _mul_mat_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     a, b = node.src
     total, inner = out_prod(b, grad), a.ne[0] * a.ne[1]
@@ -70,15 +64,17 @@ def _mul_mat_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     return [reshaped(total, a), out_prod(a, transpose(grad))]
 
 
-MUL_MAT = Op(
-    "MUL_MAT",
+@declare(
     _mul_mat_shape,
-    _mul_mat,
     params=[*_PRECISIONS, Param("hint", 1, Enum(src0_is_hadamard=1), None)],
     packed=(0,),
     gradient=_mul_mat_gradient,
-    traits=[traits.PRODUCT],
+    traits=[PRODUCT],
 )
+def MUL_MAT(xp: Namespace, node: Tensor, a: Packed, b: Any, **_: Any) -> Any:
+    if not b.size:
+        return xp.zeros(node.ne[::-1], xp.float)
+    return ungrouped(xp.weigh(grouped(b, a.data.shape[:2]), a), b.shape)
 
 
 def mul_mat(
@@ -105,7 +101,16 @@ def _mul_mat_id_shape(experts: Tensor, b: Tensor, ids: Tensor, **_: Any) -> Layo
     return result("f32", experts.ne[1], *ids.ne[:2])
 
 
-def _mul_mat_id(xp: Namespace, node: Tensor, experts: Packed, b: Any, ids: Any, **_: Any) -> Any:
+@declare(
+    _mul_mat_id_shape,
+    params=_PRECISIONS,
+    packed=(0,),
+    partly_read=(0,),
+    indices=lambda node: {2: node.src[0].ne[2]},
+    lowest_index=-1,
+    traits=[PRODUCT, ROUTING],
+)
+def MUL_MAT_ID(xp: Namespace, node: Tensor, experts: Packed, b: Any, ids: Any, **_: Any) -> Any:
     """Rows are dealt into equal tiles of one expert each: static shapes, at most twice the work."""
     if not b.size:
         return xp.zeros(node.ne[::-1], xp.float)
@@ -129,19 +134,6 @@ def _mul_mat_id(xp: Namespace, node: Tensor, experts: Packed, b: Any, ids: Any, 
     return xp.where(ids.reshape(pairs, 1) < 0, 0, products.reshape(tiles * height, -1)[place])
 
 
-MUL_MAT_ID = Op(
-    "MUL_MAT_ID",
-    _mul_mat_id_shape,
-    _mul_mat_id,
-    params=_PRECISIONS,
-    packed=(0,),
-    partly_read=(0,),
-    indices=lambda node: {2: node.src[0].ne[2]},
-    lowest_index=-1,
-    traits=[traits.PRODUCT, traits.ROUTING],
-)
-
-
 def mul_mat_id(
     experts: Tensor, b: Tensor, ids: Tensor, *, prec: str | None = None, src_prec: str | None = None
 ) -> Tensor:
@@ -159,7 +151,8 @@ def _out_prod_shape(a: Tensor, b: Tensor) -> Layout:
     return result("f32", a.ne[0], b.ne[0], *b.ne[2:])
 
 
-def _out_prod(xp: Namespace, node: Tensor, a: Packed, b: Any) -> Any:
+@declare(_out_prod_shape, packed=(0,), traits=[TENSOR_CORES])
+def OUT_PROD(xp: Namespace, node: Tensor, a: Packed, b: Any) -> Any:
     def add_panel(total: Any, panel: Any) -> tuple[Any, Any]:
         return total + xp.matmul(panel[1].mT, xp.decode(Packed(a.type, panel[0]))), 0
 
@@ -170,13 +163,9 @@ def _out_prod(xp: Namespace, node: Tensor, a: Packed, b: Any) -> Any:
     if rows <= height:
         total = add_panel(total, (a.data, columns))[0]
     else:
-        total = xp.scan(
-            add_panel, total, (panels(xp, a.data, height), panels(xp, columns, height))
-        )[0]
+        parts = (panels(xp, a.data, height), panels(xp, columns, height))
+        total = xp.scan(add_panel, total, parts)[0]
     return ungrouped(total, b.mT.shape)
-
-
-OUT_PROD = Op("OUT_PROD", _out_prod_shape, _out_prod, packed=(0,), traits=[traits.TENSOR_CORES])
 
 
 def out_prod(a: Tensor, b: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import Op, declare
 from ggnb.ops._params import COUNT, Enum, Param
 from ggnb.ops._rules import elementwise, floats, has_ne, like, need, result
+from ggnb.ops._traits import DIVISION, MAKES_MASK, MOVE, TENSOR_CORES, Trait
 
 
 def _above(xp: Namespace, node: Tensor) -> Any:
@@ -23,20 +23,16 @@ def _tri_shape(a: Tensor, *, type: str) -> Layout:
     return elementwise(a)
 
 
-def _tri(xp: Namespace, node: Tensor, a: Any, *, type: str) -> Any:
-    inside = _above(xp, node) * (1 if type.startswith("upper") else -1)
-    return xp.where(inside >= (0 if type.endswith("diag") else 1), a, 0)
-
-
-TRI = Op(
-    "TRI",
+@declare(
     _tri_shape,
-    _tri,
     params=[Param("type", 0, Enum(upper_diag=0, upper=1, lower_diag=2, lower=3))],
     gradient=lambda node, grad: [tri(grad, **node.params)],
     partly_read=(0,),
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
+def TRI(xp: Namespace, node: Tensor, a: Any, *, type: str) -> Any:
+    inside = _above(xp, node) * (1 if type.startswith("upper") else -1)
+    return xp.where(inside >= (0 if type.endswith("diag") else 1), a, 0)
 
 
 def tri(a: Tensor, type: str) -> Tensor:
@@ -51,10 +47,7 @@ def _diag_shape(a: Tensor) -> Layout:
 
 
 DIAG = Op(
-    "DIAG",
-    _diag_shape,
-    lambda xp, node, a: xp.where(_above(xp, node) == 0, a, 0),
-    traits=[traits.MOVE],
+    "DIAG", _diag_shape, lambda xp, node, a: xp.where(_above(xp, node) == 0, a, 0), traits=[MOVE]
 )
 
 
@@ -63,7 +56,7 @@ def diag(a: Tensor) -> Tensor:
     return DIAG(a)
 
 
-def _diag_mask(name: str, value: float, *more: traits.Trait) -> Op:
+def _diag_mask(name: str, value: float, *more: Trait) -> Op:
     return Op(
         name,
         elementwise,
@@ -71,11 +64,11 @@ def _diag_mask(name: str, value: float, *more: traits.Trait) -> Op:
         params=[Param("n_past", 0, COUNT, 0)],
         gradient=lambda node, grad: [diag_mask_zero(grad, **node.params)],
         partly_read=(0,),
-        traits=[traits.MOVE, *more],
+        traits=[MOVE, *more],
     )
 
 
-DIAG_MASK_INF = _diag_mask("DIAG_MASK_INF", -np.inf, traits.MAKES_MASK)
+DIAG_MASK_INF = _diag_mask("DIAG_MASK_INF", -np.inf, MAKES_MASK)
 DIAG_MASK_ZERO = _diag_mask("DIAG_MASK_ZERO", 0.0)
 
 
@@ -95,7 +88,8 @@ def _solve_tri_shape(a: Tensor, b: Tensor) -> Layout:
     return like(b)
 
 
-def _solve_tri(xp: Namespace, node: Tensor, a: Any, b: Any) -> Any:
+@declare(_solve_tri_shape, partly_read=(0,), traits=[DIVISION, TENSOR_CORES])
+def SOLVE_TRI(xp: Namespace, node: Tensor, a: Any, b: Any) -> Any:
     rows = xp.arange(a.shape[2])
 
     def substitute(x: Any, given: Any) -> tuple[Any, Any]:
@@ -106,15 +100,6 @@ def _solve_tri(xp: Namespace, node: Tensor, a: Any, b: Any) -> Any:
 
     by_row = (xp.moveaxis(x, 2, 0) for x in (a, xp.diagonal(a, 0, 2, 3), b))
     return xp.scan(substitute, xp.zeros(b.shape, xp.float), (rows, *by_row))[0]
-
-
-SOLVE_TRI = Op(
-    "SOLVE_TRI",
-    _solve_tri_shape,
-    _solve_tri,
-    partly_read=(0,),
-    traits=[traits.DIVISION, traits.TENSOR_CORES],
-)
 
 
 def solve_tri(a: Tensor, b: Tensor) -> Tensor:

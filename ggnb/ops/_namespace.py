@@ -1,8 +1,8 @@
 """The array namespace that formulas are written in.
 
 A formula gets each operand as a four-axis array in NumPy's order: integers as they are, anything
-else decoded to `xp.float`. It returns an array with as many elements as the result, in the
-result's order, which the backend rounds to the node's type; or a `Packed` of that type.
+else decoded to `xp.float`, and None for an empty slot. It returns an array with as many elements as
+the result, in its order, which the backend rounds to the node's type; or a `Packed` of that type.
 
 Formulas are traced by JAX, so they neither branch on values nor assign to arrays.
 """
@@ -50,6 +50,7 @@ class Namespace(ABC):
             operand if operand is None or slot in op.packed else self.decode(operand)
             for slot, operand in enumerate(operands[: len(op.slots)])
         ]
+        arrays += [None] * (len(op.slots) - len(arrays))
         params = {
             k: float(np.float32(v)) if type(v) is float else v for k, v in node.params.items()
         }

@@ -5,7 +5,7 @@ from typing import Any
 from ggnb._core.tensor import Tensor
 from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import Op, declare
 from ggnb.ops._params import F32, POSITIVE, Param
 from ggnb.ops._rules import elementwise, pairwise
 
@@ -31,12 +31,10 @@ def rms_norm(a: Tensor, *, eps: float) -> Tensor:
     return RMS_NORM(a, eps=eps)
 
 
-def _rms_norm_back(xp: Namespace, node: Tensor, grad: Any, x: Any, *, eps: float) -> Any:
+@declare(pairwise, params=_EPS)
+def RMS_NORM_BACK(xp: Namespace, node: Tensor, grad: Any, x: Any, *, eps: float) -> Any:
     square = (x * x).mean(-1, keepdims=True) + eps
     return (grad - x * (x * grad).mean(-1, keepdims=True) / square) / xp.sqrt(square)
-
-
-RMS_NORM_BACK = Op("RMS_NORM_BACK", pairwise, _rms_norm_back, params=_EPS)
 
 
 def rms_norm_back(a: Tensor, b: Tensor, *, eps: float) -> Tensor:
@@ -56,11 +54,9 @@ def norm(a: Tensor, *, eps: float) -> Tensor:
     return NORM(a, eps=eps)
 
 
-def _l2_norm(xp: Namespace, node: Tensor, a: Any, *, eps: float) -> Any:
+@declare(elementwise, params=_EPS, traits=[traits.ROW_NORM])
+def L2_NORM(xp: Namespace, node: Tensor, a: Any, *, eps: float) -> Any:
     return a / xp.fmax(xp.sqrt((a * a).sum(-1, keepdims=True)), eps)
-
-
-L2_NORM = Op("L2_NORM", elementwise, _l2_norm, params=_EPS, traits=[traits.ROW_NORM])
 
 
 def l2_norm(a: Tensor, *, eps: float) -> Tensor:
@@ -68,7 +64,10 @@ def l2_norm(a: Tensor, *, eps: float) -> Tensor:
     return L2_NORM(a, eps=eps)
 
 
-def _group_norm(xp: Namespace, node: Tensor, a: Any, *, n_groups: int, eps: float) -> Any:
+@declare(
+    elementwise, params=[Param("n_groups", 0, POSITIVE), Param("eps", 1, F32)], traits=[traits.NORM]
+)
+def GROUP_NORM(xp: Namespace, node: Tensor, a: Any, *, n_groups: int, eps: float) -> Any:
     batch, channels = a.shape[:2]
     size = -(-channels // n_groups)
     full = channels // size * size  # The channels after these make one smaller group.
@@ -76,15 +75,6 @@ def _group_norm(xp: Namespace, node: Tensor, a: Any, *, n_groups: int, eps: floa
     if full < channels:
         parts.append(a[:, full:].reshape(batch, 1, -1))
     return xp.concatenate([_norm(xp, node, p, eps=eps).reshape(batch, -1) for p in parts], 1)
-
-
-GROUP_NORM = Op(
-    "GROUP_NORM",
-    elementwise,
-    _group_norm,
-    params=[Param("n_groups", 0, POSITIVE), Param("eps", 1, F32)],
-    traits=[traits.NORM],
-)
 
 
 def group_norm(a: Tensor, n_groups: int, *, eps: float) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -143,6 +142,11 @@ class Op:
         return {name: value for name, value in values if value is not None}
 
 
+def declare(shape: Callable[..., Layout], **fields: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Decorates a formula, which becomes the Op of its name."""
+    return lambda formula: Op(formula.__name__, shape, formula, **fields)
+
+
 def slot_of(op: str, operand: str) -> int | None:
     """The slot in which an op takes the operand of this name, if it has one."""
     slots = list(OPS[op].slots) if op in OPS else []
@@ -179,7 +183,8 @@ def building(name: str, *operands: Any) -> Iterator[None]:
 
 def caller() -> Origin:
     """The nearest line on the stack that is outside `ggnb.ops`."""
-    frame = sys._getframe(1)
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FILES):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)

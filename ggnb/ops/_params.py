@@ -111,7 +111,7 @@ class Ints(Kind):
                 return tuple(map(self.each.checked, items))
         except (TypeError, ValueError):
             pass
-        count = f"{'up to ' * (self.fill is not None)}{self.count}"
+        count = self.count if self.fill is None else f"up to {self.count}"
         raise ValueError(f"{count} whole numbers from {self.each.low} to {self.each.high}")
 
     def to_raw(self, value: Any) -> tuple[Any, ...]:
@@ -176,7 +176,7 @@ class Param:
         if self.slot is None or value is None:
             return 0
         raw = struct.pack("<" + self.kind.format, *self.kind.to_raw(value))
-        return int.from_bytes(raw, "little") << 32 * self.slot + (self.bits or (0,))[0]
+        return int.from_bytes(raw, "little") << 32 * self.slot + (self.bits[0] if self.bits else 0)
 
 
 RESULT_NE = Param("ne", None, LENGTHS, recover=lambda layout, _: layout.ne)

@@ -8,7 +8,7 @@ import numpy as np
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import Op, declare
 from ggnb.ops._params import Enum, Param
 from ggnb.ops._rules import floats, has_ne, need, result
 from ggnb.ops._sliding import EXTENT, Slide, checked_places, gathered, scattered, slides
@@ -49,7 +49,13 @@ def _back_shape(a: Tensor, af: Tensor, **p: Any) -> Layout:
     return result("f32", *af.ne)
 
 
-def _back(xp: Namespace, node: Tensor, grad: Any, x: Any, **p: Any) -> Any:
+_PARAMS_2D = _params("k0", "k1", "s0", "s1", "p0", "p1")
+
+POOL_1D = Op("POOL_1D", _shape, _pool, params=_params("k0", "s0", "p0"))
+
+
+@declare(_back_shape, params=_PARAMS_2D)
+def POOL_2D_BACK(xp: Namespace, node: Tensor, grad: Any, x: Any, **p: Any) -> Any:
     axes, taps = _axes(p), p["k0"] * p["k1"]
     shares = xp.full(taps, 1 / taps, xp.float)
     if p["op"] == "max":
@@ -59,10 +65,6 @@ def _back(xp: Namespace, node: Tensor, grad: Any, x: Any, **p: Any) -> Any:
     return scattered(xp, windows, axes, node.ne[:2], grad.shape[:1:-1])
 
 
-_PARAMS_2D = _params("k0", "k1", "s0", "s1", "p0", "p1")
-
-POOL_1D = Op("POOL_1D", _shape, _pool, params=_params("k0", "s0", "p0"))
-POOL_2D_BACK = Op("POOL_2D_BACK", _back_shape, _back, params=_PARAMS_2D)
 POOL_2D = Op(
     "POOL_2D",
     _shape,

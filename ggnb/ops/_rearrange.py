@@ -5,18 +5,18 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op
+from ggnb.ops._op import Op, declare
 from ggnb.ops._params import BOOL, COUNT, I32, Int, Param
 from ggnb.ops._rules import floats, like, need, plain, result, typed
+from ggnb.ops._traits import MOVE
 
 
 def _concat_shape(a: Tensor, b: Tensor, *, dim: int) -> Layout:
     typed([a.type], b)
     rest = [axis for axis in range(4) if axis != dim]
     need(all(a.ne[i] == b.ne[i] for i in rest), f"only axis {dim} may differ in length", a, b)
-    return result(a.type, *(n + b.ne[dim] * (axis == dim) for axis, n in enumerate(a.ne)))
+    return result(a.type, *(n + b.ne[dim] if axis == dim else n for axis, n in enumerate(a.ne)))
 
 
 CONCAT = Op(
@@ -25,7 +25,7 @@ CONCAT = Op(
     lambda xp, node, a, b, dim: Packed(a.type, xp.concatenate([a.data, b.data], 3 - dim)),
     params=[Param("dim", 0, Int(0, 3))],
     packed=(0, 1),
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
 
 
@@ -45,7 +45,23 @@ def _pad_shape(a: Tensor, *, circular: bool, **sides: int) -> Layout:
     return result(a.type, *ne)
 
 
-def _pad(xp: Namespace, node: Tensor, a: Any, *, circular: bool, **sides: int) -> Any:
+def _implicit_padding(params: Mapping[str, Any], layout: Layout, src: Any) -> dict[str, int]:
+    """Until September 2025, ggml padded only on the right and kept no parameters."""
+    if any(params.values()):
+        return {}
+    return {f"rp{axis}": layout.ne[axis] - src[0].ne[axis] for axis in range(4)}
+
+
+@declare(
+    _pad_shape,
+    params=[
+        *(Param(name, slot, I32, 0) for slot, name in enumerate(_SIDES)),
+        Param("circular", 8, BOOL, False),
+    ],
+    upgrade=_implicit_padding,
+    traits=[MOVE],
+)
+def PAD(xp: Namespace, node: Tensor, a: Any, *, circular: bool, **sides: int) -> Any:
     if not a.size:
         return xp.zeros(node.ne[::-1], xp.float)
     for axis, length in enumerate(node.ne):
@@ -56,26 +72,6 @@ def _pad(xp: Namespace, node: Tensor, a: Any, *, circular: bool, **sides: int) -
             inside = (index >= 0) & (index < n)
             a = a if circular else xp.where(inside.reshape(-1, *[1] * axis), a, 0)
     return a
-
-
-def _implicit_padding(params: Mapping[str, Any], layout: Layout, src: Any) -> dict[str, int]:
-    """Until September 2025, ggml padded only on the right and kept no parameters."""
-    if any(params.values()):
-        return {}
-    return {f"rp{axis}": layout.ne[axis] - src[0].ne[axis] for axis in range(4)}
-
-
-PAD = Op(
-    "PAD",
-    _pad_shape,
-    _pad,
-    params=[
-        *(Param(name, slot, I32, 0) for slot, name in enumerate(_SIDES)),
-        Param("circular", 8, BOOL, False),
-    ],
-    upgrade=_implicit_padding,
-    traits=[traits.MOVE],
-)
 
 
 def pad(
@@ -107,7 +103,7 @@ PAD_REFLECT_1D = Op(
     _reflect_shape,
     lambda xp, node, a, p0, p1: xp.pad(a, [(0, 0)] * 3 + [(p0, p1)], mode="reflect"),
     params=[Param("p0", 0, COUNT), Param("p1", 1, COUNT)],
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
 
 
@@ -126,7 +122,7 @@ ROLL = Op(
     _roll_shape,
     lambda xp, node, a, **shifts: xp.roll(a, tuple(shifts.values()), (3, 2, 1, 0)),
     params=[Param(f"shift{axis}", axis, I32, 0) for axis in range(4)],
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
 
 

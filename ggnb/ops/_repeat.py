@@ -5,11 +5,11 @@ from typing import Any
 
 from ggnb._core.layout import Four, Layout, trimmed
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import RESULT_NE
 from ggnb.ops._rules import divides, floats, need, plain, result
+from ggnb.ops._traits import MOVE
 from ggnb.ops._views import Ne
 
 
@@ -24,18 +24,14 @@ def _repeat_shape(a: Tensor, *, ne: Four) -> Layout:
     return result(a.type, *ne)
 
 
-def _repeat(xp: Namespace, node: Tensor, a: Any, *, ne: Four) -> Any:
-    return xp.broadcast_to(a[None, :, None, :, None, :, None], _split(a.shape[::-1], ne))
-
-
-REPEAT = Op(
-    "REPEAT",
+@declare(
     _repeat_shape,
-    _repeat,
     params=[RESULT_NE],
     gradient=lambda node, grad: [summed_to(grad, node.src[0])],
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
+def REPEAT(xp: Namespace, node: Tensor, a: Any, *, ne: Four) -> Any:
+    return xp.broadcast_to(a[None, :, None, :, None, :, None], _split(a.shape[::-1], ne))
 
 
 def repeat(a: Tensor, ne: Ne) -> Tensor:
@@ -50,19 +46,13 @@ def _repeat_back_shape(a: Tensor, *, ne: Four) -> Layout:
     return result(a.type, *ne)
 
 
-def _repeat_back(xp: Namespace, node: Tensor, a: Any, *, ne: Four) -> Any:
+@declare(
+    _repeat_back_shape, params=[RESULT_NE], gradient=lambda node, grad: [repeat(grad, node.src[0])]
+)
+def REPEAT_BACK(xp: Namespace, node: Tensor, a: Any, *, ne: Four) -> Any:
     if not a.size:
         return xp.zeros(ne[::-1], xp.float)
     return a.reshape(_split(ne, a.shape[::-1])).sum((0, 2, 4, 6))
-
-
-REPEAT_BACK = Op(
-    "REPEAT_BACK",
-    _repeat_back_shape,
-    _repeat_back,
-    params=[RESULT_NE],
-    gradient=lambda node, grad: [repeat(grad, node.src[0])],
-)
 
 
 def repeat_back(a: Tensor, ne: Ne) -> Tensor:

@@ -8,11 +8,11 @@ import numpy as np
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
-from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, building
 from ggnb.ops._params import COUNT, F32, I32, Bool, Enum, Ints, Param
 from ggnb.ops._rules import floats, has_ne, indices, like, need
+from ggnb.ops._traits import ROTATION
 
 _MULTI = ("mrope", "vision", "imrope")  # the modes with four positions for each token
 _FACTORS = {
@@ -90,7 +90,7 @@ def _yarn(pairs: int, p: Mapping[str, Any]) -> tuple[Array, float]:
 
 
 def _rotate(
-    xp: Namespace, node: Tensor, a: Any, positions: Any, freq_factors: Any = None, **p: Any
+    xp: Namespace, node: Tensor, a: Any, positions: Any, freq_factors: Any, **p: Any
 ) -> Any:
     mode, start = p["mode"], p["n_offs"]
     pairs = p["n_dims"] if mode == "vision" else p["n_dims"] // 2
@@ -115,14 +115,14 @@ def _rotate(
     return xp.concatenate([piece for piece in pieces if piece.size], -1)
 
 
-ROPE_BACK = Op("ROPE_BACK", _shape, _rotate, params=_PARAMS, traits=[traits.ROTATION])
+ROPE_BACK = Op("ROPE_BACK", _shape, _rotate, params=_PARAMS, traits=[ROTATION])
 ROPE = Op(
     "ROPE",
     _shape,
     _rotate,
     params=_PARAMS,
     gradient=lambda node, grad: [ROPE_BACK(grad, *node.src[1:], **node.params)],
-    traits=[traits.ROTATION],
+    traits=[ROTATION],
 )
 
 

@@ -4,12 +4,11 @@ from typing import Any
 
 from ggnb._core.layout import Four, Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._copies import cast
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import RESULT_NE
 from ggnb.ops._rules import (
     divides,
@@ -23,6 +22,7 @@ from ggnb.ops._rules import (
     typed,
     weights,
 )
+from ggnb.ops._traits import LOOKUP, ROUTING, SCATTER
 from ggnb.ops._views import Ne, reshaped
 
 
@@ -39,10 +39,6 @@ def _get_rows_shape(a: Tensor, b: Tensor) -> Layout:
     return result("i32" if a.type == "i32" else "f32", a.ne[0], *b.ne[:3])
 
 
-def _get_rows(xp: Namespace, node: Tensor, a: Packed, b: Any) -> Any:
-    return xp.decode(Packed(a.type, a.data[*_batches(xp, node), b[0]]))
-
-
 def _get_rows_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     a, b = node.src
     matrices = a.ne[2] * a.ne[3]
@@ -54,16 +50,16 @@ def _get_rows_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     return [reshaped(get_rows_back(rows, b, (a.ne[0], a.ne[1] * matrices)), a)]
 
 
-GET_ROWS = Op(
-    "GET_ROWS",
+@declare(
     _get_rows_shape,
-    _get_rows,
     packed=(0,),
     partly_read=(0,),
     indices=lambda node: {1: node.src[0].ne[1]},
     gradient=_get_rows_gradient,
-    traits=[traits.LOOKUP],
+    traits=[LOOKUP],
 )
+def GET_ROWS(xp: Namespace, node: Tensor, a: Packed, b: Any) -> Any:
+    return xp.decode(Packed(a.type, a.data[*_batches(xp, node), b[0]]))
 
 
 def get_rows(a: Tensor, b: Tensor) -> Tensor:
@@ -80,17 +76,9 @@ def _get_rows_back_shape(a: Tensor, b: Tensor, *, ne: Four) -> Layout:
     return result("f32", *ne)
 
 
-def _get_rows_back(xp: Namespace, node: Tensor, a: Any, b: Any, *, ne: Four) -> Any:
+@declare(_get_rows_back_shape, params=[RESULT_NE], indices=lambda node: {1: node.ne[1]})
+def GET_ROWS_BACK(xp: Namespace, node: Tensor, a: Any, b: Any, *, ne: Four) -> Any:
     return xp.scatter_rows(xp.zeros((ne[1], ne[0]), xp.float), (b[0, 0, 0],), a[0, 0], add=True)
-
-
-GET_ROWS_BACK = Op(
-    "GET_ROWS_BACK",
-    _get_rows_back_shape,
-    _get_rows_back,
-    params=[RESULT_NE],
-    indices=lambda node: {1: node.ne[1]},
-)
 
 
 def get_rows_back(a: Tensor, b: Tensor, ne: Ne) -> Tensor:
@@ -110,22 +98,14 @@ def _set_rows_shape(b: Tensor, c: Tensor, a: Tensor) -> Layout:
     return a.layout
 
 
-def _set_rows(xp: Namespace, node: Tensor, b: Any, c: Any, a: Packed) -> Packed:
+@declare(
+    _set_rows_shape, packed=(2,), writes=2, indices=lambda node: {1: node.ne[1]}, traits=[SCATTER]
+)
+def SET_ROWS(xp: Namespace, node: Tensor, b: Any, c: Any, a: Packed) -> Packed:
     if not b.size:
         return a
     index = (*_batches(xp, node), tiled(xp, c[0], b.shape[:3]))
     return Packed(a.type, xp.scatter_rows(a.data, index, xp.encode(b, a.type).data))
-
-
-SET_ROWS = Op(
-    "SET_ROWS",
-    _set_rows_shape,
-    _set_rows,
-    packed=(2,),
-    writes=2,
-    indices=lambda node: {1: node.ne[1]},
-    traits=[traits.SCATTER],
-)
 
 
 def set_rows(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -142,19 +122,15 @@ def _add_id_shape(a: Tensor, b: Tensor, ids: Tensor) -> Layout:
     return like(a)
 
 
-def _add_id(xp: Namespace, node: Tensor, a: Any, b: Any, ids: Any) -> Any:
-    return xp.where(ids[0, ..., None] < 0, a, a + b[0, 0][ids[0]])
-
-
-ADD_ID = Op(
-    "ADD_ID",
+@declare(
     _add_id_shape,
-    _add_id,
     partly_read=(1,),
     indices=lambda node: {2: node.src[1].ne[1]},
     lowest_index=-1,
-    traits=[traits.ROUTING],
+    traits=[ROUTING],
 )
+def ADD_ID(xp: Namespace, node: Tensor, a: Any, b: Any, ids: Any) -> Any:
+    return xp.where(ids[0, ..., None] < 0, a, a + b[0, 0][ids[0]])
 
 
 def add_id(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:

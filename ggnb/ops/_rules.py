@@ -5,7 +5,7 @@ from typing import Any
 
 from ggnb._core import blocks
 from ggnb._core.errors import Error, printable
-from ggnb._core.layout import Layout, four, trimmed
+from ggnb._core.layout import AXIS_ORDER, Layout, four, trimmed
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import TYPES, ElementType
 
@@ -21,19 +21,16 @@ def need(holds: object, rule: str, *tensors: Tensor | None, hint: str = "") -> N
     """Unless it `holds`, raise an Error that gives the rule and the tensors' shapes."""
     if not holds:
         facts = " and ".join(f"{label(t)} has ne {trimmed(t.ne)}" for t in tensors if t)
-        raise Error(f"{rule}{', but ' * bool(facts)}{facts}.{hint}")
+        raise Error(f"{rule}, but {facts}.{hint}" if facts else f"{rule}.{hint}")
 
 
 def axis_hint(tensor: Tensor) -> str:
-    return (
-        "\nne lists the fastest axis first, the reverse of NumPy's shape. "
-        f"Did you mean ne={tensor.shape}?"
-    )
+    return f"\n{AXIS_ORDER} Did you mean ne={tensor.shape}?"
 
 
 def has_ne(tensor: Tensor | None, role: str, *ne: int) -> None:
     if tensor and tensor.ne != four(ne):
-        hint = axis_hint(tensor) * (four(tensor.shape) == four(ne))
+        hint = axis_hint(tensor) if four(tensor.shape) == four(ne) else ""
         need(False, f"{role} must have ne {trimmed(ne)}", tensor, hint=hint)
 
 

@@ -22,9 +22,8 @@ class Slide(NamedTuple):
     dilation: int = 1
 
     def places(self, length: int) -> int:
-        return max(
-            (length + 2 * self.pad - self.dilation * (self.taps - 1) - 1) // self.stride + 1, 0
-        )
+        window = self.dilation * (self.taps - 1) + 1
+        return max((length + 2 * self.pad - window) // self.stride + 1, 0)
 
 
 def slide_params(rank: int) -> list[Param]:

@@ -6,12 +6,12 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._math import softmax, tiled
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import F32, Param
 from ggnb.ops._rules import divides, floats, has_ne, like, need, pairwise, result
+from ggnb.ops._traits import CANCELS_ONE, SOFTMAX
 
 SCALING = [Param("scale", 0, F32, 1.0), Param("max_bias", 1, F32, 0.0)]
 
@@ -57,25 +57,19 @@ def _shape(a: Tensor, mask: Tensor | None = None, sinks: Tensor | None = None, *
     return like(a)
 
 
-def _soft_max(
-    xp: Namespace, node: Tensor, a: Any, mask: Any = None, sinks: Any = None, **p: float
-) -> Any:
+@declare(
+    _shape,
+    params=SCALING,
+    gradient=lambda node, grad: [soft_max_back(grad, node, scale=node.params["scale"])],
+    partly_read=(1,),
+    traits=[SOFTMAX],
+)
+def SOFT_MAX(xp: Namespace, node: Tensor, a: Any, mask: Any, sinks: Any, **p: float) -> Any:
     scores = a * p["scale"]
     if mask is not None:
         scores = scores + mask_term(xp, mask, a.shape, p["max_bias"])
     numerators, total = powers(xp, scores, sinks)
     return numerators / total
-
-
-SOFT_MAX = Op(
-    "SOFT_MAX",
-    _shape,
-    _soft_max,
-    params=SCALING,
-    gradient=lambda node, grad: [soft_max_back(grad, node, scale=node.params["scale"])],
-    partly_read=(1,),
-    traits=[traits.SOFTMAX],
-)
 
 
 def soft_max(
@@ -93,11 +87,9 @@ def soft_max(
     return SOFT_MAX(a, mask, sinks, scale=scale, max_bias=max_bias)
 
 
-def _soft_max_back(xp: Namespace, node: Tensor, grad: Any, y: Any, **p: float) -> Any:
+@declare(pairwise, params=SCALING)
+def SOFT_MAX_BACK(xp: Namespace, node: Tensor, grad: Any, y: Any, **p: float) -> Any:
     return p["scale"] * y * (grad - (grad * y).sum(-1, keepdims=True))
-
-
-SOFT_MAX_BACK = Op("SOFT_MAX_BACK", pairwise, _soft_max_back, params=SCALING)
 
 
 def soft_max_back(a: Tensor, b: Tensor, *, scale: float = 1.0, max_bias: float = 0.0) -> Tensor:
@@ -109,19 +101,15 @@ def _loss_shape(a: Tensor, b: Tensor) -> Layout:
     return result(pairwise(a, b).type.name, 1)
 
 
-def _loss(xp: Namespace, node: Tensor, logits: Any, labels: Any) -> Any:
+@declare(
+    _loss_shape,
+    gradient=lambda node, grad: [cross_entropy_loss_back(grad, *node.src)],
+    traits=[CANCELS_ONE],
+)
+def CROSS_ENTROPY_LOSS(xp: Namespace, node: Tensor, logits: Any, labels: Any) -> Any:
     shifted = logits - logits.max(-1, keepdims=True, initial=-np.inf)
     logs = shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
     return -(labels * logs).sum() / np.prod(logits.shape[:3]).item()
-
-
-CROSS_ENTROPY_LOSS = Op(
-    "CROSS_ENTROPY_LOSS",
-    _loss_shape,
-    _loss,
-    gradient=lambda node, grad: [cross_entropy_loss_back(grad, *node.src)],
-    traits=[traits.CANCELS_ONE],
-)
 
 
 def cross_entropy_loss(a: Tensor, b: Tensor) -> Tensor:
@@ -135,11 +123,11 @@ def _loss_back_shape(a: Tensor, b: Tensor, c: Tensor) -> Layout:
     return pairwise(b, c)
 
 
-def _loss_back(xp: Namespace, node: Tensor, grad: Any, logits: Any, labels: Any) -> Any:
+@declare(_loss_back_shape)
+def CROSS_ENTROPY_LOSS_BACK(
+    xp: Namespace, node: Tensor, grad: Any, logits: Any, labels: Any
+) -> Any:
     return (softmax(xp, logits) - labels) * grad / (logits.size // logits.shape[3])
-
-
-CROSS_ENTROPY_LOSS_BACK = Op("CROSS_ENTROPY_LOSS_BACK", _loss_back_shape, _loss_back)
 
 
 def cross_entropy_loss_back(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

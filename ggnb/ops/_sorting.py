@@ -6,11 +6,11 @@ import numpy as np
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, building
+from ggnb.ops._op import Op, building, declare
 from ggnb.ops._params import COUNT, I32, Enum, Param
 from ggnb.ops._rules import floats, need, result
+from ggnb.ops._traits import SELECTION
 from ggnb.ops._views import view
 
 
@@ -29,7 +29,7 @@ ARGSORT = Op(
     _argsort_shape,
     _argsort,
     params=[Param("order", 0, Enum(asc=0, desc=1))],
-    traits=[traits.SELECTION],
+    traits=[SELECTION],
 )
 
 
@@ -43,19 +43,15 @@ def _top_k_shape(a: Tensor, *, k: int) -> Layout:
     return result("i32", k, *_argsort_shape(a).ne[1:])
 
 
-def _top_k(xp: Namespace, node: Tensor, a: Any, *, k: int) -> Any:
+@declare(
+    _top_k_shape,
+    params=[Param("k", None, COUNT, recover=lambda layout, _: layout.ne[0])],
+    traits=[SELECTION],
+)
+def TOP_K(xp: Namespace, node: Tensor, a: Any, *, k: int) -> Any:
     ranks = np.arange(k)
     ranks[:2] = ranks[:2][::-1]  # ggml's CPU backend swaps these, so that nobody relies on order.
     return _argsort(xp, node, a, order="desc")[..., ranks]
-
-
-TOP_K = Op(
-    "TOP_K",
-    _top_k_shape,
-    _top_k,
-    params=[Param("k", None, COUNT, recover=lambda layout, _: layout.ne[0])],
-    traits=[traits.SELECTION],
-)
 
 
 def top_k(a: Tensor, k: int) -> Tensor:
@@ -75,13 +71,11 @@ def _argmax_shape(a: Tensor) -> Layout:
     return result("i32", _argsort_shape(a).ne[1])
 
 
-def _argmax(xp: Namespace, node: Tensor, a: Any) -> Any:
+@declare(_argmax_shape, traits=[SELECTION])
+def ARGMAX(xp: Namespace, node: Tensor, a: Any) -> Any:
     if not a.size:
         return xp.zeros(node.ne[0], "int32")
     return a.shape[3] - 1 - xp.argmax(xp.where(xp.isnan(a), -np.inf, a)[..., ::-1], -1)
-
-
-ARGMAX = Op("ARGMAX", _argmax_shape, _argmax, traits=[traits.SELECTION])
 
 
 def argmax(a: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import numpy as np
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
 from ggnb.ops import _rules
-from ggnb.ops import _traits as traits
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._rules import divides, floats, has_ne, indices, need, result
+from ggnb.ops._traits import MAKES_MASK, MOVE, TENSOR_CORES, USES_MASK
 
 
 def _indexer_shape(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Layout:
@@ -25,7 +25,10 @@ def _indexer_shape(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Layou
     return result("f32", cells, tokens, 1, streams)
 
 
-def _indexer(xp: Namespace, node: Tensor, q: Any, k: Packed, weights: Any, mask: Any) -> Any:
+@declare(_indexer_shape, packed=(1,), traits=[USES_MASK, TENSOR_CORES])
+def LIGHTNING_INDEXER(
+    xp: Namespace, node: Tensor, q: Any, k: Packed, weights: Any, mask: Any
+) -> Any:
     keys = Packed(k.type, k.data[:, :, 0])
 
     def add_head(total: Any, head: Any) -> tuple[Any, Any]:
@@ -36,15 +39,6 @@ def _indexer(xp: Namespace, node: Tensor, q: Any, k: Packed, weights: Any, mask:
     if q.size:
         total = xp.scan(add_head, total, tuple(xp.moveaxis(x, 2, 0) for x in (q, weights[:, 0])))[0]
     return total + tiled(xp, mask[:, 0], total.shape)
-
-
-LIGHTNING_INDEXER = Op(
-    "LIGHTNING_INDEXER",
-    _indexer_shape,
-    _indexer,
-    packed=(1,),
-    traits=[traits.USES_MASK, traits.TENSOR_CORES],
-)
 
 
 def lightning_indexer(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
@@ -75,14 +69,9 @@ def _top_k_mask_shape(
     return result(mask.type, mask.ne[0], *rows)
 
 
-def _top_k_mask(
-    xp: Namespace,
-    node: Tensor,
-    mask: Any,
-    picks: Any,
-    score: Any = None,
-    blocks: Any = None,
-    extra: Any = None,
+@declare(_top_k_mask_shape, partly_read=(0,), traits=[MOVE, MAKES_MASK])
+def TOP_K_MASK(
+    xp: Namespace, node: Tensor, mask: Any, picks: Any, score: Any, blocks: Any, extra: Any
 ) -> Any:
     shape, width = node.ne[::-1], node.ne[0]
     count = blocks.shape[2] if blocks is not None else width if score is None else score.shape[3]
@@ -98,19 +87,9 @@ def _top_k_mask(
         cells = xp.concatenate([cells, extra], -1)
     rows = node.layout.size // width
     cells = xp.where((cells >= 0) & (cells < width), cells, width).reshape(rows, cells.shape[3])
-    kept = xp.scatter_rows(
-        xp.zeros((rows, width + 1), bool), (xp.arange(rows)[:, None], cells), True
-    )
+    index = (xp.arange(rows)[:, None], cells)
+    kept = xp.scatter_rows(xp.zeros((rows, width + 1), bool), index, True)
     return xp.where(kept[:, :width].reshape(shape), tiled(xp, mask, shape), -np.inf)
-
-
-TOP_K_MASK = Op(
-    "TOP_K_MASK",
-    _top_k_mask_shape,
-    _top_k_mask,
-    partly_read=(0,),
-    traits=[traits.MOVE, traits.MAKES_MASK],
-)
 
 
 def top_k_mask(

@@ -4,13 +4,13 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._math import softplus
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
+from ggnb.ops._op import declare
 from ggnb.ops._params import POSITIVE, Param
 from ggnb.ops._recurrence import missing_snapshots, recur
 from ggnb.ops._rules import floats, has_ne, indices, need, result
+from ggnb.ops._traits import TENSOR_CORES
 
 
 def _conv_shape(sx: Tensor, c: Tensor) -> Layout:
@@ -21,12 +21,10 @@ def _conv_shape(sx: Tensor, c: Tensor) -> Layout:
     return result("f32", sx.ne[1], tokens, sx.ne[2])
 
 
-def _conv(xp: Namespace, node: Tensor, sx: Any, c: Any) -> Any:
+@declare(_conv_shape)
+def SSM_CONV(xp: Namespace, node: Tensor, sx: Any, c: Any) -> Any:
     windows = sx[0][..., xp.arange(node.ne[1])[:, None] + xp.arange(c.shape[3])]
     return (windows * c[0, 0, :, None]).sum(-1).mT
-
-
-SSM_CONV = Op("SSM_CONV", _conv_shape, _conv)
 
 
 def ssm_conv(sx: Tensor, c: Tensor) -> Tensor:
@@ -53,7 +51,21 @@ def _scan_shape(
     return result("f32", x.layout.size + K * size * dim * heads * seqs)
 
 
-def _scan(
+def _unwritten(node: Any) -> slice:
+    x = node.src[1]
+    return missing_snapshots(x.layout.size, node.layout.size, x.ne[2], node.params["K"])
+
+
+@declare(
+    _scan_shape,
+    params=[Param("K", 0, POSITIVE, 1)],
+    indices=lambda node: {6: node.src[0].ne[3]},
+    partly_read=(0,),
+    unwritten=_unwritten,
+    traits=[TENSOR_CORES],
+    upgrade=lambda params, layout, src: {"K": params.get("K") or 1},
+)
+def SSM_SCAN(
     xp: Namespace, node: Tensor, s: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, ids: Any, K: int
 ) -> Any:
     def step(state: Any, x: Any, dt: Any, *grouped: Any) -> tuple[Any, Any]:
@@ -62,24 +74,6 @@ def _scan(
         return state, (state * C).sum(-1)
 
     return recur(xp, step, s[ids[0, 0, 0]], (x, softplus(xp, dt[0, ..., None]), B, C), K)
-
-
-def _unwritten(node: Any) -> slice:
-    x = node.src[1]
-    return missing_snapshots(x.layout.size, node.layout.size, x.ne[2], node.params["K"])
-
-
-SSM_SCAN = Op(
-    "SSM_SCAN",
-    _scan_shape,
-    _scan,
-    params=[Param("K", 0, POSITIVE, 1)],
-    indices=lambda node: {6: node.src[0].ne[3]},
-    partly_read=(0,),
-    unwritten=_unwritten,
-    traits=[traits.TENSOR_CORES],
-    upgrade=lambda params, layout, src: {"K": params.get("K") or 1},
-)
 
 
 def ssm_scan(

@@ -5,14 +5,29 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ggnb._core.blocks.bits import round_away
 from ggnb._core.tensor import Tensor
 from ggnb.ops import _math
-from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Domain, Op, building
+from ggnb.ops._op import Domain, Op, building, declare
 from ggnb.ops._params import F32, Param
 from ggnb.ops._rules import elementwise, pairwise
-from ggnb.ops._traits import ACTIVATION, CANCELS_ONE, ELEMENTWISE, EXACT, FAST_MATH
+from ggnb.ops._traits import (
+    ACTIVATION,
+    CANCELS_ONE,
+    CANCELS_OPERANDS,
+    CANCELS_RESULTS,
+    CARRIES_MASK,
+    ELEMENTWISE,
+    EXACT,
+    F16_TABLE,
+    FAST_MATH,
+    OLD_F16_TABLE,
+    USES_MASK,
+    Trait,
+)
+
+Formula = Callable[[Namespace, Any], Any]
 
 
 class _Function(Protocol):
@@ -23,19 +38,23 @@ def _declare(
     name: str,
     number: int | None,
     doc: str,
-    formula: Callable[[Namespace, Any], Any],
+    traits: Sequence[Trait] = (),
+    formula: Formula | None = None,
     gradient: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None,
-    more: Sequence[traits.Trait] = (),
     domain: Domain | None = None,
 ) -> _Function:
-    """Declare an op and return its constructor. `gradient` takes `grad`, operand and result."""
+    """Declare an op and return its constructor. `gradient` takes `grad`, operand and result.
+
+    The formula is NumPy's function of that name unless one is given.
+    """
+    function = formula or (lambda xp, x: getattr(xp, name)(x))
     op = Op(
         name.upper(),
         elementwise,
-        lambda xp, node, a: looked_up(xp, node, name, formula, a),
+        lambda xp, node, a: looked_up(xp, node, name, function, a),
         gradient=(lambda node, grad: [gradient(grad, node.src[0], node)]) if gradient else None,
         variant=None if number is None else ("UNARY", number),
-        traits=[ELEMENTWISE, *more],
+        traits=[ELEMENTWISE, *traits],
         domain=domain,
     )
 
@@ -47,9 +66,7 @@ def _declare(
     return construct
 
 
-def looked_up(
-    xp: Namespace, node: Tensor, name: str, formula: Callable[[Namespace, Any], Any], x: Any
-) -> Any:
+def looked_up(xp: Namespace, node: Tensor, name: str, formula: Formula, x: Any) -> Any:
     """`formula(x)`, by way of f16 where ggml has a table for it."""
     tables = {"f32": xp.tables, "f16": ("gelu", "gelu_quick")}.get(node.type, ())
     if xp.rounding == "none" or name not in tables:
@@ -82,140 +99,96 @@ def _hardsigmoid(xp: Namespace, x: Any) -> Any:
     return xp.fmin(1, xp.fmax(0, (x + 3) / 6))
 
 
-def _round(xp: Namespace, x: Any) -> Any:
-    whole = xp.trunc(x)
-    return xp.where(xp.abs(x - whole) >= 0.5, whole + xp.sign(x), whole)
-
-
 _LOGARITHM = Domain(0, lambda x: x <= 0, "logarithm of a number that is not positive")
 _ROOT = Domain(0, lambda x: x < 0, "square root of a negative number")
 
-sqr = _declare(
-    "sqr", None, "a².", lambda xp, x: x * x, lambda g, a, y: g * a * 2, more=[ACTIVATION]
-)
-sqrt = _declare(
-    "sqrt", None, "√a.", lambda xp, x: xp.sqrt(x), lambda g, a, y: g / y * 0.5, domain=_ROOT
-)
+sqr = _declare("sqr", None, "a².", [ACTIVATION], lambda xp, x: x * x, lambda g, a, y: g * a * 2)
+sqrt = _declare("sqrt", None, "√a.", gradient=lambda g, a, y: g / y * 0.5, domain=_ROOT)
 log = _declare(
     "log",
     None,
     "ln a.",
-    lambda xp, x: xp.log(x),
-    lambda g, a, y: g / a,
-    more=[traits.CARRIES_MASK, FAST_MATH],
+    [CARRIES_MASK, FAST_MATH],
+    gradient=lambda g, a, y: g / a,
     domain=_LOGARITHM,
 )
-sin = _declare(
-    "sin", None, "sin a.", lambda xp, x: xp.sin(x), lambda g, a, y: g * cos(a), more=[FAST_MATH]
-)
-cos: _Function = _declare(
-    "cos", None, "cos a.", lambda xp, x: xp.cos(x), lambda g, a, y: -g * sin(a), more=[FAST_MATH]
-)
-abs = _declare(
-    "abs", 0, "The magnitude.", lambda xp, x: xp.abs(x), lambda g, a, y: g * sgn(a), more=[EXACT]
-)
+sin = _declare("sin", None, "sin a.", [FAST_MATH], gradient=lambda g, a, y: g * cos(a))
+cos: _Function = _declare("cos", None, "cos a.", [FAST_MATH], gradient=lambda g, a, y: -g * sin(a))
+abs = _declare("abs", 0, "The magnitude.", [EXACT], gradient=lambda g, a, y: g * sgn(a))
 sgn: _Function = _declare(
     "sgn",
     1,
     "−1, 0 or 1.",
+    [EXACT],
     lambda xp, x: _step(xp, x) - _step(xp, -x),
     lambda g, a, y: None,
-    more=[EXACT],
 )
-neg: _Function = _declare("neg", 2, "−a.", lambda xp, x: -x, lambda g, a, y: neg(g), more=[EXACT])
-step = _declare("step", 3, "1 where a > 0, else 0.", _step, lambda g, a, y: None, more=[EXACT])
-tanh = _declare("tanh", 4, "tanh a.", lambda xp, x: xp.tanh(x), more=[ACTIVATION, FAST_MATH])
+neg: _Function = _declare("neg", 2, "−a.", [EXACT], lambda xp, x: -x, lambda g, a, y: neg(g))
+step = _declare("step", 3, "1 where a > 0, else 0.", [EXACT], _step, lambda g, a, y: None)
+tanh = _declare("tanh", 4, "tanh a.", [ACTIVATION, FAST_MATH])
 elu = _declare(
-    "elu",
-    5,
-    "a if a > 0, else eᵃ − 1.",
-    lambda xp, x: xp.where(x > 0, x, xp.expm1(x)),
-    more=[FAST_MATH],
+    "elu", 5, "a if a > 0, else eᵃ − 1.", [FAST_MATH], lambda xp, x: xp.where(x > 0, x, xp.expm1(x))
 )
 relu = _declare(
     "relu",
     6,
     "a if a > 0, else 0.",
+    [ACTIVATION, EXACT],
     lambda xp, x: xp.where(x > 0, x, 0),
     lambda g, a, y: g * step(a),
-    more=[ACTIVATION, EXACT],
 )
 sigmoid = _declare(
     "sigmoid",
     7,
     "1 / (1 + e⁻ᵃ).",
+    [ACTIVATION, USES_MASK],
     _math.sigmoid,
     lambda g, a, y: sigmoid_back(g, a),
-    more=[ACTIVATION, traits.USES_MASK],
 )
 gelu = _declare(
     "gelu",
     8,
     "GELU by its tanh formula, which ggml looks up in f16.",
+    [ACTIVATION, F16_TABLE, CANCELS_OPERANDS],
     gelu_formula,
-    more=[ACTIVATION, traits.F16_TABLE, traits.CANCELS_OPERANDS],
 )
 gelu_quick = _declare(
-    "gelu_quick",
-    9,
-    "a · sigmoid(1.702 a).",
-    gelu_quick_formula,
-    more=[ACTIVATION, traits.OLD_F16_TABLE],
+    "gelu_quick", 9, "a · sigmoid(1.702 a).", [ACTIVATION, OLD_F16_TABLE], gelu_quick_formula
 )
 silu = _declare(
-    "silu", 10, "a · sigmoid(a).", silu_formula, lambda g, a, y: silu_back(g, a), more=[ACTIVATION]
+    "silu", 10, "a · sigmoid(a).", [ACTIVATION], silu_formula, lambda g, a, y: silu_back(g, a)
 )
-hardswish = _declare("hardswish", 11, "a · hardsigmoid(a).", lambda xp, x: x * _hardsigmoid(xp, x))
-hardsigmoid = _declare("hardsigmoid", 12, "(a + 3) / 6, limited to [0, 1].", _hardsigmoid)
-exp = _declare(
-    "exp", 13, "eᵃ.", lambda xp, x: xp.exp(x), lambda g, a, y: g * y, more=[traits.USES_MASK]
+hardswish = _declare(
+    "hardswish", 11, "a · hardsigmoid(a).", formula=lambda xp, x: x * _hardsigmoid(xp, x)
 )
-expm1 = _declare(
-    "expm1",
-    14,
-    "eᵃ − 1.",
-    lambda xp, x: xp.expm1(x),
-    lambda g, a, y: g * exp(a),
-    more=[CANCELS_ONE],
-)
+hardsigmoid = _declare("hardsigmoid", 12, "(a + 3) / 6, limited to [0, 1].", formula=_hardsigmoid)
+exp = _declare("exp", 13, "eᵃ.", [USES_MASK], gradient=lambda g, a, y: g * y)
+expm1 = _declare("expm1", 14, "eᵃ − 1.", [CANCELS_ONE], gradient=lambda g, a, y: g * exp(a))
 softplus = _declare(
-    "softplus",
-    15,
-    "ln(1 + eᵃ).",
-    _math.softplus,
-    lambda g, a, y: g * sigmoid(a),
-    more=[CANCELS_ONE],
+    "softplus", 15, "ln(1 + eᵃ).", [CANCELS_ONE], _math.softplus, lambda g, a, y: g * sigmoid(a)
 )
 gelu_erf = _declare(
-    "gelu_erf",
-    16,
-    "a · (1 + erf(a / √2)) / 2.",
-    gelu_erf_formula,
-    more=[ACTIVATION, traits.CANCELS_OPERANDS],
+    "gelu_erf", 16, "a · (1 + erf(a / √2)) / 2.", [ACTIVATION, CANCELS_OPERANDS], gelu_erf_formula
 )
-floor = _declare("floor", 18, "Round down.", lambda xp, x: xp.floor(x), more=[EXACT])
-ceil = _declare("ceil", 19, "Round up.", lambda xp, x: xp.ceil(x), more=[EXACT])
+floor = _declare("floor", 18, "Round down.", [EXACT])
+ceil = _declare("ceil", 19, "Round up.", [EXACT])
 round = _declare(
-    "round", 20, "Round to the nearest whole number; halves go away from 0.", _round, more=[EXACT]
+    "round", 20, "Round to the nearest whole number; halves go away from 0.", [EXACT], round_away
 )
-trunc = _declare("trunc", 21, "Round towards 0.", lambda xp, x: xp.trunc(x), more=[EXACT])
+trunc = _declare("trunc", 21, "Round towards 0.", [EXACT])
 
 
-def _xielu(
-    xp: Namespace, node: Tensor, x: Any, *, alpha_n: float, alpha_p: float, beta: float, eps: float
-) -> Any:
-    negative = (xp.expm1(xp.fmin(x, eps)) - x) * alpha_n
-    return xp.where(x > 0, alpha_p * x * x, negative) + beta * x
-
-
-XIELU = Op(
-    "XIELU",
+@declare(
     elementwise,
-    _xielu,
     params=[Param(n, slot, F32) for slot, n in enumerate(("alpha_n", "alpha_p", "beta", "eps"), 1)],
     variant=("UNARY", 17),
     traits=[ELEMENTWISE, FAST_MATH],
 )
+def XIELU(
+    xp: Namespace, node: Tensor, x: Any, *, alpha_n: float, alpha_p: float, beta: float, eps: float
+) -> Any:
+    negative = (xp.expm1(xp.fmin(x, eps)) - x) * alpha_n
+    return xp.where(x > 0, alpha_p * x * x, negative) + beta * x
 
 
 def xielu(a: Tensor, *, alpha_n: float, alpha_p: float, beta: float, eps: float) -> Tensor:
@@ -230,17 +203,9 @@ def xielu(a: Tensor, *, alpha_n: float, alpha_p: float, beta: float, eps: float)
     return XIELU(a, **{**params, "alpha_n": params["beta"] + n, "alpha_p": p})
 
 
-def _leaky_relu(xp: Namespace, node: Tensor, x: Any, *, negative_slope: float) -> Any:
+@declare(elementwise, params=[Param("negative_slope", 0, F32)], traits=[ELEMENTWISE])
+def LEAKY_RELU(xp: Namespace, node: Tensor, x: Any, *, negative_slope: float) -> Any:
     return xp.where(x > 0, x, 0) + negative_slope * xp.where(x < 0, x, 0)
-
-
-LEAKY_RELU = Op(
-    "LEAKY_RELU",
-    elementwise,
-    _leaky_relu,
-    params=[Param("negative_slope", 0, F32)],
-    traits=[ELEMENTWISE],
-)
 
 
 def leaky_relu(a: Tensor, negative_slope: float) -> Tensor:
@@ -248,20 +213,16 @@ def leaky_relu(a: Tensor, negative_slope: float) -> Tensor:
     return LEAKY_RELU(a, negative_slope=negative_slope)
 
 
-def _silu_back(xp: Namespace, node: Tensor, grad: Any, x: Any) -> Any:
+@declare(pairwise, traits=[ELEMENTWISE, CANCELS_OPERANDS])
+def SILU_BACK(xp: Namespace, node: Tensor, grad: Any, x: Any) -> Any:
     s = _math.sigmoid(xp, x)
     return grad * s * (1 + x * (1 - s))
 
 
-def _sigmoid_back(xp: Namespace, node: Tensor, grad: Any, x: Any) -> Any:
+@declare(pairwise, traits=[ELEMENTWISE, CANCELS_RESULTS])
+def SIGMOID_BACK(xp: Namespace, node: Tensor, grad: Any, x: Any) -> Any:
     s = _math.sigmoid(xp, x)
     return grad * s * (1 - s)
-
-
-SILU_BACK = Op("SILU_BACK", pairwise, _silu_back, traits=[ELEMENTWISE, traits.CANCELS_OPERANDS])
-SIGMOID_BACK = Op(
-    "SIGMOID_BACK", pairwise, _sigmoid_back, traits=[ELEMENTWISE, traits.CANCELS_RESULTS]
-)
 
 
 def silu_back(a: Tensor, b: Tensor) -> Tensor:

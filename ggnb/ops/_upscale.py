@@ -8,7 +8,7 @@ from ggnb._core.layout import Four, Layout
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, building
+from ggnb.ops._op import building, declare
 from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param
 from ggnb.ops._rules import floats, need, result
 from ggnb.ops._views import Ne
@@ -50,19 +50,8 @@ def _taps(old: int, new: int, mode: str, align_corners: bool, antialias: bool) -
     return np.clip(index, 0, old - 1), 1 - distance if mode == "bilinear" else _cubic(distance)
 
 
-def _resample(xp: Namespace, node: Tensor, a: Any, *, ne: Four, **p: Any) -> Any:
-    for axis, new in enumerate(ne):
-        how = p if axis < 2 else {"mode": "nearest", "align_corners": False, "antialias": False}
-        index, weights = _taps(a.shape[3 - axis], new, **how)
-        weights = xp.asarray(weights.reshape(*weights.shape, *[1] * axis), xp.float)
-        a = (xp.take(a, index, 3 - axis) * weights).sum(4 - axis)
-    return a
-
-
-UPSCALE = Op(
-    "UPSCALE",
+@declare(
     _shape,
-    _resample,
     params=[
         RESULT_NE,
         Param("mode", 0, Enum(nearest=0, bilinear=1, bicubic=2), "nearest", bits=range(8)),
@@ -70,6 +59,13 @@ UPSCALE = Op(
         Param("antialias", 0, BOOL, False, bits=range(9, 10)),
     ],
 )
+def UPSCALE(xp: Namespace, node: Tensor, a: Any, *, ne: Four, **p: Any) -> Any:
+    for axis, new in enumerate(ne):
+        how = p if axis < 2 else {"mode": "nearest", "align_corners": False, "antialias": False}
+        index, weights = _taps(a.shape[3 - axis], new, **how)
+        weights = xp.asarray(weights.reshape(*weights.shape, *[1] * axis), xp.float)
+        a = (xp.take(a, index, 3 - axis) * weights).sum(4 - axis)
+    return a
 
 
 def interpolate(

@@ -58,9 +58,8 @@ def reshaped(a: Tensor, ne: Ne) -> Tensor:
 
 def _view_shape(a: Tensor, *, ne: Four, nb: Four, offset: int) -> Layout:
     layout = Layout(a.layout.type, ne, nb, a.layout.offset + offset)
-    layout.check(
-        f"out of range for {label(a)}" if layout.end > a.capacity else label(a), a.capacity
-    )
+    what = f"out of range for {label(a)}" if layout.end > a.capacity else label(a)
+    layout.check(what, a.capacity)
     return layout
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from ggnb._core.layout import Layout
 from ggnb._core.tensor import Tensor
-from ggnb.ops import _traits as traits
 from ggnb.ops._math import padded
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, building
+from ggnb.ops._op import Op, building, declare
 from ggnb.ops._params import COUNT, POSITIVE, Param
 from ggnb.ops._rules import floats, has_ne, like, need, result, same_ne
+from ggnb.ops._traits import MOVE
 
 _WINDOW = Param("w", 2, POSITIVE)
 
@@ -29,17 +29,11 @@ def _part_shape(a: Tensor, *, npx: int, npy: int, w: int) -> Layout:
     return result("f32", a.ne[0], w, w, npx * npy)
 
 
-def _part(xp: Namespace, node: Tensor, a: Any, *, npx: int, npy: int, w: int) -> Any:
-    return padded(xp, padded(xp, a, 1, w), 2, w).reshape(npy, w, npx, -1).swapaxes(1, 2)
-
-
-WIN_PART = Op(
-    "WIN_PART",
-    _part_shape,
-    _part,
-    params=[Param("npx", 0, COUNT), Param("npy", 1, COUNT), _WINDOW],
-    traits=[traits.MOVE],
+@declare(
+    _part_shape, params=[Param("npx", 0, COUNT), Param("npy", 1, COUNT), _WINDOW], traits=[MOVE]
 )
+def WIN_PART(xp: Namespace, node: Tensor, a: Any, *, npx: int, npy: int, w: int) -> Any:
+    return padded(xp, padded(xp, a, 1, w), 2, w).reshape(npy, w, npx, -1).swapaxes(1, 2)
 
 
 def win_part(a: Tensor, w: int) -> Tensor:
@@ -56,19 +50,15 @@ def _unpart_shape(a: Tensor, *, w0: int, h0: int, w: int) -> Layout:
     return result("f32", a.ne[0], w0, h0)
 
 
-def _unpart(xp: Namespace, node: Tensor, a: Any, *, w0: int, h0: int, w: int) -> Any:
+@declare(
+    _unpart_shape,
+    params=[_length("w0", 1), _length("h0", 2), Param("w", 0, POSITIVE)],
+    traits=[MOVE],
+)
+def WIN_UNPART(xp: Namespace, node: Tensor, a: Any, *, w0: int, h0: int, w: int) -> Any:
     npx, npy = _counts(w, w0, h0)
     image = a[: npx * npy].reshape(npy, npx, w, -1).swapaxes(1, 2)
     return image.reshape(npy * w, npx * w, -1)[:h0, :w0]
-
-
-WIN_UNPART = Op(
-    "WIN_UNPART",
-    _unpart_shape,
-    _unpart,
-    params=[_length("w0", 1), _length("h0", 2), Param("w", 0, POSITIVE)],
-    traits=[traits.MOVE],
-)
 
 
 def win_unpart(a: Tensor, w0: int, h0: int, w: int) -> Tensor:
@@ -88,7 +78,7 @@ GET_REL_POS = Op(
     _get_shape,
     lambda xp, node, a, qh, kh: a[0, 0][xp.arange(qh)[:, None] - xp.arange(kh) + kh - 1],
     params=[_length("qh", 2), _length("kh", 1)],
-    traits=[traits.MOVE],
+    traits=[MOVE],
 )
 
 
@@ -104,11 +94,9 @@ def _add_shape(a: Tensor, pw: Tensor, ph: Tensor) -> Layout:
     return like(a)
 
 
-def _add(xp: Namespace, node: Tensor, a: Any, pw: Any, ph: Any) -> Any:
+@declare(_add_shape, ignored=(0,))
+def ADD_REL_POS(xp: Namespace, node: Tensor, a: Any, pw: Any, ph: Any) -> Any:
     return a + (ph[..., None] + pw[..., None, :]).reshape(a.shape)
-
-
-ADD_REL_POS = Op("ADD_REL_POS", _add_shape, _add, ignored=(0,))
 
 
 def add_rel_pos(a: Tensor, pw: Tensor, ph: Tensor) -> Tensor:

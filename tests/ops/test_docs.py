@@ -49,7 +49,8 @@ INTRODUCTION = """# Ops
 
 <!-- Generated from ggnb/ops by `python tests/ops/test_docs.py`. -->
 
-ggnb computes {count} ops: those of ggml 1.0, and those that llama.cpp b9222 has and 1.0 dropped.
+ggnb computes {count} ops: those of ggml 1.0, and those that llama.cpp b9222 has and 1.0 dropped,
+apart from the {opaque} [opaque ops](#opaque-ops).
 Each can be built with `ggnb.ops`, read from a recording, and run on all three backends. Tuples are
 `ne`, fastest axis first. A tick under ∇ means that `gg.backward` differentiates the op.
 [The DSL](dsl.md) explains types, views and rounding.
@@ -70,7 +71,7 @@ def row(name):
 
 
 def page():
-    lines = [INTRODUCTION.format(count=len(OPS))]
+    lines = [INTRODUCTION.format(count=len(OPS), opaque=len(OPAQUE))]
     for title, modules in FAMILIES.items():
         lines += [f"## {title}\n", "| Constructor | Op | ∇ | Result |", "|---|---|---|---|"]
         for module in modules:

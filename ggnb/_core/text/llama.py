@@ -77,18 +77,9 @@ def _sequential_sum(strided: Strided) -> float:
     if not strided.layout.size:
         return 0.0
     total = np.zeros(1, np.float32)
-    for piece in _pieces(strided.elements()):
+    for piece in np.lib.Arrayterator(strided.elements(), _PIECE):
         if piece.view(f"u{piece.itemsize}").any():  # most of a cache is zero
             values = _as_f32(decode(strided.layout.type, piece)).reshape(-1)
             with np.errstate(all="ignore"):
                 total = np.cumsum(np.concatenate([total, values]), dtype=np.float32)[-1:]
     return float(total[0])
-
-
-def _pieces(elements: Array) -> Iterator[Array]:
-    """Slices of bounded size, in C order."""
-    if count := _PIECE // elements[0].size:
-        yield from (elements[start : start + count] for start in range(0, len(elements), count))
-    else:
-        for part in elements:
-            yield from _pieces(part)
