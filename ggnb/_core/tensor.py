@@ -67,7 +67,7 @@ class Tensor:
     def __post_init__(self) -> None:
         self.is_leaf = self.op == LEAF
         if not self.reads:
-            self.reads = tuple(source and source.owner for source in self.src)
+            self.reads = tuple(source.owner if source else None for source in self.src)
         shared = self.alias or self.over
         self.capacity = shared.capacity if shared else self.layout.end
 

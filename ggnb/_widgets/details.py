@@ -44,15 +44,15 @@ def describe(session: Session, index: int) -> Json:
         "integer": tensor.layout.type.integer,
         "params": {printable(k): printable(repr(v)) for k, v in tensor.params.items()},
         "flags": sorted(tensor.flags),
-        "slots": [source and graph.index.of[source] for source in tensor.src],
-        "shares": shared and {"index": graph.index.of[shared], "writes": not tensor.alias},
+        "slots": [graph.index.of[source] if source else None for source in tensor.src],
+        "shares": {"index": graph.index.of[shared], "writes": not tensor.alias} if shared else None,
         "gradient": graph.index.gradients.get(index),
-        "origin": tensor.origin and _origin(tensor.origin),
-        "opaque": tensor.opaque and printable(tensor.opaque),
+        "origin": _origin(tensor.origin) if tensor.origin else None,
+        "opaque": printable(tensor.opaque) if tensor.opaque else None,
         "seconds": store.seconds(tensor),
         "missing": None if complete else printable(missing),
-        "stats": stats and {k: number(v) for k, v in dataclasses.asdict(stats).items()},
-        "corners": printed and corners(printed.indices, printed.values, printed.sum),
+        "stats": {k: number(v) for k, v in dataclasses.asdict(stats).items()} if stats else None,
+        "corners": corners(printed.indices, printed.values, printed.sum) if printed else None,
         "compared": session.field(index, "difference") is not None,
         "error": None if error is None else number(error),
         "tokenAxis": None if token_axis is None else 3 - token_axis,  # in NumPy's order
@@ -93,7 +93,7 @@ def block(session: Session, index: int, at: Sequence[int]) -> Json:
 def tokens(session: Session) -> list[str] | None:
     # Stepping changes no token, but an edit may.
     found = token_texts(session.edited)
-    return found and [printable(text) for text in found]
+    return None if found is None else [printable(text) for text in found]
 
 
 def _origin(origin: Origin) -> Json:

@@ -171,12 +171,11 @@ def edit_param(session: Session, index: int, name: str, text: str, everywhere: b
     except (ValueError, SyntaxError):
         setting = float(text) if text.strip().lstrip("+-") in ("inf", "nan") else text.strip()
     node = session.trace.graph[index]
-    alike = [
-        i
-        for i, other in enumerate(session.trace.graph.nodes)
-        if other.op == node.op and other.params.get(name) == node.params[name]
-    ]
-    session.edit({i: {name: setting} for i in (alike if everywhere else [index])})
+    chosen = [node]
+    if everywhere:
+        alike = (other for other in session.trace.graph.nodes if other.op == node.op)
+        chosen = [other for other in alike if other.params.get(name) == node.params[name]]
+    session.edit({key: {name: setting} for key in chosen})
 
 
 @_handler

@@ -55,7 +55,7 @@ def structure(graph: Graph) -> Json:
                 "type": printable(type),
                 "ne": list(trimmed(ne)),
                 "role": role,
-                "backend": backend and printable(backend),
+                "backend": printable(backend) if backend else None,
                 "gradient": gradient,
                 "differentiated": differentiated,
             }
@@ -107,7 +107,7 @@ def state(session: Session) -> Json:
         "position": session.position,
         "breakpoints": session.breakpoints,
         "edits": len(session.edits),
-        "report": session.report and _report(session.report),
+        "report": _report(session.report) if session.report else None,
         "finding": session.finding,
         "flagged": [f.index for f in findings_in(session.report, source)] if session.report else [],
     }

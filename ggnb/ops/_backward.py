@@ -53,7 +53,7 @@ def _gradients(order: list[Tensor], varying: set[Tensor]) -> dict[Tensor, Tensor
         if grad is None:
             continue
         if grad not in taken:
-            taken.add(grad.named(node.name and f"grad for {node.name}"))
+            taken.add(grad.named(f"grad for {node.name}" if node.name else ""))
         grads[node] = grad
         try:
             for source, share in _shares(node, grad, varying):
@@ -71,7 +71,8 @@ def _shares(node: Tensor, grad: Tensor, varying: set[Tensor]) -> Iterator[tuple[
     if op is None or op.gradient is None:
         raise Error(f"ggml has no gradient for {node.op}, and so ggnb has none.")
     shares = op.gradient(node, grad)
-    for slot, source in enumerate([viewed(node)] if node.op == "VIEW" else node.src):
+    sources = [viewed(node)] if node.op == "VIEW" else node.src
+    for slot, source in enumerate(sources):
         if source is None or source not in varying:
             continue
         if slot >= len(shares):

@@ -107,7 +107,7 @@ def _transposed_shape(a: Tensor, b: Tensor, rank: int, stride: int) -> Layout:
     _check_types(a, b)
     fits = a.ne[rank + 1] == b.ne[rank] and all(a.ne[:rank])
     need(fits, "the kernels need ne (…taps, outputs, the input's channels)", a, b)
-    lengths = [n and (n - 1) * stride + k for n, k in zip(b.ne[:rank], a.ne, strict=False)]
+    lengths = [(n - 1) * stride + k if n else 0 for n, k in zip(b.ne[:rank], a.ne, strict=False)]
     return result("f32", *lengths, a.ne[rank], b.ne[rank + 1])
 
 

@@ -113,7 +113,7 @@ class Op:
             params=params,
             name=name[:_LONGEST_NAME],
             alias=first.owner if first and self.formula is None else None,
-            over=written and written.owner,
+            over=written.owner if written else None,
             origin=caller(),
         )
 

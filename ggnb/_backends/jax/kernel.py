@@ -38,7 +38,7 @@ class Kernel:
 def traced(kernel: Kernel, rounding: str, placement: Placement) -> Callable[..., Any]:
     """`f(buffers, over) -> buffer`, traced once however many nodes share the kernel."""
     # This node has nothing of a particular graph, which the cache must not keep alive.
-    sources = tuple(layout and Tensor(LEAF, layout) for layout in kernel.operands)
+    sources = tuple(Tensor(LEAF, layout) if layout else None for layout in kernel.operands)
     node = Tensor(kernel.op, kernel.layout, sources, params=kernel.params)
     is_wide = any(tensor and tensor.type == "f64" for tensor in (node, *node.src))
     xp = JaxNamespace(np.float64 if is_wide else np.float32, rounding, placement)

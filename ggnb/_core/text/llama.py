@@ -62,7 +62,8 @@ def _blocks(value: Value, grid: Grid, precision: int) -> Iterator[str]:
         lines = joined("", list(map(row, rows)), 1, "            ..., \n")
         return f"        [\n{lines}        ],\n"
 
-    for block in _as_f32(grid.values) if value.complete else grid.values:
+    values = _as_f32(grid.values) if value.complete else grid.values
+    for block in values:
         matrices = joined("", list(map(matrix, block)), 2, "        ..., \n")
         yield f"    [\n{matrices}    ]"
 
