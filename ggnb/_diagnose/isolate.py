@@ -16,6 +16,7 @@ from ggnb._core.strided import Strided, as_bytes
 from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array, ElementType, type_of_dtype
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 _SPARSE = 2**20  # bytes between an operand's elements that are not worth handing to a backend
@@ -43,14 +44,17 @@ class Isolated:
         slots |= {i: x if isinstance(x, Strided) else dense(x) for i, x in new.items()}
         return replace(self, operands=tuple(slots.get(i) for i in range(max(slots) + 1)))
 
+    def leaves(self) -> tuple[Tensor | None, ...]:
+        return tuple(leaf_of(x) if x else None for x in self.operands)
+
     def graph(self) -> Graph:
         """A graph of this one node, over leaves that hold its operands."""
-        return Graph(OPS[self.op](*(x and leaf_of(x) for x in self.operands), **self.params))
+        return Graph(OPS[self.op](*self.leaves(), **self.params))
 
     def compute(self, backend: str = "reference", rounding: str = "ggml") -> Strided:
         """The node's result. Nodes that differ only in their operands' values share a plan."""
-        operands = [operand and _packed(operand) for operand in self.operands]
-        layouts = tuple(operand and operand.layout for operand in operands)
+        operands = [_packed(x) if x else None for x in self.operands]
+        layouts = tuple(x.layout if x else None for x in operands)
         plan = _plan(self.op, tuple(self.params.items()), layouts)
         (node,) = plan.steps
         buffers = {leaf: x.buffer for leaf, x in zip(node.src, operands, strict=False) if x}
@@ -70,7 +74,8 @@ def operands_of(trace: Trace, node: Tensor) -> tuple[Strided | None, ...]:
     for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
         operand = trace.store.operand(node, slot)
         if source is not None and owner is not None and operand is None:
-            if source.layout.size and (node.op, slot) != ("CPY", 1):  # CPY overwrites it all
+            overwritten = node.op in traits.COPY and slot == OPS[node.op].writes
+            if source.layout.size and not overwritten:
                 raise Error(f"an input has no values: {trace.store.why_missing(owner)}")
             blank = Layout.dense(source.layout.type, source.ne)
             operand = Strided(np.zeros(blank.end, np.uint8), blank)
@@ -111,7 +116,7 @@ def _packed(operand: Strided) -> Strided:
 
 @functools.lru_cache(maxsize=512)
 def _plan(op: str, params: tuple[Any, ...], layouts: tuple[Layout | None, ...]) -> Plan:
-    node = OPS[op](*(layout and Tensor(LEAF, layout) for layout in layouts), **dict(params))
+    node = OPS[op](*(Tensor(LEAF, x) if x else None for x in layouts), **dict(params))
     return Plan.of(Graph(node), {node}, ())
 
 

@@ -1,12 +1,15 @@
 """The notebook that goes with a saved finding. Whatever came from a file is a literal in it."""
 
 import json
+from enum import Enum
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from ggnb._analysis.identity import Key
 from ggnb._core.report import Finding
 
 EXPECTED = "expected"
+Region = tuple[Any, ...]  # a NumPy key
 
 # By its heading and its cells' ids, `kind_of` knows a notebook that may be written over.
 _INTRODUCTION = """\
@@ -31,59 +34,53 @@ saved = gg.load({file!r})
 AGAIN = Path({again!r})
 
 if AGAIN.exists():
-    value = gg.load(AGAIN{evaluation}).find({name!r}, op={op!r})[{position}]
+    value = gg.load(AGAIN{evaluation}).find({key.name!r}, op={key.op!r})[{key.occurrence}]
 else:
     value = {saved}"""
 
-_VALUES = """\
-actual = value.numpy(){region}.astype(np.float64).ravel()
-"""
+_VALUES = "actual = value.numpy(){region}.astype(np.float64).ravel()\n"
 _BOTH = f"{_VALUES}expected = saved[len(saved) - 1].numpy().astype(np.float64).ravel()\n"
 
-_TESTS = {
-    "audit": "gg.audit(value).raise_if_failed(strict=True)",
-    "check": "gg.check(value).raise_if_failed()",
-    "finished": 'assert value.complete, "the program did not finish this node"',
-    "changed": _VALUES
-    + "faulty = saved[0].numpy().ravel()\n"
-    + 'assert not np.array_equal(actual, faulty, equal_nan=True), "the values are as they were"',
-    "nmse": _BOTH
-    + "differ = actual != expected\n"
-    + "error = np.sum((actual[differ] - expected[differ]) ** 2)\n"
-    + "energy = np.sum(expected[np.isfinite(expected)] ** 2)\n"
-    + 'assert error <= {limit:.1e} * energy, f"NMSE is {{error / energy:.0e}}"',
-    "slope": _BOTH
-    + "slope = actual @ expected / (expected @ expected)\n"
-    + 'assert abs(slope - 1) < {limit:.1e}, f"the values are {{slope:.3f}} times the expected"',
-}
+
+class Criterion(Enum):
+    """The last cell's code. It must run in later releases too, so it uses only public names."""
+
+    AUDIT = "gg.audit(value).raise_if_failed(strict=True)"
+    CHECK = "gg.check(value).raise_if_failed()"
+    FINISHED = 'assert value.complete, "the program did not finish this node"'
+    CHANGED = (
+        _VALUES + "faulty = saved[0].numpy().ravel()\n"
+        'assert not np.array_equal(actual, faulty, equal_nan=True), "the values are as they were"'
+    )
+    NMSE = (
+        _BOTH + "differ = actual != expected\n"
+        "error = np.sum((actual[differ] - expected[differ]) ** 2)\n"
+        "energy = np.sum(expected[np.isfinite(expected)] ** 2)\n"
+        'assert error <= {limit:.1e} * energy, f"NMSE is {{error / energy:.0e}}"'
+    )
+    SLOPE = (
+        _BOTH + "slope = actual @ expected / (expected @ expected)\n"
+        'assert abs(slope - 1) < {limit:.1e}, f"the values are {{slope:.3f}} times the expected"'
+    )
 
 
 class Test(NamedTuple):
     """How the notebook tells whether the fault stands."""
 
-    kind: str  # a key of `_TESTS`
-    region: tuple[Any, ...] = ()  # the part of a whole tensor that was saved
+    criterion: Criterion
+    region: Region = ()  # the part of a whole tensor that was saved
     limit: float = 0.0
 
 
-class Lookup(NamedTuple):
-    """How to find the same tensor in another run."""
-
-    evaluation: int | None
-    name: str
-    op: str
-    position: int  # among those with that name and op
-
-
-def text(finding: Finding, file: str, lookup: Lookup, test: Test, backend: str | None) -> str:
+def text(
+    finding: Finding, file: str, key: Key, evaluation: int | None, test: Test, backend: str | None
+) -> str:
     """The notebook as JSON. With `backend`, it computes the saved node afresh on that."""
     load = _LOAD.format(
         file=file,
         again=f"{PurePath(file).stem}.again.ggtrace",
-        evaluation=f", evaluation={lookup.evaluation}" * (lookup.evaluation is not None),
-        name=lookup.name,
-        op=lookup.op,
-        position=lookup.position,
+        evaluation="" if evaluation is None else f", evaluation={evaluation}",
+        key=key,
         saved=f"gg.run(saved.graph, backend={backend!r})[0]" if backend else "saved[0]",
     )
     parts = (f"{p.start}:{p.stop}" if isinstance(p, slice) else str(p) for p in test.region)
@@ -92,7 +89,7 @@ def text(finding: Finding, file: str, lookup: Lookup, test: Test, backend: str |
     cells: list[dict[str, Any]] = [
         {"cell_type": "markdown", "source": _INTRODUCTION.format(finding=finding)},
         {**code, "source": load},
-        {**code, "source": _TESTS[test.kind].format(region=region, limit=test.limit)},
+        {**code, "source": test.criterion.value.format(region=region, limit=test.limit)},
     ]
     notebook = {
         "cells": [{**cell, "id": f"cell-{n}", "metadata": {}} for n, cell in enumerate(cells)],

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.layout import Four, four
+from ggnb._core.layout import Four, Layout, four
 from ggnb._core.strided import Strided
 from ggnb._core.types import Array
 from ggnb._diagnose.isolate import Isolated, dense, part
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
+from ggnb.ops._sorting import ARGMAX
 
 BUDGET = 2**21  # elements in the largest array of a piece
 
@@ -42,9 +43,9 @@ class _Cut(NamedTuple):
 def pieces(node: Isolated, result: Strided, budget: int = BUDGET) -> Iterator[Piece]:
     """Parts that together make up the node, within `budget` where its op can be divided."""
     whole = Piece(node, result)
-    if node.op == "SET_ROWS":
+    if node.op in traits.SCATTER:
         whole = _touched_rows(node, result)
-    elif node.op == "GET_ROWS":
+    elif node.op in traits.LOOKUP:
         whole = Piece(_read_rows(node), result)
     waiting = [whole]
     while waiting:
@@ -80,7 +81,7 @@ def chunks(tensor: Strided) -> Iterator[tuple[Four, Array]]:
 
 
 def _moved(start: Four, axis: int, by: int) -> Four:
-    return four([at + by * (a == axis) for a, at in enumerate(start)])
+    return four([at + by if a == axis else at for a, at in enumerate(start)])
 
 
 def _part(piece: Piece, cut: _Cut, start: int, stop: int) -> Piece:
@@ -97,30 +98,43 @@ def _part(piece: Piece, cut: _Cut, start: int, stop: int) -> Piece:
 def _cuts(piece: Piece) -> Iterator[_Cut]:
     node, (_, ne, _, _) = piece.node, piece.result.layout
     operands = {slot: operand.layout for slot, operand in enumerate(node.operands) if operand}
-    largest = max([math.prod(ne), *(layout.size for layout in operands.values())])
-    if node.op in traits.PRODUCT:
-        yield _Cut(0, {0: 1}, operands[0].size if node.op == "MUL_MAT" else _used_size(node))
-        axis, slots = (1, {1: 1}) if node.op == "MUL_MAT" else (2, {1: 2, 2: 1})
-        yield _Cut(axis, slots, max(math.prod(ne), operands[1].size))
+    size = math.prod(ne)
+    if _is_routed(node):
+        yield _Cut(0, {0: 1}, _used_size(node))
+        yield _Cut(2, {1: 2, 2: 1}, max(size, operands[1].size))
+    elif node.op in traits.PRODUCT:
+        yield _Cut(0, {0: 1}, operands[0].size)
+        yield _Cut(1, {1: 1}, max(size, operands[1].size))
     elif node.op in traits.FLASH_ATTENTION:
         cache_heads = operands[1].ne[2]
         heads_alike = not node.params["max_bias"] and (3 not in operands or operands[3].ne[2] == 1)
         if heads_alike and cache_heads == operands[2].ne[2]:
             yield _Cut(1, {0: 2, 1: 2, 2: 2, 4: 0}, operands[1].size, ne[1] // cache_heads)
         yield _Cut(2, {0: 1, 3: 1}, math.prod(ne[1:]) * max(ne[0], operands[1].ne[1]))
-    elif node.op == "SOFT_MAX":
-        yield _Cut(1, {0: 1, 1: 1}, math.prod(ne))
+    elif node.op in traits.SOFTMAX:
+        yield _Cut(1, {0: 1, 1: 1}, size)
     elif node.op in traits.ROTATION:
-        yield _Cut(1, {0: 1}, math.prod(ne))
-    elif node.op == "GET_ROWS":
-        yield _Cut(1, {1: 0}, math.prod(ne))
-    elif node.op in traits.ELEMENTWISE | traits.ROW_NORM | traits.SELECTION - {"ARGMAX"}:
+        yield _Cut(1, {0: 1}, size)
+    elif node.op in traits.LOOKUP:
+        yield _Cut(1, {1: 0}, size)
+    else:
+        yield from _row_cuts(node.op, ne, operands)
+
+
+def _row_cuts(op: str, ne: Four, operands: Mapping[int, Layout]) -> Iterator[_Cut]:
+    """For the ops that make each row of the result from the same row of their operands."""
+    largest = max([math.prod(ne), *(layout.size for layout in operands.values())])
+    if op in traits.ELEMENTWISE | traits.ROW_NORM | traits.SELECTION and op != ARGMAX.name:
         for axis in (3, 2, 1):
             if all(layout.ne[axis] in (1, ne[axis]) for layout in operands.values()):
                 slots = {slot: axis for slot, layout in operands.items() if layout.ne[axis] > 1}
                 yield _Cut(axis, slots, largest)
-    elif node.op in ("CPY", "DUP") and len(operands) == 2 and operands[0].ne == ne:
+    elif op in traits.COPY and len(operands) == 2 and operands[0].ne == ne:
         yield from (_Cut(axis, {0: axis, 1: axis}, largest) for axis in (3, 2, 1))
+
+
+def _is_routed(node: Isolated) -> bool:
+    return node.op in traits.PRODUCT and node.op in traits.ROUTING
 
 
 def attended(node: Isolated) -> Isolated:
@@ -145,7 +159,7 @@ def _used_size(node: Isolated) -> int:
 
 def _used_experts(node: Isolated, budget: int) -> Isolated:
     """A large MUL_MAT_ID with only the experts that it uses."""
-    if node.op != "MUL_MAT_ID" or node[0].layout.size <= budget:
+    if not _is_routed(node) or node[0].layout.size <= budget:
         return node
     ids = node[2].elements()
     used = np.unique(ids.clip(min=0))

@@ -3,27 +3,30 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggnb._analysis.identity import keys
 from ggnb._analysis.measures import nmse
+from ggnb._analysis.topology import read_slots, root, working
 from ggnb._backends.run import run
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph, graph_of
+from ggnb._core.layout import Four
 from ggnb._core.provenance import Provenance
 from ggnb._core.report import Finding
 from ggnb._core.store import Store
 from ggnb._core.strided import Strided
-from ggnb._core.tensor import LEAF, Tensor
+from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._diagnose import notebook
 from ggnb._diagnose.audit import audit
-from ggnb._diagnose.audit.explain import AuditKind
 from ggnb._diagnose.check import check
-from ggnb._diagnose.check.causes import CheckKind, read_slots
 from ggnb._diagnose.isolate import Isolated, dense, leaf_of, operands_of
+from ggnb._diagnose.kinds import AuditKind, CheckKind
+from ggnb._diagnose.notebook import Criterion, Region, Test
 from ggnb._diagnose.pieces import Piece, pieces, portions
 from ggnb._formats.ggtrace import Recording, write_trace
 from ggnb._formats.guard import check_output, replacing
@@ -35,7 +38,7 @@ _UNREAD = 2**22  # bytes; a larger table is left out when an index never reached
 
 class _Excerpt(NamedTuple):
     trace: Trace  # tensor 0 is the one at fault
-    region: tuple[Any, ...]  # where that lies in the original, as a NumPy key
+    region: Region  # where that lies in the original
 
 
 def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
@@ -46,7 +49,7 @@ def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
     source = trace.about.recording
     check_output(path, Kind.GGTRACE, [source.path] if isinstance(source, Recording) else [])
     tensor = trace.graph[finding.index]
-    if tensor.is_leaf and finding.kind in ("bad input", "NaN under the mask"):
+    if tensor.is_leaf and finding.kind in (CheckKind.BAD_INPUT, CheckKind.NAN_UNDER_THE_MASK):
         tensor = _first_reader(trace, tensor) or tensor
     try:
         expected = finding.about.expected() if finding.about.expected else None
@@ -54,13 +57,9 @@ def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
     except Error as error:
         raise Error(f"{trace.graph.index.label(tensor)} cannot be saved: {error}.") from None
     path = Path(path)
-    value = trace[tensor]
-    twins = trace.find(value.name, op=value.op)
     evaluation = None if "weight" in tensor.flags else trace.evaluation  # a model has none
-    again = notebook.Lookup(
-        evaluation, value.name, value.op, twins.index(value) if value in twins else 0
-    )
-    text = notebook.text(finding, path.name, again, test, _live_backend(trace, excerpt, test))
+    backend = _live_backend(trace, excerpt, test)
+    text = notebook.text(finding, path.name, keys(trace.graph)[tensor], evaluation, test, backend)
     with replacing(path.with_suffix(".ipynb"), Kind.NOTEBOOK) as file:
         write_trace(excerpt.trace, path)
         file.write(text.encode())
@@ -68,20 +67,17 @@ def save_finding(finding: Finding, path: str | os.PathLike[str]) -> None:
 
 def _smallest(
     finding: Finding, trace: Trace, tensor: Tensor, expected: Array | None
-) -> tuple[_Excerpt, notebook.Test]:
+) -> tuple[_Excerpt, Test]:
     """A part of the tensor that still shows the fault, and the test that it fails."""
     if expected is not None:
         expected = np.asarray(expected)
         expected = expected.reshape(tensor.shape) if expected.size == tensor.layout.size else None
-    tool = {
-        **dict.fromkeys(get_args(AuditKind), audit),
-        **dict.fromkeys(get_args(CheckKind), check),
-    }
-    diagnose = tool.get(finding.kind)
     worst: tuple[float, _Excerpt] | None = None
     for excerpt in _excerpts(trace, tensor, expected):
-        if diagnose and diagnose(excerpt.trace[0]).findings:
-            return excerpt, notebook.Test(diagnose.__name__)
+        if finding.kind in set(AuditKind) and audit(excerpt.trace[0]).findings:
+            return excerpt, Test(Criterion.AUDIT)
+        if finding.kind in set(CheckKind) and check(excerpt.trace[0]).findings:
+            return excerpt, Test(Criterion.CHECK)
         error = _error(excerpt.trace)
         if worst is None or error > worst[0]:
             worst = error, excerpt
@@ -89,21 +85,21 @@ def _smallest(
     return worst[1], _comparison(worst[1])
 
 
-def _comparison(excerpt: _Excerpt) -> notebook.Test:
+def _comparison(excerpt: _Excerpt) -> Test:
     """For a fault that only a reference shows: the error must fall to a quarter of what it is."""
     small = excerpt.trace
     if not small[0].complete:
-        return notebook.Test("finished")
+        return Test(Criterion.FINISHED)
     if not (error := _error(small)):
-        return notebook.Test("changed", excerpt.region)
+        return Test(Criterion.CHANGED, excerpt.region)
     actual, expected = (small[i].numpy().astype(np.float64) for i in (0, len(small) - 1))
     with np.errstate(all="ignore"):
         slope = float(np.vdot(actual, expected) / np.vdot(expected, expected))
     # A factor on quantised weights can be far smaller than their noise, which no fix removes.
     in_the_noise = small[0].tensor.layout.type.quantised and (slope - 1) ** 2 < error * 0.75
     if in_the_noise and error < 0.05 and abs(slope - 1) > 0.003:
-        return notebook.Test("slope", excerpt.region, abs(slope - 1) / 2)
-    return notebook.Test("nmse", excerpt.region, min(error, 1.0) / 4)
+        return Test(Criterion.SLOPE, excerpt.region, abs(slope - 1) / 2)
+    return Test(Criterion.NMSE, excerpt.region, min(error, 1.0) / 4)
 
 
 def _error(small: Trace) -> float:
@@ -118,29 +114,30 @@ def _excerpts(trace: Trace, tensor: Tensor, expected: Array | None) -> Iterator[
     if tensor.is_leaf or tensor.alias:
         if not store.has(tensor.owner):
             raise Error(f"it has no values: {store.why_missing(tensor)}")
-        for start, values in portions(store.strided(tensor), _BUDGET):
-            leaf = _named(trace, leaf_of(values), tensor)
-            region = _region(Piece(Isolated(LEAF, {}, ()), values, start), tensor)
-            yield _excerpt(trace, graph_of((), [leaf]), {}, region, expected)
+        for start, part in portions(store.strided(tensor), _BUDGET):
+            leaf = _named(trace, leaf_of(part), tensor)
+            yield _excerpt(trace, graph_of((), [leaf]), {}, _region(tensor, part, start), expected)
         return
     whole = Isolated(tensor.op, tensor.params, operands_of(trace, tensor))
     if not store.has(tensor):
         yield _excerpt(trace, _graph(trace, tensor, whole, finished=False), {}, (), expected)
         return
     result = store.strided(tensor)
-    for piece in [Piece(whole, result)] if tensor.opaque else pieces(whole, result, _BUDGET):
+    parts = [Piece(whole, result)] if tensor.opaque else pieces(whole, result, _BUDGET)
+    for piece in parts:
         graph = _graph(trace, tensor, piece.node, finished=True)
         (node,) = graph.nodes
         buffer = np.zeros(node.capacity, np.uint8)
         if node.over and node.over.data:
             buffer[:] = node.over.data()
         Strided(buffer, node.layout).elements()[...] = piece.result.elements()
-        yield _excerpt(trace, graph, {node: buffer}, _region(piece, tensor), expected)
+        region = _region(tensor, piece.result, piece.start, piece.rows)
+        yield _excerpt(trace, graph, {node: buffer}, region, expected)
 
 
 def _graph(trace: Trace, original: Tensor, alone: Isolated, finished: bool) -> Graph:
     if original.opaque:
-        leaves = tuple(operand and leaf_of(operand) for operand in alone.operands)
+        leaves = alone.leaves()
         layout = original.layout.dense(original.layout.type, original.ne)
         node = Tensor(original.op, layout, leaves, params=original.params, opaque=original.opaque)
     else:
@@ -160,48 +157,43 @@ def _named(trace: Trace, leaf: Tensor, original: Tensor) -> Tensor:
 
 
 def _excerpt(
-    trace: Trace, graph: Graph, buffers: Any, region: tuple[Any, ...], expected: Array | None
+    trace: Trace, graph: Graph, buffers: Any, region: Region, expected: Array | None
 ) -> _Excerpt:
     if expected is not None:
         kept = expected[region].astype(np.int32 if expected.dtype.kind in "iu" else np.float32)
         leaf = leaf_of(dense(kept.reshape(graph[0].shape))).named(notebook.EXPECTED)
         graph = graph_of(graph.nodes, [*graph.leaves, leaf])
     known = Provenance.of(trace.metadata)
-    metadata = Provenance(
+    build = Provenance(
         machine=known.machine, ggml_version=known.ggml_version, ggml_commit=known.ggml_commit
-    ).metadata()
-    return _Excerpt(
-        Trace(graph, Store(buffers), title=trace.about.title, metadata=metadata), region
     )
+    small = Trace(graph, Store(buffers), title=trace.about.title, metadata=build.metadata())
+    return _Excerpt(small, region)
 
 
-def _region(piece: Piece, whole: Tensor) -> tuple[Any, ...]:
-    if piece.result.layout.ne == whole.ne:
+def _region(whole: Tensor, part: Strided, start: Four, rows: Array | None = None) -> Region:
+    if part.layout.ne == whole.ne:
         return ()
-    ranges: list[Any] = [
-        slice(at, at + n) for at, n in zip(piece.start, piece.result.layout.ne, strict=True)
-    ]
-    if piece.rows is not None:
-        ranges[1] = piece.rows.tolist()
+    ranges: list[Any] = [slice(at, at + n) for at, n in zip(start, part.layout.ne, strict=True)]
+    if rows is not None:
+        ranges[1] = rows.tolist()
     return tuple(ranges[: len(whole.shape)][::-1])
 
 
 def _first_reader(trace: Trace, leaf: Tensor) -> Tensor | None:
     """The first node that reads values of `leaf` that are not finite."""
-    versions = {leaf}
-    for node in trace.graph.nodes:
-        for slot in [] if node.alias else read_slots(node):
-            operand = trace.store.operand(node, slot) if node.reads[slot] in versions else None
+    for node in working(trace.graph):
+        for slot in read_slots(node):
+            owner = node.reads[slot]
+            operand = trace.store.operand(node, slot) if owner and root(owner) is leaf else None
             if operand and (stats := operand.stats()).nan + stats.inf:
                 return node
-        if node.over in versions:
-            versions.add(node)
     return None
 
 
-def _live_backend(trace: Trace, excerpt: _Excerpt, test: notebook.Test) -> str | None:
+def _live_backend(trace: Trace, excerpt: _Excerpt, test: Test) -> str | None:
     """The backend of ggnb's that made the trace, if it makes the same mistake on the excerpt."""
     backend = trace.about.backend
-    if test.kind != "audit" or backend is None:
+    if test.criterion is not Criterion.AUDIT or backend is None:
         return None
     return backend if audit(run(excerpt.trace.graph, backend=backend)[0]).findings else None

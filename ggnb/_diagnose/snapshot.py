@@ -1,12 +1,12 @@
 """`gg.assert_snapshot`: pins a trace's values in a file."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from ggnb._analysis.identity import occurrences
 from ggnb._analysis.measures import nmse
 from ggnb._core.errors import Error, printable
 from ggnb._core.trace import Trace
@@ -56,12 +56,11 @@ def assert_snapshot(
         if (fault := _difference(value, pinned.get(key), tolerance))
     ]
     faults += [f"{printable(key)} is only in the snapshot" for key in pinned if key not in values]
+    if len(faults) > _SHOWN:
+        faults[_SHOWN:] = [f"… and {len(faults) - _SHOWN} more"]
     if faults:
-        more = [f"… and {len(faults) - _SHOWN} more"] * (len(faults) > _SHOWN)
-        raise SnapshotError(
-            "\n  ".join((f"The values differ from {Path(path).name}:", *faults[:_SHOWN], *more))
-            + f"\nIf the change is meant, {_HOW_TO_UPDATE}."
-        )
+        listing = "\n  ".join((f"The values differ from {Path(path).name}:", *faults))
+        raise SnapshotError(f"{listing}\nIf the change is meant, {_HOW_TO_UPDATE}.")
 
 
 def _chosen(obj: Trace | Value | Iterable[Value]) -> list[Value]:
@@ -80,12 +79,8 @@ def _chosen(obj: Trace | Value | Iterable[Value]) -> list[Value]:
 
 def _by_key(values: list[Value]) -> dict[str, Value]:
     """Keys are names, not indices, so that a new node does not disturb the others."""
-    seen: Counter[str] = Counter()
-    keyed = {}
-    for value in values:
-        keyed[f"{printable(value.name)}#{seen[value.name]}"] = value
-        seen[value.name] += 1
-    return keyed
+    numbered = zip(values, occurrences(value.name for value in values), strict=True)
+    return {f"{printable(value.name)}#{n}": value for value, n in numbered}
 
 
 def _plain(value: Value) -> Array:
@@ -101,7 +96,8 @@ def _difference(value: Value, pinned: Value | None, tolerance: float) -> str | N
         return f"has shape {value.shape}, not {pinned.shape}"
     now, then = _plain(value), pinned.numpy()
     error = nmse(now, then)
-    if np.array_equal(now, then) if value.tensor.layout.type.integer else error <= tolerance:
+    same = np.array_equal(now, then) if value.tensor.layout.type.integer else error <= tolerance
+    if same:
         return None
     with np.errstate(invalid="ignore"):
         gap = np.nan_to_num(np.abs(now.astype(np.float64) - then), nan=np.inf)

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._analysis import masks
+from ggnb._analysis.topology import source_indices
 from ggnb._core.errors import Error, suggestion
 from ggnb._core.graph import Graph
+from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value, stats_of
 
 Metric = Callable[[Value], float | None]
 
 NAMES = ("op", "largest", "headroom", "nonfinite", "error", "time", "backend")
 _F16_MAX = 65504.0
-_MAKE_MASKS = ("DIAG_MASK_INF", "FILL")
 
 
 def _counts(value: Value) -> tuple[int, int] | None:
@@ -35,13 +37,19 @@ def unexpected(value: Value) -> int | None:
     if (counts := _counts(value)) is None:
         return None
     other, low = counts
-    if low and value.op not in _MAKE_MASKS:
-        stats = stats_of(value)
-        mask = not stats or not (stats.min < 0 or stats.max > 0) or "mask" in value.name.lower()
-        sources = (_counts(source) for source in value.src if source is not None)
-        if not mask and not any(counts and counts[1] for counts in sources):
-            return other + low
-    return other
+    if not low or value.tensor.alias:
+        return other
+    trace = value.trace
+    sources = [_counts(trace[index]) for index in source_indices(trace.graph)[value.index]]
+    if any(source and source[1] for source in sources):
+        return other
+
+    def holds(tensor: Tensor) -> bool | None:
+        known = _counts(trace[tensor])
+        return known[1] > 0 if known else None
+
+    role = masks.role(value.tensor, operands_known=None not in (stats_of(value), *sources))
+    return other if masks.is_mask(trace.graph, value.tensor, role, holds) else other + low
 
 
 def largest(value: Value) -> float | None:

@@ -15,11 +15,12 @@ from ggnb._core.assets import asset
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.progress import progress
-from ggnb._core.report import Overview, Report
+from ggnb._core.report import Report
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Array
 from ggnb._core.value import Value
 from ggnb._diagnose.check import check
+from ggnb._diagnose.findings import Ledger
 from ggnb._formats.guard import replacing
 from ggnb._formats.kinds import Kind
 from ggnb._render.field import EVERY, Field, first_plane, fitting
@@ -60,7 +61,9 @@ def write_page(obj: Any, path: str | os.PathLike[str]) -> None:
         try:
             report = check(obj)
         except Error as error:
-            report = Report(checked=0, notes=[str(error)], about=Overview("check"))
+            ledger = Ledger("check")
+            ledger.notes.append(str(error))
+            report = ledger.report()
         session.report = report
         if report.findings:
             session.open_finding(0)

@@ -92,7 +92,7 @@ def test_an_activation_beyond_f16_is_found_though_this_backend_survives_it():
     finding = only_finding(q + k)
     assert (finding.node, finding.kind) == ("q", "f16 overflow")
     assert "stayed finite here" in finding.message
-    assert "x is 70000 at [1, 17]. The same befalls 1 other tensor." in finding.message
+    assert "x is 70000 at [1, 17]. So too in 1 other tensor." in finding.message
     assert finding.fix.startswith("Scale that input by 1/4 and the result by 4")
     assert gg.check(gg.run(ops.mul_mat(weights("f16"), x, prec="f32"))).ok
     assert gg.check(gg.run(ops.mul_mat(weights("q8_0"), x))).ok
@@ -181,7 +181,7 @@ def test_caches_that_were_never_cleared_are_one_finding(flash):
     layers = [attention(cache(f"k{n}", 7), cache(f"v{n}", 7), mask, flash) for n in range(3)]
     finding = only_finding(gg.Graph(*layers))
     assert finding.kind == "NaN under the mask"
-    assert "5 other tensors" in finding.message
+    assert "So too in 2 more layers" in finding.message
 
 
 def test_masks_and_what_is_made_of_them_raise_nothing():

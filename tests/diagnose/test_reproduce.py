@@ -8,8 +8,10 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
+from ggnb._analysis.measures import nmse
 from ggnb._core.report import Site
 from ggnb._diagnose import reproduce
+from ggnb._diagnose.notebook import Criterion
 from support import models, needs
 from support.planting import planted
 
@@ -165,3 +167,13 @@ def test_a_finding_without_values_is_refused_and_writes_nothing(tmp_path):
     with pytest.raises(gg.Error, match="cannot be saved: an input has no values"):
         reproduce.save_finding(gg.check(trace).findings[0], tmp_path / "bug.ggtrace")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("special", [0.5, -np.inf])
+def test_the_notebooks_own_nmse_is_ggnbs(special):
+    actual, expected = np.random.default_rng(0).standard_normal((2, 50))
+    actual[3] = expected[3] = special
+    value, pinned = (gg.run(ops.tensor(values))[0] for values in (actual, expected))
+    names = {"np": np, "value": value, "saved": [pinned]}
+    exec(Criterion.NMSE.value.format(region="", limit=100), names)
+    assert names["error"] / names["energy"] == pytest.approx(nmse(value, pinned), rel=1e-12)

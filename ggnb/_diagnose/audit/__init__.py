@@ -1,28 +1,32 @@
 """`gg.audit`: recompute each node from its own inputs, so that no error is inherited."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggnb._analysis.identity import keys
 from ggnb._backends.run import BACKENDS
 from ggnb._core.errors import Error
 from ggnb._core.progress import progress
-from ggnb._core.report import Finding, Overview, Report, Site, Table, Unchecked
+from ggnb._core.provenance import Provenance
+from ggnb._core.report import Report, Table
 from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
-from ggnb._core.words import counted
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.explain import explain
 from ggnb._diagnose.audit.judge import Fit, fit
+from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.isolate import Isolated, isolate
+from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.subject import Subject, subject_of
+
+_NO_MATCH = "none"
 
 
 def audit(obj: Any, *, backend: str = "reference") -> Report:
@@ -37,64 +41,74 @@ def audit(obj: Any, *, backend: str = "reference") -> Report:
     if backend not in BACKENDS:
         raise Error(f"audit: backend is 'reference', 'native' or 'jax', but got {backend!r}.")
     subject = subject_of("audit", obj)
-    state = _Audit(backend)
+    state = _Audit(subject, backend)
     total = None if subject.focus else len(subject) * len(subject.first.graph.nodes)
-    for trace, node in progress(_nodes(subject), "audit", total):
+    for evaluation, node in progress(_nodes(subject), "audit", total):
         with np.errstate(all="ignore"):
-            state.visit(trace, node)
-    return state.report(subject)
+            state.visit(evaluation, node)
+    return state.report()
 
 
-def _nodes(subject: Subject) -> Iterator[tuple[Trace, Tensor]]:
+class _Match(NamedTuple):
+    arithmetic: Arithmetic  # the one that matched, or else the nearest
+    label: str
+    nmse: float
+
+
+class _Evaluation(NamedTuple):
+    trace: Trace
+    provenance: Provenance
+    matches: dict[int, _Match]  # by node index
+
+
+def _nodes(subject: Subject) -> Iterator[tuple[_Evaluation, Tensor]]:
     for trace in subject:
-        for node in [subject.focus.tensor.owner] if subject.focus else trace.graph.nodes:
+        evaluation = _Evaluation(trace, Provenance.of(trace.metadata), {})
+        nodes = [subject.focus.tensor.owner] if subject.focus else trace.graph.nodes
+        for node in nodes:
             if not node.is_leaf and "skipped" not in node.flags:
-                yield trace, node
+                yield evaluation, node
 
 
 class _Audit:
-    def __init__(self, backend: str) -> None:
-        self.backend = backend
-        self.trivial = 0  # views and empty nodes, which compute nothing
-        self.unchecked: list[Unchecked] = []
-        self.findings: dict[tuple[Any, ...], Finding] = {}
-        self.repeats: Counter[tuple[Any, ...]] = Counter()
-        self.counts: Counter[tuple[str, str]] = Counter()  # by op and arithmetic
-        self.largest: dict[tuple[str, str], float] = {}
+    def __init__(self, subject: Subject, backend: str) -> None:
+        self.subject, self.backend = subject, backend
+        self.ledger = Ledger(f"audit of {subject.title}")
+        self.errors: dict[tuple[str, str], list[float]] = defaultdict(list)  # by op and label
+        self.simulated = False  # whether any such arithmetic matched
         self.likely: dict[tuple[Any, ...], int] = {}  # which arithmetic such a node last had
-        # The evaluation that the report shows: the first with a finding, or else the first.
-        self.trace: Trace | None = None
-        self.fits: dict[int, tuple[Arithmetic, float, bool]] = {}
-        self.shown: tuple[Trace, dict[int, tuple[Arithmetic, float, bool]]] | None = None
+        self.shown: _Evaluation | None = None  # the first with a finding, or else the first
 
-    def visit(self, trace: Trace, node: Tensor) -> None:
-        if trace is not self.trace:
-            self.trace, self.fits = trace, {}
-            self.shown = self.shown or (trace, self.fits)
+    def visit(self, evaluation: _Evaluation, node: Tensor) -> None:
+        trace, self.shown = evaluation.trace, self.shown or evaluation
         if node.alias or not node.layout.size:
-            self.trivial += not node.layout.size or trace.store.has(node.owner)
+            if not node.layout.size or trace.store.has(node.owner):
+                self.ledger.trivial += 1
             return
-        index = trace.graph.index.of[node]
         try:
             if not node.opaque and not trace.store.has(node):
                 raise Error(f"it has no values: {trace.store.why_missing(node)}")
-            isolated, result = isolate(trace, node), trace.store.strided(node)
-            best = self._best(isolated, result, Setting.of(trace, node))
+            alone, result = isolate(trace, node), trace.store.strided(node)
+            best = self._best(alone, result, Setting.of(evaluation.provenance, node))
         except Error as error:
-            self.unchecked.append(Unchecked(trace.graph.index.names[index], node.op, str(error)))
+            self.ledger.skip(trace, node, str(error))
             return
-        key = (node.op, best.arithmetic.label if best.ok else "none")
-        self.counts[key] += 1
-        self.largest[key] = max(self.largest.get(key, 0.0), best.nmse)
-        self.fits[index] = (best.arithmetic, best.nmse, best.ok)
-        if not best.ok:
-            self._flag(trace, node, isolated, result, best)
+        label = best.arithmetic.label if best.ok else _NO_MATCH
+        self.ledger.checked += 1
+        self.errors[node.op, label].append(best.nmse)
+        evaluation.matches[trace.graph.index.of[node]] = _Match(best.arithmetic, label, best.nmse)
+        if best.ok:
+            self.simulated |= best.arithmetic.simulated
+            return
+        if not self.ledger.faults:
+            self.shown = evaluation
+        self._flag(trace, node, alone, result, best)
 
     def _best(self, node: Isolated, result: Strided, setting: Setting) -> Fit:
         """The first arithmetic that matches, or else the nearest."""
         candidates = legitimate(node, setting)
         parts = functools.partial(pieces, attended(node), result)
-        types = tuple(operand and operand.layout.type.name for operand in node.operands)
+        types = tuple(operand.layout.type.name if operand else None for operand in node.operands)
         key = (node.op, setting, types, len(candidates))
         likely = self.likely.get(key, 0)
         misses = []
@@ -111,83 +125,45 @@ class _Audit:
     def _flag(
         self, trace: Trace, node: Tensor, alone: Isolated, result: Strided, best: Fit
     ) -> None:
-        graph = trace.graph
-        index = graph.index.of[node]
-        key = (index, graph.index.names[index], node.op)
-        if key in self.findings:
-            self.repeats[key] += 1
-            return
-        if not self.findings:
-            self.shown = (trace, self.fits)
-        inputs = [graph.index.label(source) if source else "" for source in node.src]
-        kind, text, fix = explain(alone, result, best, self.backend, inputs)
+        fault = Fault(trace, AuditKind.WRONG_RESULT, [node], "", rank=(self.ledger.checked,))
+        if self.ledger.add(keys(trace.graph)[node], fault) is not fault:
+            return  # a repeat, which is not worth the cost of explaining
+        label = trace.graph.index.label
+        inputs = [label(source) if source else "" for source in node.src]
+        fault.kind, text, fault.fix = explain(alone, result, best, self.backend, inputs)
         where = f" on {node.backend}" if node.backend else ""
-        self.findings[key] = Finding(
-            graph.index.names[index],
-            index,
-            trace.evaluation,
-            node.op,
-            kind,
-            f"{graph.index.label(node)}{where} {text}",
-            fix,
-            about=Site(
-                trace, functools.partial(_expected, trace, index, best.arithmetic, self.backend)
-            ),
-        )
+        fault.text = f"{label(node)}{where} {text}"
+        fault.expected = functools.partial(_expected, trace, node, best.arithmetic, self.backend)
 
-    def report(self, subject: Subject) -> Report:
-        trace, fits = self.shown or (subject.first, {})
-        findings = [
-            replace(
-                finding, message=f"{finding.message} So too in {counted(n, 'later evaluation')}."
-            )
-            if (n := self.repeats[key])
-            else finding
-            for key, finding in self.findings.items()
+    def report(self) -> Report:
+        trace, _, matches = self.shown or _Evaluation(self.subject.first, Provenance(), {})
+        names, tensors, backend = trace.graph.index.names, trace.graph.index.tensors, self.backend
+        summary = [
+            {"op": op, "arithmetic": label, "nodes": len(errors), "largest nmse": max(errors)}
+            for (op, label), errors in sorted(self.errors.items())
         ]
         nodes = [
-            {
-                "index": index,
-                "node": trace.graph.index.names[index],
-                "op": trace.graph.index.tensors[index].op,
-                "arithmetic": arithmetic.label if ok else "none",
-                "nmse": nmse,
-            }
-            for index, (arithmetic, nmse, ok) in fits.items()
+            {"index": i, "node": names[i], "op": tensors[i].op, "arithmetic": label, "nmse": nmse}
+            for i, (_, label, nmse) in matches.items()
         ]
-        summary = [
-            {"op": op, "arithmetic": name, "nodes": count, "largest nmse": self.largest[op, name]}
-            for (op, name), count in sorted(self.counts.items())
-        ]
+        self.ledger.tables["arithmetic"] = Table("The arithmetic that matched", summary)
+        self.ledger.tables["nodes"] = Table("Each node against its recomputation", nodes)
+        self.ledger.notes += [*self._notes(trace), *self.subject.notes]
 
         def reference(index: int) -> Array | None:
-            return _expected(trace, index, fits[index][0], self.backend) if index in fits else None
+            match = matches.get(index)
+            return _expected(trace, tensors[index], match.arithmetic, backend) if match else None
 
-        return Report(
-            checked=self.counts.total() and self.counts.total() + self.trivial,
-            findings=findings,
-            unchecked=self.unchecked,
-            notes=[*self._notes(trace), *subject.notes],
-            tables={
-                "arithmetic": Table("The arithmetic that matched", summary),
-                "nodes": Table("Each node against its recomputation", nodes),
-            },
-            about=Overview(
-                f"audit of {subject.title}",
-                trace,
-                {index: nmse for index, (_, nmse, _) in fits.items()},
-                reference,
-            ),
-        )
+        return self.ledger.report(trace, {i: m.nmse for i, m in matches.items()}, reference)
 
     def _notes(self, trace: Trace) -> Iterator[str]:
         matched: Counter[str] = Counter()
-        for (_, name), count in sorted(self.counts.items()):
-            matched[name] += count
-        del matched["none"]
-        if matched:
-            yield f"Matched: {'; '.join(f'{name} ({n:,})' for name, n in matched.most_common())}."
-        if any("(simulated)" in name for name in matched):
+        for (_, label), errors in sorted(self.errors.items()):
+            matched[label] += len(errors)
+        del matched[_NO_MATCH]
+        if counts := [f"{label} ({n:,})" for label, n in matched.most_common()]:
+            yield f"Matched: {'; '.join(counts)}."
+        if self.simulated:
             yield "Simulated arithmetics follow ggml's source, and have met no such hardware yet."
         if not trace.graph.nodes:
             yield "Nothing here was computed. To look for bad weights, use check."
@@ -206,8 +182,7 @@ def _refuse_non_finite(node: Isolated, misses: list[Fit]) -> None:
         raise Error("an input holds NaN or Inf, which backends treat differently; see check")
 
 
-def _expected(trace: Trace, index: int, arithmetic: Arithmetic, backend: str) -> Array:
-    node = trace.graph.index.tensors[index]
+def _expected(trace: Trace, node: Tensor, arithmetic: Arithmetic, backend: str) -> Array:
     with np.errstate(all="ignore"):
         result = arithmetic.prepare(isolate(trace, node)).compute(backend, arithmetic.rounding)
     return result.numpy().reshape(node.shape)

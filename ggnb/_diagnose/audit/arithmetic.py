@@ -1,9 +1,9 @@
 """The arithmetics that a healthy ggml may have used for a node."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from ggnb._core.blocks.bits import round_away
 from ggnb._core.provenance import Provenance
 from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, Array, ElementType
 from ggnb._diagnose.isolate import Isolated, on_gpu
 from ggnb.ops import _traits as traits
@@ -64,12 +63,10 @@ class Setting(NamedTuple):
     arm: bool
 
     @staticmethod
-    def of(trace: Trace, node: Tensor) -> "Setting":
-        backend = node.backend or "CPU"
-        known = Provenance.of(trace.metadata)
+    def of(known: Provenance, node: Tensor) -> "Setting":
         recorded = node.backend is not None or known.ggml_version is not None
         return Setting(
-            backend,
+            node.backend or "CPU",
             gpu=on_gpu(node),
             old=recorded and not re.match(r"[1-9]\d*\.", str(known.ggml_version)),
             arm=str(known.machine).startswith(("arm", "aarch")),
@@ -98,19 +95,19 @@ def _products(node: Isolated, setting: Setting) -> Iterator[Arithmetic]:
         yield replace(rounded[-1], name="f16 sums", sums=F16 / 2, simulated=True)
     if not setting.gpu:
         return
-    gpu = functools.partial(Arithmetic, rounding="none", unit=F16, simulated=True)
+    gpu = partial(Arithmetic, rounding="none", unit=F16, simulated=True)
     if weights.quantised:
         for rule in ("gpu vector", "gpu matrix"):
-            yield gpu("q8_1 activations", prepare=_quantised(1, rule), unit=F16 / 2)
+            yield gpu("q8_1 activations", prepare=partial(_quantised, 1, rule), unit=F16 / 2)
     if weights.name == "bf16":
         yield gpu("bf16 operands", unit=BF16)
     yield gpu("f16 operands")
     if weights.name == "f32":
         yield gpu("TF32 operands", unit=2 * F16, shrink=2 * F16)
-    if not _wants_f32(node):
+    if node.params.get("prec") not in ("f32", "bf16"):
         yield gpu("f16 sums", sums=F16 / 2)  # the hardware adds several terms to each rounding
     if weights.name in _WITH_OFFSETS:
-        prepare = _quantised(1, "gpu matrix")
+        prepare = partial(_quantised, 1, "gpu matrix")
         yield gpu("q8_1 activations, unrounded block sums", prepare=prepare, raw_sums=True)
 
 
@@ -118,36 +115,33 @@ def _attention(node: Isolated, setting: Setting) -> Iterator[Arithmetic]:
     rounded = list(_dot_products(node, node[1].layout.type, 0, "queries"))
     yield from (*rounded, Arithmetic("f32", "none"))
     if setting.old and node[2].layout.type.name == "f16":
-        for queries in rounded if node[1].layout.type.quantised else rounded[-1:]:
+        ways = rounded if node[1].layout.type.quantised else rounded[-1:]
+        for queries in ways:
             yield replace(queries, name=f"{queries.name}, f16 sums", sums=F16)
     if setting.gpu or (setting.old and setting.arm):
         gpu = Arithmetic("f16 operands and sums", "none", unit=F16, sums=F16, simulated=True)
         yield gpu
         if node[1].layout.type.quantised:
-            yield replace(gpu, name="q8_1 queries, f16 sums", prepare=_quantised(0, "gpu vector"))
+            prepare = partial(_quantised, 0, "gpu vector")
+            yield replace(gpu, name="q8_1 queries, f16 sums", prepare=prepare)
 
 
 def _others(node: Isolated, setting: Setting) -> Iterator[Arithmetic]:
     if node.op in traits.EXACT:
         yield Arithmetic("exact")
-        if node.op == "SET_ROWS":  # threads race where an index is repeated
+        if node.op in traits.SCATTER:  # threads race where an index is repeated
             yield Arithmetic("exact", prepare=_backwards)
-    elif node.op in ("GELU", "GEGLU"):
+    elif node.op in traits.F16_TABLE:
         yield from (Arithmetic("f32", "none"), Arithmetic("f16 table", table=True))
     else:
         yield from (Arithmetic("f32"), Arithmetic("f32", "none"))
-    if node.op in ("GELU_QUICK", "GEGLU_QUICK") and setting.old:
-        yield Arithmetic("f16 table", "none", _halved(0), table=True)
+    if node.op in traits.OLD_F16_TABLE and setting.old:
+        yield Arithmetic("f16 table", "none", partial(_halved, 0), table=True)
     if node.op in traits.CONVOLUTION and node[0].layout.type.name == "f16":
-        yield Arithmetic("f16 activations", "none", _halved(1))
+        yield Arithmetic("f16 activations", "none", partial(_halved, 1))
     if setting.gpu:
         yield Arithmetic("fast math", "none", unit=16 * F32, sums=2 * F32, simulated=True)
-        if node.op in traits.CONVOLUTION | {
-            "LIGHTNING_INDEXER",
-            "OUT_PROD",
-            "SOLVE_TRI",
-            "SSM_SCAN",
-        }:
+        if node.op in traits.TENSOR_CORES:
             yield Arithmetic("f16 or TF32 operands", "none", unit=F16, simulated=True)
 
 
@@ -158,44 +152,30 @@ def _dot_products(
     name = "f32" if stored.dot == "f32" else f"{stored.dot} {what}"
     yield Arithmetic(name)
     if stored.name == "f16":  # what releases before 1.0 do
-        yield Arithmetic(f"f16 {what}", "none", _halved(slot))
+        yield Arithmetic(f"f16 {what}", "none", partial(_halved, slot))
     elif stored.quantised and node[slot].layout.type.name == "f32":
-        for rule in ("fused",) if stored.dot == "q8_K" else ("scalar", "arm"):
-            yield Arithmetic(name, prepare=_retied(slot, TYPES[stored.dot].block, rule))
+        rules = ["fused"] if stored.dot == "q8_K" else ["scalar", "arm"]
+        for rule in rules:
+            yield Arithmetic(name, prepare=partial(_retied, slot, TYPES[stored.dot].block, rule))
 
 
-def _wants_f32(node: Isolated) -> bool:
-    return node.params.get("prec") in ("f32", "bf16")
+def _halved(slot: int, node: Isolated) -> Isolated:
+    values = node[slot].numpy()
+    return node.with_operands({slot: values.astype(np.float16).astype(values.dtype)})
 
 
-def _halved(slot: int) -> Callable[[Isolated], Isolated]:
-    def prepare(node: Isolated) -> Isolated:
-        values = node[slot].numpy()
-        return node.with_operands({slot: values.astype(np.float16).astype(values.dtype)})
-
-    return prepare
-
-
-def _retied(slot: int, block: int, rule: str) -> Callable[[Isolated], Isolated]:
+def _retied(slot: int, block: int, rule: str, node: Isolated) -> Isolated:
     """Move values off their ties, so that a backend's own quantiser gives the codes of `rule`."""
-
-    def prepare(node: Isolated) -> Isolated:
-        values, top, shape = _blocks(node, slot, block)
-        codes = _TIES[rule](values, top)
-        moved = np.where(codes != _TIES["x86"](values, top), codes * (top / 127), values)
-        return node.with_operands({slot: moved.astype(np.float32).reshape(shape)})
-
-    return prepare
+    values, top, shape = _blocks(node, slot, block)
+    codes = _TIES[rule](values, top)
+    moved = np.where(codes != _TIES["x86"](values, top), codes * (top / 127), values)
+    return node.with_operands({slot: moved.astype(np.float32).reshape(shape)})
 
 
-def _quantised(slot: int, rule: str) -> Callable[[Isolated], Isolated]:
+def _quantised(slot: int, rule: str, node: Isolated) -> Isolated:
     """Round to 8 bits in blocks of 32, as GPUs do for every quantised type."""
-
-    def prepare(node: Isolated) -> Isolated:
-        values, top, shape = _blocks(node, slot, 32)
-        return node.with_operands({slot: (_TIES[rule](values, top) * (top / 127)).reshape(shape)})
-
-    return prepare
+    values, top, shape = _blocks(node, slot, 32)
+    return node.with_operands({slot: (_TIES[rule](values, top) * (top / 127)).reshape(shape)})
 
 
 def _blocks(node: Isolated, slot: int, block: int) -> tuple[Array, Array, tuple[int, ...]]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ggnb._core.words import counted
 from ggnb._diagnose.audit.arithmetic import Setting, legitimate
 from ggnb._diagnose.audit.judge import Fit, Worst, fit
 from ggnb._diagnose.isolate import Isolated
+from ggnb._diagnose.kinds import AuditKind as Kind
 from ggnb._diagnose.pieces import pieces
 from ggnb._diagnose.wording import number, place
 from ggnb.ops import _traits as traits
@@ -21,18 +22,8 @@ from ggnb.ops import _traits as traits
 _COARSE = Setting("GPU", gpu=True, old=True, arm=False)
 
 
-AuditKind = Literal[
-    "wrong result",
-    "scaled result",
-    "wrong elements",
-    "strides ignored",
-    "offset ignored",
-    "low precision",
-]
-
-
 class Explanation(NamedTuple):
-    kind: AuditKind
+    kind: Kind
     text: str  # follows the node's name
     fix: str | None = None
 
@@ -48,7 +39,7 @@ def explain(
     if node.op in traits.SELECTION:
         bad = "an index that is out of range or repeated"
         chosen = bad if math.isnan(worst.actual) else f"the value {actual} where {expected} belongs"
-        return Explanation("wrong result", f"selects {chosen}, at {at}; ties do not explain it.")
+        return Explanation(Kind.WRONG_RESULT, f"selects {chosen}, at {at}; ties do not explain it.")
 
     example = f"{at} is {actual}, not {expected}"
     if not nearest.not_finite:
@@ -61,7 +52,7 @@ def explain(
     ):
         return guess._replace(text=f"{guess.text} ({example}).")
     share = f"{nearest.wrong:,} of {counted(result.layout.size, 'element')}"
-    return Explanation("wrong result", f"is not what its inputs give, in {share} ({example}).")
+    return Explanation(Kind.WRONG_RESULT, f"is not what its inputs give, in {share} ({example}).")
 
 
 def _uniform(nearest: Fit, worst: Worst, size: int) -> Iterator[Explanation]:
@@ -74,10 +65,10 @@ def _uniform(nearest: Fit, worst: Worst, size: int) -> Iterator[Explanation]:
         digits = 3 if abs(nearest.slope - 1) > 300 * nearest.slope_noise else 1
         change = float(f"{nearest.slope - 1:.{digits}g}")
         factor = number(nearest.slope, 4) if abs(change) > 0.1 else number(1 + change, 9)
-        yield Explanation("scaled result", f"is {factor} times what its inputs give")
+        yield Explanation(Kind.SCALED_RESULT, f"is {factor} times what its inputs give")
     offset = float(np.median(actual - expected))
     if nearest.wrong > size // 2 and (np.abs(actual - expected - offset) <= slack).all():
-        yield Explanation("wrong result", f"is what its inputs give, plus {number(offset, 3)}")
+        yield Explanation(Kind.WRONG_RESULT, f"is what its inputs give, plus {number(offset, 3)}")
 
 
 def _misread(
@@ -103,14 +94,14 @@ def _misread(
         if slots and gives_result({slot: flat[slot] for slot in slots}):
             names = " and ".join(inputs[slot] for slot in slots)
             yield Explanation(
-                "strides ignored",
+                Kind.STRIDES_IGNORED,
                 f"read {names} as if contiguous, ignoring the strides {views[slots[0]].layout.nb}",
                 "Make the kernel follow nb, or put ggml_cont before the node.",
             )
     for slot, (buffer, layout) in views.items():
         if layout.offset and gives_result({slot: Strided(buffer, layout._replace(offset=0))}):
             text = f"read {inputs[slot]} without its offset of {counted(layout.offset, 'byte')}"
-            yield Explanation("offset ignored", text)
+            yield Explanation(Kind.OFFSET_IGNORED, text)
 
 
 def _confined(nearest: Fit, layout: Layout) -> Iterator[Explanation]:
@@ -119,20 +110,23 @@ def _confined(nearest: Fit, layout: Layout) -> Iterator[Explanation]:
         return
     low, high = np.min(nearest.corners, axis=0), np.max(nearest.corners, axis=0) + 1
     box = math.prod((high - low).tolist())
-    zeros = "; the kernel seems not to have written there" * (nearest.unwritten == nearest.wrong)
-    if box == layout.size and zeros and nearest.wrong > box // 2:
-        yield Explanation("wrong result", f"is 0 where its inputs give other values{zeros}")
+    unwritten = nearest.unwritten == nearest.wrong
+    zeros = "; the kernel seems not to have written there" if unwritten else ""
+    if box == layout.size and unwritten and nearest.wrong > box // 2:
+        yield Explanation(Kind.WRONG_RESULT, f"is 0 where its inputs give other values{zeros}")
     if nearest.wrong == 1 < layout.size:
-        yield Explanation("wrong elements", "has one wrong element")
+        yield Explanation(Kind.WRONG_ELEMENTS, "has one wrong element")
     if box < layout.size * 0.9 and nearest.wrong > box // 2:
-        ranges = [
-            a if b - a == 1 else ":" if b - a == n else f"{a}:{b}"
-            for a, b, n in zip(low, high, layout.ne[::-1], strict=True)
-        ]
+        ranges = list(map(_span, low, high, layout.ne[::-1]))
         what = "row" if box == high[3] - low[3] == layout.ne[0] else "region"
-        yield Explanation(
-            "wrong elements", f"is wrong in one {what}, {place(ranges, layout.ne)}{zeros}"
-        )
+        text = f"is wrong in one {what}, {place(ranges, layout.ne)}{zeros}"
+        yield Explanation(Kind.WRONG_ELEMENTS, text)
+
+
+def _span(start: int, stop: int, length: int) -> str:
+    if stop - start == 1:
+        return str(start)
+    return ":" if stop - start == length else f"{start}:{stop}"
 
 
 def _coarse(node: Isolated, result: Strided, nearest: Fit, backend: str) -> Iterator[Explanation]:
@@ -140,7 +134,7 @@ def _coarse(node: Isolated, result: Strided, nearest: Fit, backend: str) -> Iter
     for arithmetic in legitimate(node, _COARSE):
         if not arithmetic.tight and fit(pieces(node, result), arithmetic, backend, whole=False).ok:
             text = "is less precise than its backend should be, though within the noise of"
-            yield Explanation("low precision", f"{text} {arithmetic.name}")
+            yield Explanation(Kind.LOW_PRECISION, f"{text} {arithmetic.name}")
 
 
 def _told_apart(a: float, b: float) -> tuple[str, str]:

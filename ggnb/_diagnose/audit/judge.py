@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._analysis.measures import Squares
 from ggnb._core.strided import Strided
 from ggnb._core.types import Array
 from ggnb._diagnose.audit.arithmetic import Arithmetic
@@ -15,6 +16,7 @@ from ggnb._diagnose.isolate import Isolated
 from ggnb._diagnose.pieces import Piece
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
+from ggnb.ops._sorting import TOP_K
 
 
 class Worst(NamedTuple):
@@ -33,48 +35,46 @@ class Fit:
     """A result against one arithmetic, summed over the node's pieces."""
 
     arithmetic: Arithmetic
-    error: float = 0.0  # Σ(actual - expected)²
-    energy: float = 0.0  # Σ expected²
+    squares: Squares = field(default_factory=Squares)
     overlap: float = 0.0  # Σ(actual - expected)·expected
     wrong: int = 0  # elements beyond their limit
     unwritten: int = 0  # those of them that are 0
     not_finite: int = 0  # those of them where one side is NaN or infinite
     corners: list[tuple[int, ...]] = field(default_factory=list)  # of boxes around them
     worst: Worst | None = None
-    _pull: float = 0.0  # Σ(actual - expected)·expected / limit²
-    _weight: float = 0.0  # Σ expected² / limit²
-    _scatter: float = 0.0  # the sum of the squares of `_pull`'s terms
-    _drift: float = 0.0
+    pull: float = 0.0  # Σ(actual - expected)·expected / limit²
+    weight: float = 0.0  # Σ expected² / limit²
+    scatter: float = 0.0  # the sum of the squares of `pull`'s terms
+    drift: float = 0.0
 
     @property
     def nmse(self) -> float:
-        if self.not_finite or (self.error and not self.energy):
-            return math.inf
-        return self.error and self.error / self.energy
+        return math.inf if self.not_finite else self.squares.nmse
 
     @property
     def residual(self) -> float:
         """The NMSE that is left after the best constant factor."""
-        return self.nmse - (self.overlap / self.energy) ** 2 if self.energy else self.nmse
+        energy = self.squares.energy
+        return self.nmse - (self.overlap / energy) ** 2 if energy else self.nmse
 
     @property
     def slope(self) -> float:
         """The factor that best turns the expected result into the actual one."""
-        return 1 + self._pull / self._weight if self._weight else 1.0
+        return 1 + self.pull / self.weight if self.weight else 1.0
 
     @property
     def slope_noise(self) -> float:
         """How far independent errors within the limits can move the slope."""
-        return 1.5 / math.sqrt(self._weight) if self._weight else math.inf
+        return 1.5 / math.sqrt(self.weight) if self.weight else math.inf
 
     @property
     def scaled(self) -> bool:
         """Errors average out over many elements, so this sees a factor that is far below them."""
         noise = self.slope_noise
-        if self._weight and not (self.arithmetic.tight or self.arithmetic.simulated):
+        if self.weight and not (self.arithmetic.tight or self.arithmetic.simulated):
             # The CPU rounds each element to f16 on its own, so the errors tell their own spread.
-            noise = min(noise, 8 * math.sqrt(self._scatter) / self._weight)
-        allowed = self._drift + noise
+            noise = min(noise, 8 * math.sqrt(self.scatter) / self.weight)
+        allowed = self.drift + noise
         return not -allowed - self.arithmetic.shrink <= self.slope - 1 <= allowed
 
     @property
@@ -98,7 +98,7 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
     seen = _numbers(node, piece.result)
     wanted = _numbers(node, node.compute(backend, arithmetic.rounding))
     if np.array_equal(seen, wanted) and np.isfinite(energy := _dot(wanted, wanted)):
-        total.energy += energy
+        total.squares = total.squares.plus(Squares(energy=energy))
         return
     actual, expected, broken = seen, wanted, None
     if not np.isfinite(_dot(seen, wanted)):
@@ -106,8 +106,8 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
         broken = ~finite & (seen != wanted) & ~(np.isnan(seen) & np.isnan(wanted))
         actual, expected = np.where(finite, seen, 0), np.where(finite, wanted, 0)
     difference = actual - expected
-    total.error += _dot(difference, difference)
-    total.energy += _dot(expected, expected)
+    squares = Squares(_dot(difference, difference), _dot(expected, expected))
+    total.squares = total.squares.plus(squares)
     total.overlap += _dot(difference, expected)
 
     case = Case(node, arithmetic, backend, piece.result.layout.type, expected, actual)
@@ -116,11 +116,11 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
         if signed.max() <= 1 and signed.min() >= -1:
             break
     weights = expected / limit
-    total._pull += _dot(signed, weights)
-    total._weight += _dot(weights, weights)
+    total.pull += _dot(signed, weights)
+    total.weight += _dot(weights, weights)
     if not arithmetic.tight:
-        total._scatter += _dot(signed * weights, signed * weights)
-    total._drift = max(total._drift, drift(node, arithmetic))
+        total.scatter += _dot(signed * weights, signed * weights)
+    total.drift = max(total.drift, drift(node, arithmetic))
 
     excess = np.abs(signed, out=signed)
     if broken is not None:
@@ -164,7 +164,7 @@ def _chosen(node: Isolated, indices: Array) -> Array:
     np.put_along_axis(repeated, order[:, 1:], ordered[:, 1:] == ordered[:, :-1], axis=-1)
     chosen[repeated | (picks < 0) | (picks >= rows.shape[-1])] = np.nan
     chosen[np.isnan(rows).any(axis=-1)] = 0
-    return (np.sort(chosen, axis=-1) if node.op == "TOP_K" else chosen).reshape(indices.shape)
+    return (np.sort(chosen, axis=-1) if node.op == TOP_K.name else chosen).reshape(indices.shape)
 
 
 def _dot(a: Array, b: Array) -> float:

@@ -57,7 +57,7 @@ def limits(case: Case) -> Iterator[Array]:
         found = _product(case, size)
     elif op in traits.FLASH_ATTENTION:
         found = _attention(case, size)
-    elif op == "SOFT_MAX":
+    elif op in traits.SOFTMAX:
         found = _soft_max(case, size)
     elif op in traits.ROTATION:
         found = _rope(case, size)
@@ -80,7 +80,7 @@ def drift(node: Isolated, arithmetic: Arithmetic) -> float:
 
 def _copy(case: Case, size: Array) -> Iterator[Array]:
     node = case.node
-    if case.type.quantised and node.op in traits.COPY | {"SET_ROWS"}:
+    if case.type.quantised and node.op in traits.TRANSFER:
         yield _either_side_of_a_tie(case, size)
     elif node.operands and node[0].layout.type.quantised:  # scale·code + offset may be fused
         yield 4 * F32 * size.max(axis=-1, keepdims=True) + np.zeros_like(size)
@@ -91,8 +91,8 @@ def _copy(case: Case, size: Array) -> Iterator[Array]:
 def _either_side_of_a_tie(case: Case, size: Array) -> Array:
     """Quantisers may break a tie differently: allow a code as near the source as the expected."""
     source = case.node[0].numpy().astype(np.float32)
-    if case.node.op == "SET_ROWS":
-        slot = OPS["SET_ROWS"].writes or 0
+    if case.node.op in traits.SCATTER:
+        slot = OPS[case.node.op].writes or 0
         unrounded = case.node.with_operands({0: source, slot: case.node[slot].numpy()})
         source = case.exact(unrounded)
     source = _finite(source).reshape(size.shape)
@@ -183,7 +183,9 @@ def _general(case: Case, size: Array) -> Iterator[Array]:
         gates = np.abs(_finite(node[len(operands) - 1].numpy())).max()
         limit += 2 * F16 * size + 2.0**-24 * (gates if node.op in traits.GATED else 1)
     yield limit
-    yield limit + relative * (size + _probed(case, pooled=not elementwise) + _hidden(case, size))
+    yield limit + relative * (
+        size + _probed(case, pooled=not elementwise) + _cancelling(case, size)
+    )
 
 
 def _probed(case: Case, pooled: bool) -> Array:
@@ -213,19 +215,18 @@ def _probed(case: Case, pooled: bool) -> Array:
     return np.sqrt(squares / probes) / step
 
 
-def _hidden(case: Case, size: Array) -> Array | float:
+def _cancelling(case: Case, size: Array) -> Array | float:
     """The size of terms that cancel inside a formula, as in 1 + tanh(x) and exp(x) - 1."""
     node = case.node
-    if node.op in ("GELU", "GELU_ERF"):
-        return np.abs(_finite(node[0].numpy()))
-    if node.op in ("GEGLU", "GEGLU_ERF", "SILU_BACK"):
-        both = [np.abs(_finite(operand.numpy())) for operand in node.operands if operand]
-        first, second = both if len(both) == 2 else np.split(both[0], 2, axis=-1)
-        return np.multiply(first, second)
-    if node.op in ("ARANGE", "SIGMOID_BACK", "TIMESTEP_EMBEDDING"):
+    if node.op in traits.CANCELS_OPERANDS:
+        factors = [np.abs(_finite(operand.numpy())) for operand in node.operands if operand]
+        if node.op in traits.GATED and len(factors) == 1:
+            factors = np.split(factors[0], 2, axis=-1)
+        return math.prod(factors)
+    if node.op in traits.CANCELS_RESULTS:
         return float(size.max())
-    on_gpus = ("COS", "ELU", "LOG", "SIN", "TANH", "XIELU") * case.arithmetic.simulated
-    return float(node.op in ("EXPM1", "SOFTPLUS", "CROSS_ENTROPY_LOSS", *on_gpus))
+    approximate = case.arithmetic.simulated and node.op in traits.FAST_MATH
+    return 1.0 if approximate or node.op in traits.CANCELS_ONE else 0.0
 
 
 def _cells(attention: Isolated) -> Array:

@@ -8,12 +8,12 @@ import numpy as np
 from ggnb._core.errors import Error
 from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
-from ggnb._core.report import Overview, Report
+from ggnb._core.report import Report
 from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value
-from ggnb._diagnose.check.causes import Cause
 from ggnb._diagnose.check.flow import Flow
-from ggnb._diagnose.check.ledger import Ledger
+from ggnb._diagnose.check.ledger import Cause, CheckLedger
+from ggnb._diagnose.kinds import CheckKind
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._formats.ggtrace import interruption
 
@@ -28,7 +28,7 @@ def check(obj: Any) -> Report:
     `report.tables["headroom"]` lists what comes nearest to f16's limit.
     """
     subject = subject_of("check", obj)
-    ledger = Ledger()
+    ledger = CheckLedger(f"check of {subject.title}")
     total = None if subject.focus else len(subject) * len(subject.first)
     for flow, tensor in progress(_steps(subject, ledger), "check", total):
         try:
@@ -39,21 +39,13 @@ def check(obj: Any) -> Report:
                     flow.leaf(tensor)
         except Error as error:  # a damaged part of a file need not hide the rest
             ledger.skip(flow.trace, tensor, str(error))
-    findings = ledger.findings()
-    unsure = ["Some tensors are known only by the corners that were printed."] * ledger.unsure
-    return Report(
-        checked=ledger.checked and ledger.checked + ledger.trivial,
-        findings=findings,
-        unchecked=ledger.unchecked,
-        notes=[*unsure, *subject.notes],
-        tables={"headroom": ledger.headroom.table()},
-        about=Overview(
-            f"check of {subject.title}", findings[0].about.trace if findings else subject.first
-        ),
-    )
+    ledger.notes += subject.notes
+    ledger.tables["headroom"] = ledger.headroom.table()
+    first = min(ledger.faults.values(), key=lambda fault: fault.rank or (), default=None)
+    return ledger.report(first.trace if first else subject.first)
 
 
-def _steps(subject: Subject, ledger: Ledger) -> Iterator[tuple[Flow, Tensor]]:
+def _steps(subject: Subject, ledger: CheckLedger) -> Iterator[tuple[Flow, Tensor]]:
     """Each evaluation's leaves, and then its nodes."""
     for trace in subject:
         flow, graph = Flow(trace, ledger), trace.graph
@@ -63,7 +55,7 @@ def _steps(subject: Subject, ledger: Ledger) -> Iterator[tuple[Flow, Tensor]]:
                 yield flow, tensor
         with np.errstate(all="ignore"):
             flow.finish()
-        _crash(flow, ledger)
+        _crash(flow)
         ledger.escaped = ledger.escaping
 
 
@@ -73,11 +65,11 @@ def _is_checked_in_full(leaf: Tensor, flow: Flow, focus: Value | None) -> bool:
     return "weight" in leaf.flags or asked_for or not flow.trace.graph.nodes
 
 
-def _crash(flow: Flow, ledger: Ledger) -> None:
+def _crash(flow: Flow) -> None:
     """The node that the program died in, unless a fault that reached it explains that."""
     trace = flow.trace
     end = interruption(trace)
     nodes = [trace.graph.nodes[index] for index in end.nodes] if end and end.crashed else []
     if end and nodes and not any(node in flow.faults for node in nodes):
         text = f"The recording ends because {end.describe(trace.graph)}."
-        ledger.add(Cause(trace, nodes[0], "crash", text))
+        flow.ledger.enter(Cause(trace, CheckKind.CRASH, nodes[:1], text))

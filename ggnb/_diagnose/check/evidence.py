@@ -15,6 +15,7 @@ from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._diagnose.isolate import dense
 from ggnb._diagnose.pieces import chunks, distinct_rows
+from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 
@@ -45,6 +46,12 @@ class Seen(NamedTuple):
         return self.bad + self.neg_inf
 
     @property
+    def worst(self) -> float:
+        if self.nan:
+            return math.nan
+        return math.inf if self.pos_inf else -math.inf
+
+    @property
     def peak(self) -> float:
         return 0.0 if math.isnan(self.low) else max(-self.low, self.high)
 
@@ -56,7 +63,9 @@ class Seen(NamedTuple):
                 return None
             index = tuple(int(axis[i]) for axis, i in zip(self.values.indices, at[0], strict=True))
             return Element(index, float(self.values.values[tuple(at[0])]))
-        for start, chunk in chunks(self.values) if self.values else ():
+        if self.values is None:
+            return None
+        for start, chunk in chunks(self.values):
             if (found := test(chunk)).any():
                 first = np.unravel_index(found.argmax(), found.shape)
                 a, b, row, c = (int(i) + at for i, at in zip(first, start[::-1], strict=True))
@@ -89,7 +98,7 @@ class Evidence:
         key = (tensor.name, tensor.layout) if weight else tensor
         if key not in known:
             seen = self.in_full(tensor)
-            known[key] = seen and seen._replace(values=None)  # they may be a large copy
+            known[key] = seen._replace(values=None) if seen else None  # they may be a large copy
         return known[key]
 
     def operand(self, node: Tensor, slot: int, *, values: bool = False) -> Seen | None:
@@ -107,7 +116,7 @@ class Evidence:
         if source.owner is owner and (seen := self.in_full(source)):
             return seen._replace(sure=False) if owner.over else seen
         seen = self.result(owner)
-        return seen and seen._replace(values=None, sure=False)
+        return seen._replace(values=None, sure=False) if seen else None
 
     def in_full(self, tensor: Tensor) -> Seen | None:
         """As `result`, with whatever values there are to search."""
@@ -126,7 +135,7 @@ class Evidence:
     def _written(self, node: Tensor) -> tuple[Strided, Array | None]:
         """The result, without the memory that the node left as it was."""
         result = self._store.strided(node)
-        if node.op == "SET_ROWS" and not node.opaque and (ids := self._store.operand(node, 1)):
+        if node.op in traits.SCATTER and not node.opaque and (ids := self._store.operand(node, 1)):
             rows = distinct_rows(ids, node.ne[1])
             if rows is not None:
                 return dense(result.elements()[:, :, rows], result.layout.type), rows
@@ -135,6 +144,12 @@ class Evidence:
             values.reshape(-1)[gap] = 0
             return dense(values), None
         return result, None
+
+
+def source_of(node: Tensor, slot: int) -> Tensor:
+    source = node.src[slot]
+    assert source is not None
+    return source
 
 
 def index_in(owner: Layout, view: Layout, index: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,41 +17,44 @@ from ggnb._diagnose.pieces import chunks
 from ggnb.ops import _traits as traits
 
 F16_MAX = 65504.0
-
-CAST, SUMS, SCALES = "input cast to f16", "q8_1 block sums", "q8 block scales"
+BLOCK = 32  # values in a block of q8_0 or q8_1
 _ROWS = 10  # of each kind
 
 
-class Hidden(NamedTuple):
+class Inner(Enum):
+    CAST = "input cast to f16"
+    SUMS = "q8_1 block sums"
+    SCALES = "q8 block scales"
+
+
+class Half(NamedTuple):
     """An f16 that an op makes from operand `slot`, on some backend, and its largest magnitude."""
 
-    what: str
+    what: Inner
     slot: int
     peak: float
     block: Element | None = None  # the start of the block with that sum
 
 
-def hidden_halves(evidence: Evidence, node: Tensor) -> Iterator[Hidden]:
-    if (
-        node.op not in traits.PRODUCT | traits.CONVOLUTION | traits.FLASH_ATTENTION
-        or len(node.src) < 2
-    ):
+def inner_halves(evidence: Evidence, node: Tensor) -> Iterator[Half]:
+    flash = node.op in traits.FLASH_ATTENTION
+    if len(node.src) < 2 or not (flash or node.op in traits.PRODUCT | traits.CONVOLUTION):
         return
-    slot = int(node.op not in traits.FLASH_ATTENTION)
+    slot = 0 if flash else 1
     rounded, stored = node.src[slot], node.src[1 - slot]
     seen = evidence.operand(node, slot)
     if not (rounded and stored and seen) or rounded.type != "f32":
         return
     type = stored.layout.type
     if type.name == "f16" or (on_gpu(node) and type.name != "bf16"):
-        yield Hidden(CAST, slot, seen.peak)
+        yield Half(Inner.CAST, slot, seen.peak)
     if type.dot == "q8_1" or (on_gpu(node) and type.quantised):
         values = evidence.trace.store.operand(node, slot)
-        if values and values.layout.size and not rounded.ne[0] % 32:
+        if values and values.layout.size and not rounded.ne[0] % BLOCK:
             block = _largest_sum(values)
-            yield Hidden(SUMS, slot, abs(block.value), block)
+            yield Half(Inner.SUMS, slot, abs(block.value), block)
     if type.dot in ("q8_0", "q8_1"):
-        yield Hidden(SCALES, slot, seen.peak / 127)
+        yield Half(Inner.SCALES, slot, seen.peak / 127)
 
 
 def safe_scale(peak: float) -> float:
@@ -95,10 +99,10 @@ class Headroom:
 def _largest_sum(values: Strided) -> Element:
     best = Element((0, 0, 0, 0), 0.0)
     for start, chunk in chunks(values):
-        blocks = chunk[..., : chunk.shape[-1] // 32 * 32].reshape(*chunk.shape[:-1], -1, 32)
+        blocks = chunk[..., : chunk.shape[-1] // BLOCK * BLOCK].reshape(*chunk.shape[:3], -1, BLOCK)
         sums = np.nan_to_num(blocks.sum(axis=-1, dtype=np.float64), posinf=0, neginf=0)
         at = np.unravel_index(np.abs(sums).argmax(), sums.shape)
         if abs(sums[at]) > abs(best.value):
-            index = np.multiply(at, (1, 1, 1, 32)) + start[::-1]
+            index = np.multiply(at, (1, 1, 1, BLOCK)) + start[::-1]
             best = Element(tuple(index.tolist()), float(sums[at]))
     return best

@@ -1,97 +1,104 @@
 """What `check` has learnt so far, over all evaluations."""
 
+import contextlib
 import functools
+import itertools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
+from ggnb._analysis.identity import keys
 from ggnb._core.errors import Error
-from ggnb._core.report import Finding, Site, Unchecked
+from ggnb._core.report import Finding
 from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.words import counted
-from ggnb._diagnose.check.causes import Cause
 from ggnb._diagnose.check.evidence import Seen
 from ggnb._diagnose.check.headroom import Headroom
+from ggnb._diagnose.findings import Fault, Ledger, Rank
 from ggnb._diagnose.isolate import isolate
+from ggnb._diagnose.kinds import CheckKind
+
+_OVERFLOWS = (CheckKind.F16_OVERFLOW, CheckKind.Q8_1_OVERFLOW, CheckKind.OVERFLOW)
 
 
-class Ledger:
-    def __init__(self) -> None:
-        self.checked = 0
-        self.trivial = 0  # views, which are as good as what they show
-        self.unchecked: list[Unchecked] = []
-        self.unsure = False  # some tensors are known only by their corners
+@dataclass(eq=False, kw_only=True)
+class Cause(Fault):
+    """A fault, and where its values went."""
+
+    root: Hashable = None  # causes of one kind with the same root are one finding
+    latent: bool = False  # this run got away with it
+    rank: Rank = ()  # `CheckLedger` gives it
+    reached: int = 0  # nodes that inherited it
+    reader: Tensor | None = None  # the first node to read it
+    finite_at: Tensor | None = None  # the first to turn it into finite numbers
+    masked_in: Tensor | None = None  # the attention whose mask covers it all
+    escapes: bool = False  # it got to an output
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.culprits[0]
+
+    @functools.cached_property  # the kind may yet become more exact
+    def likeness(self) -> Hashable:
+        root = self.root or self.tensor
+        if isinstance(root, Tensor):
+            key = keys(self.trace.graph)[root]
+            root = key._replace(occurrence=0) if root.is_leaf else key  # a leaf may have copies
+        trouble = self.tensor.op if self.kind is CheckKind.UNDEFINED_RESULT else self.kind
+        return trouble, self.latent, root
+
+    def message(self) -> str:
+        label, story = self.trace.graph.index.label, [super().message()]
+        if self.masked_in:
+            story.append(
+                f"No token attends to those cells in {label(self.masked_in)}, but a mask removes a "
+                "NaN only where the kernel skips them, as the CPU's flash attention does."
+            )
+        elif self.reader and self.tensor.is_leaf:
+            story.append(f"{label(self.reader)} is the first to read it.")
+        if self.reached:
+            output = ", the output included" if self.escapes else ""
+            story.append(f"It spreads to {counted(self.reached, 'node')}{output}.")
+        if self.finite_at and not self.escapes and not self.masked_in:
+            story.append(f"{label(self.finite_at)} swallows it, so later values look sound.")
+        return " ".join(story)
+
+    def finding(self) -> Finding:
+        if self.kind in _OVERFLOWS:
+            with contextlib.suppress(Error):  # its inputs may not be known
+                isolate(self.trace, self.tensor)
+                self.expected = self._exact
+        return super().finding()
+
+    def _exact(self) -> Array:
+        result = isolate(self.trace, self.tensor).compute(rounding="none")
+        return result.numpy().reshape(self.tensor.shape)
+
+
+class CheckLedger(Ledger):
+    """Ranks what broke the run, in its order; then bad weights that it did not use; then risks."""
+
+    def __init__(self, title: str) -> None:
+        super().__init__(title)
         self.headroom = Headroom()
         self.weights: dict[Any, Seen | None] = {}
-        self.spoilt: dict[str, Cause] = {}  # by the name of a leaf that outlives its evaluation
-        self.latest: Cause | None = None  # the last to spoil a node
+        self.bad_leaves: dict[str, Cause] = {}  # by name, for those that outlive their evaluation
+        self.latest: Cause | None = None  # the last to reach a node
         # The last to reach an output, which the program may feed to a later evaluation.
         self.escaping: Cause | None = None
         self.escaped: Cause | None = None
-        self._causes: dict[tuple[Any, ...], Cause] = {}
-        self._order: dict[Cause, None] = {}  # those that a node has met, as the run met them
+        self._clock = itertools.count()
 
-    def add(self, cause: Cause) -> Cause:
-        """Enter a cause, or give the one already entered that it repeats."""
-        root = cause.tensor if cause.root is None else cause.root
-        if isinstance(root, Tensor):
-            graph = cause.trace.graph
-            index = graph.index.of[root]
-            root = (graph.index.names[index], root.op, None if root.is_leaf else index)
-        trouble = cause.tensor.op if cause.kind == "undefined result" else cause.kind
-        known = self._causes.setdefault((trouble, cause.latent, root), cause)
-        known.echoes += known.trace is cause.trace and known.tensor is not cause.tensor
+    def enter(self, cause: Cause) -> Cause:
+        """Gives the cause itself, or the earlier one that it repeats."""
+        known = self.add(cause.likeness, cause)
+        known.rank = known.rank or (known.latent, math.inf)
         if "weight" not in known.tensor.flags:
             self.reach(known)
         return known
 
-    def skip(self, trace: Trace, tensor: Tensor, reason: str) -> None:
-        self.unchecked.append(Unchecked(trace[tensor].name, tensor.op, reason))
-
     def reach(self, cause: Cause) -> None:
-        self._order.setdefault(cause)
-
-    def findings(self) -> list[Finding]:
-        """What broke the run, in its order; then bad weights that it did not use; then risks."""
-        every = dict.fromkeys([*self._order, *self._causes.values()])
-        return [_finding(cause) for cause in sorted(every, key=lambda cause: cause.latent)]
-
-
-def _finding(cause: Cause) -> Finding:
-    trace, tensor = cause.trace, cause.tensor
-    label, index = trace.graph.index.label, trace.graph.index.of[tensor]
-    kind, fix, story = cause.kind, cause.fix, [cause.text]
-    if cause.echoes:
-        story.append(f"The same befalls {counted(cause.echoes, 'other tensor')}.")
-    if cause.masker:
-        kind, fix = "NaN under the mask", "Clear the cache before it is used."
-        story.append(
-            f"No token attends to those cells in {label(cause.masker)}, but a mask removes a NaN "
-            "only where the kernel skips them, as the CPU's flash attention does."
-        )
-    elif cause.reader and tensor.is_leaf:
-        story.append(f"{label(cause.reader)} is the first to read it.")
-    if cause.reached:
-        output = ", the output included" * cause.escapes
-        story.append(f"It spreads to {counted(cause.reached, 'node')}{output}.")
-    if cause.swallower and not cause.escapes and not cause.masker:
-        story.append(f"{label(cause.swallower)} swallows it, so later values look sound.")
-    exact = functools.partial(_exact, trace, tensor) if _has_exact_result(cause) else None
-    name, message = trace.graph.index.names[index], " ".join(story)
-    return Finding(
-        name, index, trace.evaluation, tensor.op, kind, message, fix, about=Site(trace, exact)
-    )
-
-
-def _has_exact_result(cause: Cause) -> bool:
-    if cause.tensor.is_leaf or cause.kind not in ("f16 overflow", "q8_1 overflow", "overflow"):
-        return False
-    try:
-        isolate(cause.trace, cause.tensor)
-    except Error:
-        return False
-    return True
-
-
-def _exact(trace: Trace, node: Tensor) -> Array:
-    return isolate(trace, node).compute(rounding="none").numpy().reshape(node.shape)
+        """A node has met it."""
+        cause.rank = min(cause.rank, (cause.latent, next(self._clock)))
