@@ -54,9 +54,9 @@ def in_layer(name: str, layer: int) -> str:
     return f"{name[:start]}{layer}{name[end:]}"
 
 
-def unnumbered(name: str) -> str:
+def unnumbered(name: str, blank: str = "#") -> str:
     """What a name has in common with its like in every layer and expert."""
-    return _ANY_NUMBER.sub("#", name)
+    return _ANY_NUMBER.sub(blank, name)
 
 
 def _number(match: re.Match[str] | None) -> int | None:

@@ -22,6 +22,21 @@ def working(graph: Graph) -> Sequence[Tensor]:
 
 
 @per_graph
+def by_op(graph: Graph) -> Mapping[str, Sequence[Tensor]]:
+    found: dict[str, list[Tensor]] = {}
+    for node in computed(graph):
+        found.setdefault(node.op, []).append(node)
+    return found
+
+
+@per_graph
+def caches(graph: Graph) -> Mapping[Tensor, Tensor]:
+    """The leaves that the graph writes to and that are no inputs, each with its last write."""
+    last = {root(node): node for node in computed(graph) if node.over}
+    return {leaf: node for leaf, node in last.items() if leaf.is_leaf and "input" not in leaf.flags}
+
+
+@per_graph
 def consumers(graph: Graph) -> Mapping[Tensor, Sequence[Tensor]]:
     """For each owner, in the order of first use, the working nodes that read its buffer."""
     found: dict[Tensor, list[Tensor]] = {}
@@ -107,6 +122,11 @@ def root(owner: Tensor) -> Tensor:
 def is_dense(node: Tensor) -> bool:
     """Whether the node's result is its whole buffer, in order."""
     return node.layout.fills(node.capacity) and node.op not in traits.SCATTER
+
+
+def is_projection(node: Tensor) -> bool:
+    """Whether the node multiplies every token by the same matrix."""
+    return node.op in traits.PRODUCT and node.op not in traits.ROUTING
 
 
 def read_slots(node: Tensor) -> list[int]:

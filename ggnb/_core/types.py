@@ -29,6 +29,11 @@ class ElementType:
         return _dtype(self.storage)
 
     @property
+    def bits(self) -> float:
+        """For each value."""
+        return 8 * self.size / self.block
+
+    @property
     def quantised(self) -> bool:
         return self.block > 1
 

@@ -1,12 +1,12 @@
 """The one way to group faults, order them, and sum them up into a Report."""
 
 import heapq
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar, cast
 
 from ggnb._analysis.layers import layers
-from ggnb._analysis.topology import places
+from ggnb._analysis.topology import computed, places
 from ggnb._core.report import Finding, Overview, Report, Site, Table, Unchecked
 from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.trace import Trace
@@ -64,13 +64,13 @@ class Fault:
         return self.fix
 
     def finding(self) -> Finding:
-        name, index, op = self.key, -1, LEAF
+        name, index, evaluation, op = self.key, -1, None, LEAF
         if self.culprits:
             first = self.trace[self.culprits[0]]
-            name, index, op = first.name, first.index, first.op
+            name, index, evaluation, op = first.name, first.index, self.trace.evaluation, first.op
         words = self.kind.value, self.message(), self.advice()
         site = Site(self.trace, self.expected)
-        return Finding(name, index, self.trace.evaluation, op, *words, about=site)
+        return Finding(name, index, evaluation, op, *words, about=site)
 
 
 F = TypeVar("F", bound=Fault)
@@ -102,6 +102,20 @@ class Ledger:
 
     def skip(self, trace: Trace, tensor: Tensor, reason: str) -> None:
         self.unchecked.append(Unchecked(trace.graph.index.name(tensor), tensor.op, reason))
+
+    def cover(
+        self,
+        trace: Trace,
+        covered: Collection[Tensor],
+        reason: str,
+        reasons: Mapping[Tensor, str] | None = None,
+    ) -> None:
+        """Count an evaluation's nodes as checked, or else unchecked for their owner's reason."""
+        for node in computed(trace.graph):
+            if node in covered:
+                self.checked += 1
+            else:
+                self.skip(trace, node, (reasons or {}).get(node.owner, reason))
 
     def report(
         self,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ggnb.ops._op import Op
 
 OP_PARAMS_BYTES = 64
+HINTS = ("prec", "src_prec", "hint", "type", "n_kv_max")  # parameters that change no formula
 
 
 class Kind:

@@ -9,7 +9,7 @@ from ggnb._core.blocks.bits import round_away
 from ggnb._core.tensor import Tensor
 from ggnb.ops import _math
 from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Domain, Op, building, declare
+from ggnb.ops._op import OPS, Domain, Op, building, declare
 from ggnb.ops._params import F32, Param
 from ggnb.ops._rules import elementwise, pairwise
 from ggnb.ops._traits import (
@@ -176,6 +176,8 @@ round = _declare(
     "round", 20, "Round to the nearest whole number; halves go away from 0.", [EXACT], round_away
 )
 trunc = _declare("trunc", 21, "Round towards 0.", [EXACT])
+
+GELU, SIGMOID, SILU = OPS["GELU"], OPS["SIGMOID"], OPS["SILU"]
 
 
 @declare(

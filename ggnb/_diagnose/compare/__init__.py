@@ -1,29 +1,30 @@
 """`gg.compare`: tells what kind of pair it was given."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from ggnb._analysis.tokens import history
+from ggnb._core import LEAF, Error, Report, Store, Tensor, Trace, Value
 from ggnb._core.encode import stored
-from ggnb._core.errors import Error
 from ggnb._core.graph import graph_of
 from ggnb._core.provenance import Provenance
-from ggnb._core.report import Report
-from ggnb._core.store import Store
-from ggnb._core.tensor import LEAF, Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.value import Value
-from ggnb._diagnose.compare.against_torch import against_torch
-from ggnb._diagnose.compare.coarse import compare_arrays, compare_logs
-from ggnb._diagnose.compare.files import compare_files
-from ggnb._diagnose.compare.runs import compare_runs
+from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs, torch
+from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
+
+
+class Side(Enum):
+    RUN = auto()
+    TORCH = auto()
+    MODEL = auto()
+    LOG = auto()
+    ARRAYS = auto()
 
 
 def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Report:
@@ -41,49 +42,46 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
     if pairs is not None and not isinstance(pairs, Mapping):
         raise Error(f"compare: pairs is a dict by tensor name, but got {type(pairs).__name__}.")
     mine, theirs = _subject(obj), _subject(ref)
+    ledger = Ledger(f"compare of {mine.title} with {theirs.title}")
     with np.errstate(all="ignore"):
-        report = _compared(mine, theirs, pairs or {})
-    title = f"compare of {mine.title} with {theirs.title}"
-    notes = list(dict.fromkeys([*report.notes, *mine.notes]))
-    return dataclasses.replace(report, about=report.about._replace(title=title), notes=notes)
+        shown = _compare(ledger, mine, theirs, pairs or {})
+    ledger.notes += mine.notes
+    ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
+    return ledger.report(*shown)
 
 
-def _compared(mine: Subject, theirs: Subject, pairs: Mapping[Any, Any]) -> Report:
+def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> Shown:
     a, b = mine.first, theirs.first
-    kinds = _kind(a), _kind(b)
-    if theirs.focus:
-        b = _arrays({theirs.focus.name: theirs.focus})
     if mine.focus or theirs.focus:
-        return compare_arrays(a, mine.focus, b, pairs)
-    if kinds == ("torch", "run"):
-        raise Error("compare takes the ggml run first, and the PyTorch reference second.")
-    if kinds == ("run", "torch"):
-        return against_torch(list(mine), _earlier(mine), b, pairs)
-    if kinds == ("run", "run"):
-        before = _earlier(mine), _earlier(theirs)
-        skip = len(before[0]) * (len(before[0]) == len(before[1]))
-        return compare_runs([*before[0][:skip], *mine], [*before[1][:skip], *theirs], skip, pairs)
-    if {*kinds} <= {"run", "log"}:
-        return compare_logs(list(mine), list(theirs), pairs)
-    if "model" in kinds and {*kinds} <= {"model", "run", "torch"}:
-        return compare_files(a, b, pairs)
-    return compare_arrays(a, None, b, pairs)
+        b = _arrays({theirs.focus.name: theirs.focus}) if theirs.focus else b
+        return arrays.against_arrays(ledger, a, mine.focus, b, chosen)
+    match _side(a), _side(b):
+        case Side.TORCH, Side.RUN:
+            raise Error("compare takes the ggml run first, and the PyTorch reference second.")
+        case Side.RUN, Side.TORCH:
+            return torch.against_torch(ledger, list(mine), history(a)[:-1], b, chosen)
+        case Side.RUN, Side.RUN:
+            before = history(a)[:-1], history(b)[:-1]
+            skip = len(before[0]) if len(before[0]) == len(before[1]) else 0
+            both = [*before[0][:skip], *mine], [*before[1][:skip], *theirs]
+            return runs.against_run(ledger, *both, skip, chosen)
+        case Side.RUN | Side.LOG, Side.RUN | Side.LOG:
+            return logs.against_log(ledger, list(mine), list(theirs), chosen)
+        case sides if Side.MODEL in sides and not {Side.LOG, Side.ARRAYS} & {*sides}:
+            return files.against_file(ledger, a, b, chosen)
+    return arrays.against_arrays(ledger, a, None, b, chosen)
 
 
-def _kind(trace: Trace) -> str:
+def _side(trace: Trace) -> Side:
     nodes = trace.graph.nodes
     if Provenance.of(trace.metadata).calls is not None:
-        return "torch"
+        return Side.TORCH
     if isinstance(trace.store, Outline):
-        return "arrays" if all(node.op == TORCH_OP for node in nodes) else "log"
+        return Side.ARRAYS if all(node.op == TORCH_OP for node in nodes) else Side.LOG
     if nodes:
-        return "run"
+        return Side.RUN
     named = any(leaf.name.endswith(("weight", "bias")) for leaf in trace.graph.leaves)
-    return "model" if named or "general.architecture" in trace.metadata else "arrays"
-
-
-def _earlier(subject: Subject) -> list[Trace]:
-    return history(subject.first)[:-1]
+    return Side.MODEL if named or "general.architecture" in trace.metadata else Side.ARRAYS
 
 
 def _subject(obj: Any) -> Subject:
@@ -96,9 +94,9 @@ def _subject(obj: Any) -> Subject:
     return subject_of("compare", obj)
 
 
-def _arrays(arrays: Mapping[Any, Any]) -> Trace:
+def _arrays(given: Mapping[Any, Any]) -> Trace:
     buffers = {}
-    for name, array in arrays.items():
+    for name, array in given.items():
         plain = array.detach().cpu().float() if hasattr(array, "detach") else array
         buffer, layout = stored(f"compare: {name}", plain)
         buffers[Tensor(LEAF, layout, name=str(name))] = buffer

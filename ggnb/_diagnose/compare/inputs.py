@@ -1,29 +1,33 @@
 """Inputs are compared first: whatever follows a wrong one is wrong too."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ggnb._analysis.measures import nmse
 from ggnb._analysis.tokens import Passage, Step, position_leaf, token_leaf
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array, ElementType
-from ggnb._core.words import counted
-from ggnb._diagnose.compare.keys import override
-from ggnb._diagnose.compare.ledger import Fault
-from ggnb._diagnose.compare.rows import row_sums, values_of
-from ggnb._diagnose.compare.weights import Fit, deviation, type_noise
-from ggnb._diagnose.compare.wording import error_text, listed, ranges
+from ggnb._core import Array, ElementType, Tensor, Trace
+from ggnb._core.words import counted, listed, plural, ranges
+from ggnb._diagnose.compare import tolerances as tol
+from ggnb._diagnose.compare.buffers import values_of
+from ggnb._diagnose.compare.config import override
+from ggnb._diagnose.compare.mismatch import Mismatch
+from ggnb._diagnose.compare.numbers import error_text
+from ggnb._diagnose.compare.weights.judging import Fit, deviation
+from ggnb._diagnose.compare.weights.rows import row_sums
+from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb._formats.vocabulary import texts_of
 
 FIRST = (-1.0,)  # the rank of a wrong input
 
+_POSITIONS_SHOWN = 6
+
 
 def token_fault(
     run: Passage, ids: list[int], length: int, texts: Sequence[str] | None, whole: bool
-) -> Fault | None:
+) -> Mismatch | None:
     """How a run's tokens differ from the prompt, which is the first `length` of `ids`.
 
     whole: whether the run is all that there was, so that it should reach the prompt's end.
@@ -39,111 +43,118 @@ def token_fault(
     step = next((s for s in run.steps if k < s.start + len(s.ids)), run.steps[-1])
     trace, bos = step.trace, step.trace.metadata.get("tokenizer.ggml.bos_token_id")
 
-    def shown(some: list[int], words: Sequence[str] | None) -> str:
+    def shown(some: list[int], words: Sequence[str] | None = None) -> str:
         words = words or texts_of(trace.metadata, some)
         return listed(f"{id} {words[n]!r}" if words else id for n, id in enumerate(some))
 
-    extra, missing = shown(given[k:m], None), shown(wanted[i:j], texts[i:j] if texts else None)
-    remedy = "Check the tokenizer, and what the program feeds the model."
+    extra, missing = shown(given[k:m]), shown(wanted[i:j], texts[i:j] if texts else None)
+    fix: str | None = "Check the tokenizer, and what the program feeds the model."
     if shift := _shift(np.array(given), np.array(wanted)):
-        text = f"the tokens {shift}: they begin {shown(given[:3], None)}"
+        text = f"the tokens {shift}: they begin {shown(given[:3])}"
     elif len(given) == len(wanted) > 1 and len(offset := set(np.subtract(given, wanted))) == 1:
         text = f"every token id is off by {offset.pop()}"
     elif kind == "replace":
         text = f"at position {k} the run has {extra}, where the reference has {missing}"
     else:
         odd = given[k:m] or wanted[i:j]
-        what = "BOS token" if odd == [bos] else "token" + "s" * (len(odd) > 1)
-        verb = f"has {'an ' * (len(odd) == 1)}extra" if kind == "insert" else "lacks the"
+        what = "BOS token" if odd == [bos] else plural("token", len(odd))
+        verb = "lacks the" if missing else "has an extra" if len(odd) == 1 else "has extra"
         text = f"the run {verb} {what} at position {k}: {extra or missing}"
-        if odd == [bos] and not i + k > 2:
-            remedy = f"Try {override('tokenizer.ggml.add_bos_token', kind != 'insert')}"
+        if odd == [bos] and k <= 1:
+            fix = override("tokenizer.ggml.add_bos_token", bool(missing))
     leaf = token_leaf(trace.graph)
     assert leaf is not None
     right = np.array(ids[step.start :][: len(step.ids)])
-    fault = Fault(trace, "input", text, remedy, FIRST, [leaf])
+    fault = Mismatch(trace, Kind.INPUT, [leaf], text, fix, rank=FIRST)
     if len(given) == len(wanted) and len(right) == len(step.ids):
         fault.patch = {trace[leaf].index: str(right.tolist())}
         fault.expected = lambda: right.reshape(leaf.shape)
     return fault
 
 
-def position_fault(step: Step) -> Fault | None:
-    right = list(range(step.start, step.start + len(step.ids)))
-    if step.positions in (None, right) or (leaf := position_leaf(step.trace.graph)) is None:
+def position_fault(step: Step) -> Mismatch | None:
+    trace, right = step.trace, list(range(step.start, step.start + len(step.ids)))
+    if not step.positions or step.positions == right or not (leaf := position_leaf(trace.graph)):
         return None
-    assert step.positions is not None
     offsets = set(np.subtract(step.positions, right).tolist())
     how = f"shifted by {offsets.pop()}" if len(offsets) == 1 else "wrong"
-    text = f"the positions are {how}: {listed(step.positions, 6)} for {ranges(right)}"
-    fault = Fault(step.trace, "input", text, "Number the tokens from 0.", FIRST, [leaf])
+    given = listed(step.positions, _POSITIONS_SHOWN)
+    text = f"the positions are {how}: {given} for {ranges(right)}"
+    fault = Mismatch(trace, Kind.INPUT, [leaf], text, "Number the tokens from 0.", rank=FIRST)
     if leaf.layout.size == len(right):
-        fault.patch = {step.trace[leaf].index: f"np.arange({right[0]}, {right[-1] + 1})"}
+        fault.patch = {trace[leaf].index: f"np.arange({right[0]}, {right[-1] + 1})"}
     return fault
 
 
-def paired_inputs(
-    trace: Trace, leaves: Sequence[Tensor], theirs: dict[str, Array]
-) -> Iterator[tuple[Tensor, str, Array]]:
-    """Each of the reference's inputs with its leaf, laid out as the leaf is.
+class Partner(NamedTuple):
+    """An input of the reference, laid out as the leaf that takes it."""
 
-    An input that matches no leaf's values goes to the only leaf that it could be.
-    """
-    options = []
-    for name, array in theirs.items():
-        for leaf in leaves:
-            if leaf.layout.size == array.size and leaf.layout.type.integer == (
-                array.dtype.kind == "i"
-            ):
-                values, squeezed = values_of(trace[leaf]), np.squeeze(array)
-                ways = [array.reshape(leaf.shape)]
-                if squeezed.shape != np.squeeze(values).shape == squeezed.T.shape:
-                    ways.append(squeezed.T.reshape(leaf.shape))
-                right = min(ways, key=lambda way: nmse(values, way))
-                options.append(
-                    (min(nmse(values, right), 1e-2), leaf.name != name, leaf, name, right)
-                )
-    options.sort(key=lambda option: option[:2])
+    leaf: Tensor
+    name: str
+    values: Array
+    error: float
+
+
+def partners(
+    trace: Trace, leaves: Sequence[Tensor], theirs: Mapping[str, Array]
+) -> Iterator[Partner]:
+    """By values, and then by name. An input that matches no leaf goes to the only possible one."""
+    options = [
+        _partner(trace, leaf, name, array)
+        for name, array in theirs.items()
+        for leaf in leaves
+        if (leaf.layout.size, leaf.layout.type.integer) == (array.size, array.dtype.kind == "i")
+    ]
+    options.sort(key=lambda option: (min(option.error, tol.ALIKE_INPUT), not _named(option)))
     while options:
-        error, unnamed, leaf, name, right = options[0]
-        rivals = [o for o in options[1:] if (o[2] is leaf or o[3] == name) and o[1]]
-        rivals = [o for o in rivals if "input" in o[2].flags or "input" not in leaf.flags]
+        best = options.pop(0)
+        others = [o for o in options if o.leaf is not best.leaf and o.name != best.name]
+        rivals = (o for o in options if o.leaf is best.leaf or o.name == best.name)
+        flagged = "input" in best.leaf.flags
+        contested = any(not _named(o) and ("input" in o.leaf.flags or not flagged) for o in rivals)
         # A constant input, such as an attention mask of ones, need not be in the graph at all.
-        if error < 1e-2 or not unnamed or (not rivals and np.ptp(right)):
-            yield leaf, name, right
-            options = [o for o in options if o[2] is not leaf and o[3] != name]
-        else:
-            options.pop(0)
+        if best.error < tol.ALIKE_INPUT or _named(best) or (not contested and np.ptp(best.values)):
+            yield best
+            options = others
+
+
+def _named(option: Partner) -> bool:
+    return option.leaf.name == option.name
+
+
+def _partner(trace: Trace, leaf: Tensor, name: str, array: Array) -> Partner:
+    values, squeezed = values_of(trace[leaf]), np.squeeze(array)
+    ways = [array.reshape(leaf.shape)]
+    if squeezed.shape != np.squeeze(values).shape == squeezed.T.shape:
+        ways.append(squeezed.T.reshape(leaf.shape))
+    return min((Partner(leaf, name, way, nmse(values, way)) for way in ways), key=lambda p: p.error)
 
 
 def input_fault(
     trace: Trace, leaf: Tensor, name: str, right: Array, their_type: ElementType
-) -> Fault | None:
-    values = values_of(trace[leaf])
-    sides = [side.reshape(-1, leaf.ne[0]).astype(np.float32) for side in (values, right)]
-    noise = max(type_noise(leaf.layout.type), type_noise(their_type), 1e-13)
-    fit = Fit.of(row_sums(*sides), leaf.ne[0], noise, 2 * noise)
-    found = deviation(sides[0], sides[1], fit, leaf.type, f"the reference's {name}")
-    if np.array_equal(values, right) if leaf.layout.type.integer else found is None:
+) -> Mismatch | None:
+    values, integer = values_of(trace[leaf]), leaf.layout.type.integer
+    mine, theirs = (side.reshape(-1, leaf.ne[0]).astype(np.float32) for side in (values, right))
+    noise = max(tol.type_noise(leaf.layout.type), tol.type_noise(their_type), tol.COMPUTED)
+    fit = Fit.of(row_sums(mine, theirs), leaf.ne[0], noise, 2 * noise)
+    found = deviation(mine, theirs, fit, leaf.type, f"the reference's {name}")
+    if np.array_equal(values, right) if integer else found is None:
         return None
     if shift := _shift(values, right):
         text = f"against the reference's {name}, its values {shift}"
-    elif values.ndim > 1 and nmse(values, right.reshape(values.shape[::-1]).T) < 1e-6:
+    elif values.ndim > 1 and nmse(values, right.reshape(values.shape[::-1]).T) < tol.SAME_INPUT:
         text = f"it is the transpose of the reference's {name}"
     elif found and found.scale is not None:
         text = f"it {found.text}"
     else:
-        wrong = np.argwhere(~np.isclose(values, right, rtol=1e-2 * (not leaf.layout.type.integer)))
-        where = (
-            f" in {counted(len(wrong), 'element')}, first at {wrong[0].tolist()}"
-            if len(wrong)
-            else ""
-        )
-        text = f"it differs from the reference's {name}{where} (NMSE {error_text(fit.error)})"
-    remedy = "Check how the input is prepared."
-    fault = Fault(trace, "input", text, remedy, FIRST, [leaf], expected=lambda: right)
-    if np.squeeze(right).shape == np.squeeze(values).shape:
-        fault.patch = {trace[leaf].index: f"ref[{name!r}].numpy().reshape{leaf.shape}"}
+        text = f"it differs from the reference's {name}"
+        wrong = np.argwhere(~np.isclose(values, right, rtol=0 if integer else tol.ALIKE_ELEMENT))
+        if len(wrong):
+            text += f" in {counted(len(wrong), 'element')}, first at {wrong[0].tolist()}"
+        text += f" (NMSE {error_text(fit.error)})"
+    fix = "Check how the input is prepared."
+    fault = Mismatch(trace, Kind.INPUT, [leaf], text, fix, rank=FIRST, expected=lambda: right)
+    fault.patch = {trace[leaf].index: f"ref[{name!r}].numpy().reshape{leaf.shape}"}
     return fault
 
 
@@ -151,17 +162,12 @@ def _shift(values: Array, right: Array) -> str | None:
     """Words for a shift along one axis, if that is all the difference there is."""
     if values.shape != right.shape:
         return None
-    exact = values.dtype.kind == "i"
-    for distance in (1, 2, 3, 4):
-        for axis in (a for a, n in enumerate(values.shape) if n > 2 * distance):
+    limit = min(tol.SAME_INPUT, nmse(values, right) / tol.COLLAPSED)
+    for by in (1, 2, 3, 4):
+        for axis in (a for a, n in enumerate(values.shape) if n > 2 * by):
             a, b = np.moveaxis(values, axis, 0), np.moveaxis(right, axis, 0)
-            for way, mine, theirs in (
-                ("later", a[distance:], b[:-distance]),
-                ("earlier", a[:-distance], b[distance:]),
-            ):
-                if nmse(mine, theirs) <= (0 if exact else min(1e-6, nmse(a, b) / 100)) and np.ptp(
-                    mine
-                ):
-                    along = f" along axis {values.ndim - 1 - axis}" * (values.ndim > 1)
-                    return f"are shifted by {distance}{along}, to {way} positions"
+            for way, mine, theirs in (("later", a[by:], b[:-by]), ("earlier", a[:-by], b[by:])):
+                if nmse(mine, theirs) <= (0 if a.dtype.kind == "i" else limit) and np.ptp(mine):
+                    along = f" along axis {a.ndim - 1 - axis}" if a.ndim > 1 else ""
+                    return f"are shifted by {by}{along}, to {way} positions"
     return None

@@ -1,65 +1,27 @@
 """Pairs a graph's or a file's weights with the reference's: by values, then by name or place."""
 
 import functools
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ggnb._analysis.layers import in_layer, layer_in
 from ggnb._analysis.measures import nmse
+from ggnb._core import Array, Value
 from ggnb._core.progress import progress
-from ggnb._core.types import Array
-from ggnb._core.value import Value
-from ggnb._diagnose.compare.rows import Catalogue, Rows, Source, row_sums, trace_rows, values_of
-from ggnb._diagnose.compare.weights import Deviation, Fit, deviation, type_lean, type_noise
-from ggnb._diagnose.compare.wording import listed, rounded
+from ggnb._diagnose.compare import tolerances as tol
+from ggnb._diagnose.compare.buffers import values_of
+from ggnb._diagnose.compare.numbers import rounded
+from ggnb._diagnose.compare.weights.judging import Deviation, Fit, Pair, deviation
+from ggnb._diagnose.compare.weights.names import bias_of, family, named_partners
+from ggnb._diagnose.compare.weights.rows import Catalogue, Rows, Source, row_sums
+from ggnb._diagnose.compare.weights.tracing import trace_rows
+from ggnb._diagnose.kinds import CompareKind as Kind
 
-_LAYER = re.compile(r"(?:^|(?<=\.))\d{1,9}(?=\.)")
-_NUMBERED = re.compile(r"leaf_\d+")  # ggml's name for a tensor without one
 _NARROW = 8  # shorter rows, such as a convolution's, do not tell where they came from
-
-
-@dataclass
-class Pair:
-    weight: Value
-    rows: Rows  # what it should hold
-    by: str
-    fit: Fit
-    deviation: Deviation | None = None
-    holds: Rows | None = None  # the other reference weight that it holds in place of its own
-
-    @property
-    def partner(self) -> str:
-        return listed(self.rows.names)
-
-    @property
-    def called(self) -> str:
-        """The partner as messages name it."""
-        return "the reference's " * (self.partner == self.weight.name) + self.partner
-
-    def describe(self, catalogue: Catalogue) -> dict[str, Any]:
-        """A row for the table of weights."""
-        rows = self.rows
-        ways = {
-            "fused": len(rows.names) > 1,
-            "split": sum(map(catalogue.size, rows.names)) > self.weight.tensor.layout.size,
-            "padded": bool((rows.origin < 0).any()),
-            "transposed": any(source.transposed for source in rows.sources),
-            "rows permuted": rows.permuted,
-        }
-        return {
-            "index": self.weight.index,
-            "weight": self.weight.name,
-            "type": self.weight.type,
-            "reference": self.partner,
-            "paired by": self.by,
-            "arrangement": ", ".join(way for way, holds in ways.items() if holds),
-            "nmse": rounded(self.fit.error),
-            "slope": round(self.fit.slope, 3),
-        }
 
 
 class Pairing:
@@ -74,51 +36,82 @@ class Pairing:
         self,
         weights: Sequence[Value],
         catalogue: Catalogue,
-        *,
         given: Mapping[str, str | None],
         biased: Mapping[Value, Value],
-        optional: Sequence[str] = (),
+        optional: Collection[str] = (),
     ) -> None:
-        self.catalogue, self.given = catalogue, given
+        self.catalogue, self.given, self._optional = catalogue, given, set(optional)
         self.pairs: dict[Value, Pair] = {}
         self.weights = [weight for weight in weights if given.get(weight.name, True)]
-        self.named = _named_partners(self.weights, catalogue) | dict(given)
+        self.named = named_partners(self.weights, list(catalogue.values.values())) | dict(given)
         matrices = [weight for weight in self.weights if _is_matrix(weight)]
         vectors = [weight for weight in self.weights if not _is_matrix(weight)]
         for weight in progress(matrices, "pairing weights"):
             self._by_rows(weight)
         self._correct(matrices)
-        weighted = {w.name.removesuffix("weight") + "bias": w for w in self.weights}
+        weighted = {bias_of(w.name): w for w in self.weights}
         owners = {v: biased.get(v) or weighted.get(v.name) for v in vectors}
         claims = self._claims()
         for weight in sorted(vectors, key=lambda vector: owners[vector] is not None):
             owner = owners[weight]
             self._by_elements(weight, self.pairs.get(owner) if owner else None, claims)
         self._correct(vectors)
-        self._by_elimination(set(optional))
+        self._by_elimination()
 
     def unused(self) -> list[str]:
-        """The reference's weights that have no partner."""
+        """The reference's weights that should have a partner, and have none."""
         claims = self._claims()
-        return [name for name in self.catalogue.values if name not in claims]
+        return [n for n in self.catalogue.values if n not in claims and n not in self._optional]
+
+    def usual_order(self, pair: Pair) -> Array | None:
+        """The order of rows that most of the other layers have, if this one has another."""
+        own = pair.rows.order
+        orders = [p.rows.order for p in self.siblings(pair) if len(p.rows.row) == len(own)]
+        others = [order for order in orders if not np.array_equal(order, own)]
+        alike = [order for order in others if np.array_equal(order, others[len(others) // 2])]
+        return alike[0] if len(alike) > len(orders) / 2 else None
+
+    def worst_first(self) -> list[Pair]:
+        return sorted(self.pairs.values(), key=lambda pair: -pair.fit.error)
+
+    def describe(self, weight: Value) -> dict[str, Any]:
+        """A row for the table of weights."""
+        row = {"index": weight.index, "weight": weight.name, "type": weight.type, "reference": None}
+        if (pair := self.pairs.get(weight)) is None:
+            return row
+        ways = {
+            "fused": len(pair.rows.names) > 1,
+            "split": sum(map(self.catalogue.size, pair.rows.names)) > weight.tensor.layout.size,
+            "padded": bool((pair.rows.origin < 0).any()),
+            "transposed": pair.rows.transposed,
+            "rows permuted": pair.rows.permuted,
+        }
+        return row | {
+            "reference": pair.partner,
+            "paired by": pair.by,
+            "arrangement": ", ".join(way for way, holds in ways.items() if holds),
+            "nmse": rounded(pair.fit.error),
+            "slope": round(pair.fit.slope, 3),
+        }
 
     def siblings(self, pair: Pair) -> list[Pair]:
         """The same weight in the other layers."""
-        return [p for p in self._families[_family(pair.weight.name)] if p is not pair]
+        return [p for p in self._families[family(pair.weight.name)] if p is not pair]
 
     @functools.cached_property
     def _families(self) -> dict[str, list[Pair]]:
         families: dict[str, list[Pair]] = {}
         for weight, pair in self.pairs.items():
-            families.setdefault(_family(weight.name), []).append(pair)
+            families.setdefault(family(weight.name), []).append(pair)
         return families
 
     def _claims(self) -> Counter[str]:
         return Counter(name for pair in self.pairs.values() for name in pair.rows.names)
 
     def _noise(self, weight: Value, names: Sequence[str]) -> float:
-        theirs = (type_noise(self.catalogue.values[name].tensor.layout.type) for name in names)
-        return type_noise(weight.tensor.layout.type) + max(theirs, default=0.0)
+        theirs = (self.catalogue.values[name].tensor.layout.type for name in names)
+        own = tol.type_noise(weight.tensor.layout.type)
+        return own + max(map(tol.type_noise, theirs), default=0.0)
 
     def _judged(self, weight: Value, rows: Rows, by: str, sums: Array | None = None) -> Pair:
         def sides() -> tuple[Array, Array]:
@@ -126,7 +119,8 @@ class Pairing:
 
         sums = row_sums(*sides()) if sums is None else sums
         theirs = self.catalogue.values[rows.names[0]].tensor.layout.type
-        lean = type_lean(weight.tensor.layout.type) + type_lean(theirs) + type_noise(theirs) / 3
+        lean = tol.type_lean(weight.tensor.layout.type) + tol.type_lean(theirs)
+        lean += tol.NOISY_REFERENCE * tol.type_noise(theirs)
         fit = Fit.of(sums, rows.width, self._noise(weight, rows.names), lean)
         pair = Pair(weight, rows, "user" if weight.name in self.given else by, fit)
         if not fit.healthy:
@@ -154,10 +148,11 @@ class Pairing:
 
         def fits(option: tuple[Rows, str]) -> bool:
             error = nmse(values, self.catalogue.gather(option[0]))
-            return error <= 8 * self._noise(weight, option[0].names)
+            return error <= tol.WEIGHT_MARGIN * self._noise(weight, option[0].names)
 
-        for name in sorted(names, key=lambda name: claims[name]) if not placed else ():
-            if abs(self._first[name] - values[0]) <= 0.02 * abs(values[0]) + 1e-6:
+        reach = tol.SAME_ELEMENT * abs(values[0]) + tol.ZERO_ELEMENT
+        for name in sorted(names, key=lambda name: claims[name]):
+            if not placed and abs(self._first[name] - values[0]) <= reach:
                 options.append((Rows.whole(Source(name), 1, size), "values"))
         chosen = next(filter(fits, options[:1] if placed else options), preferred)
         if not chosen and (like := self._correlated(values, [n for n in names if not claims[n]])):
@@ -181,15 +176,15 @@ class Pairing:
 
     def _correlated(self, values: Array, names: list[str]) -> str | None:
         """The vector of which `values` are an exact linear function."""
-        for name in names if values.size > 4 else ():
+        for name in names:
             other = values_of(self.catalogue.values[name]).reshape(-1)
-            if abs(np.corrcoef(values, other)[0, 1]) > 1 - 1e-5:
+            if values.size > 4 and abs(np.corrcoef(values, other)[0, 1]) > 1 - tol.EXACT_FIT:
                 return name
         return None
 
     def _bias_rows(self, owner: Pair, size: int) -> Rows | None:
         """A bias is fused, split and permuted along with its weight."""
-        names = [source.name.removesuffix("weight") + "bias" for source in owner.rows.sources]
+        names = [bias_of(source.name) for source in owner.rows.sources]
         sources = tuple(Source(name) for name in names)
         rows = replace(owner.rows, sources=sources, width=1)
         if len(rows.row) != size:
@@ -201,22 +196,22 @@ class Pairing:
         """Find what a weight should hold where its values are no guide, or lead elsewhere."""
         votes: dict[str, dict[Any, list[Pair]]] = {}
         for weight in weights:
-            if (pair := self.pairs.get(weight)) and (layer := _layer(weight.name)) is not None:
+            if (pair := self.pairs.get(weight)) and (layer := layer_in(weight.name)) is not None:
                 shape = *(_moved(name, -layer) for name in pair.rows.names), pair.rows.content[1]
-                votes.setdefault(_family(weight.name), {}).setdefault(shape, []).append(pair)
+                votes.setdefault(family(weight.name), {}).setdefault(shape, []).append(pair)
         holders = {pair.rows.names: pair for pair in self.pairs.values()}
         found = dict(self.pairs)
         for weight in weights:
             pair, named = found.get(weight), self.named.get(weight.name)
-            peers = max(votes.get(_family(weight.name), {}).values(), key=len, default=[])
+            peers = max(votes.get(family(weight.name), {}).values(), key=len, default=[])
             rows = self._by_analogy(weight, peers[0]) if peers else None
             if named and not (rows and rows.names == (named,)):
                 holder = holders.get((named,))
-                mutual = (
-                    pair and holder and (self.named.get(holder.weight.name),) == pair.rows.names
+                swapped = (
+                    pair and holder and pair.rows.names == (self.named.get(holder.weight.name),)
                 )
                 if (
-                    mutual
+                    swapped
                     or named == weight.name
                     or weight.name in self.given
                     or not (pair or rows)
@@ -228,15 +223,10 @@ class Pairing:
                 continue
             right = self.pairs[weight] = self._judged(weight, rows, "place" if peers else "name")
             if pair and right.deviation and not pair.deviation:
-                text = f"holds {pair.partner} where {right.called} belongs"
-                if pair.rows.names == rows.names:
-                    parts = (f"rows from {some.row.min()}" for some in (pair.rows, rows))
-                    text = f"holds the wrong part of {pair.partner}: {' for '.join(parts)}"
-                right.deviation = Deviation("weight-swap", text, "Check the converter's name map.")
-                right.holds = pair.rows
+                right.deviation, right.holds = _swap(right, pair), pair.rows
 
     def _by_analogy(self, weight: Value, peer: Pair) -> Rows | None:
-        step = (_layer(weight.name) or 0) - (_layer(peer.weight.name) or 0)
+        step = (layer_in(weight.name) or 0) - (layer_in(peer.weight.name) or 0)
         rows = peer.rows.renamed(_moved(source.name, step) for source in peer.rows.sources)
         return rows if weight.shape == peer.weight.shape and self.catalogue.holds(rows) else None
 
@@ -249,7 +239,7 @@ class Pairing:
         source = next(self.catalogue.orientations(name, size, width), Source(name))
         return Rows.whole(source, size // width, width)
 
-    def _by_elimination(self, optional: set[str]) -> None:
+    def _by_elimination(self) -> None:
         """Pair what is left, where a shape occurs once on each side."""
         mine: dict[tuple[int, ...], list[Value]] = {}
         theirs: dict[tuple[int, ...], list[str]] = {}
@@ -257,57 +247,11 @@ class Pairing:
             if weight not in self.pairs:
                 mine.setdefault(_extent(weight), []).append(weight)
         for name in self.unused():
-            if name not in optional:
-                theirs.setdefault(_extent(self.catalogue.values[name]), []).append(name)
+            theirs.setdefault(_extent(self.catalogue.values[name]), []).append(name)
         for extent, (weight, *others) in mine.items():
             names = theirs.get(extent, [])
             if not others and len(names) == 1 and (rows := self._as_named(weight, names[0], None)):
                 self.pairs[weight] = self._judged(weight, rows, "shape")
-
-
-def _named_partners(weights: Sequence[Value], catalogue: Catalogue) -> dict[str, str | None]:
-    """Partners of the same name, or of the name that gguf's tables give. Only ever a hint."""
-    found: dict[str, str | None] = {
-        w.name: w.name
-        for w in weights
-        if w.tensor.name and w.name in catalogue.values and not _NUMBERED.fullmatch(w.name)
-    }
-    mine = [weight.name for weight in weights if weight.name not in found]
-    theirs = [name for name in catalogue.values if name not in found]
-    if not mine or not theirs:
-        return found
-    metadata = {**_architecture(weights[0]), **_architecture(catalogue.values[theirs[0]])}
-    translate = _name_map(metadata.get("name", "llama"))
-    meanings: dict[str, list[str]] = {}
-    for name in theirs:
-        meanings.setdefault(translate(name), []).append(name)
-    for name in mine:
-        if len(options := meanings.get(translate(name), [])) == 1:
-            found[name] = options[0]
-    return found
-
-
-def _architecture(weight: Value) -> dict[str, str]:
-    name = weight.trace.metadata.get("general.architecture")
-    return {"name": name} if isinstance(name, str) else {}
-
-
-@functools.cache
-def _name_map(architecture: str) -> Any:
-    import gguf
-
-    known = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(known.get(architecture, gguf.MODEL_ARCH.LLAMA), 1)
-
-    def translate(name: str) -> str:
-        layer = _layer(name) or 0
-        first = _LAYER.sub("0", name, count=1)
-        for spelling in (first, f"model.{first}", first.partition(".")[2]):
-            if found := table.get_name(spelling, try_suffixes=(".weight", ".bias")):
-                return _LAYER.sub(str(layer), found, count=1)
-        return name
-
-    return translate
 
 
 def _is_matrix(weight: Value) -> bool:
@@ -318,13 +262,16 @@ def _extent(weight: Value) -> tuple[int, ...]:
     return tuple(sorted(n for n in weight.shape if n > 1))
 
 
-def _layer(name: str) -> int | None:
-    return int(found[0]) if (found := _LAYER.search(name)) else None
-
-
-def _family(name: str) -> str:
-    return _LAYER.sub("#", name, count=1)
-
-
 def _moved(name: str, step: int) -> str:
-    return _LAYER.sub(lambda found: str(int(found[0]) + step), name, count=1)
+    return in_layer(name, (layer_in(name) or 0) + step)
+
+
+def _swap(right: Pair, held: Pair) -> Deviation:
+    text = f"holds {held.partner} where {right.called} belongs"
+    parts = held.rows.content[1], right.rows.content[1]
+    if held.rows.names == right.rows.names:
+        text = (
+            f"holds the wrong part of {held.partner}: rows from {parts[0]} for rows from {parts[1]}"
+        )
+    detail = *map(family, held.rows.names), parts
+    return Deviation(Kind.WEIGHT_SWAP, text, "Check the converter's name map.", detail)

@@ -1,0 +1,58 @@
+"""The places in a segment where a step may be missing."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from ggnb._analysis.layers import unnumbered
+from ggnb._analysis.masks import mask_slot
+from ggnb._analysis.topology import leaf_behind, read_slots
+from ggnb._core import Array, Tensor
+from ggnb._diagnose.compare.hypotheses import Failure, on_operand
+from ggnb._diagnose.compare.replay import Edit
+from ggnb.ops import _traits as traits
+
+_LARGE = 2**22  # elements; a weight of this size is not worth permuting on a guess
+
+
+class Site(NamedTuple):
+    """An operand of `node`, or with no slot its result."""
+
+    node: Tensor
+    slot: int | None
+    tensor: Tensor
+    name: str
+
+    def __str__(self) -> str:
+        return "its result" if self.slot is None else f"its operand {self.name}"
+
+    def detail(self, *more: Hashable) -> Hashable:
+        return self.slot, unnumbered(self.name), *more
+
+    def edits(self, change: Callable[..., Array], *arguments: Any) -> dict[Tensor, Edit]:
+        return {self.node: on_operand(self.slot, change, *arguments)}
+
+
+def activations(failure: Failure, *, moved: bool = False) -> Iterator[Site]:
+    """The result and the operands before it. `moved` adds those of copies, and views of weights."""
+    target = failure.point.node
+    yield Site(target, None, target, "")
+    for site, leaf in _operands(failure):
+        viewed = moved and site.tensor is not leaf and site.tensor.layout.size < _LARGE
+        if viewed or (leaf not in failure.pairs and (moved or site.node.op not in traits.TRANSFER)):
+            yield site
+
+
+def vectors(failure: Failure) -> Iterator[Site]:
+    """The paired weights of one axis."""
+    for site, _ in _operands(failure):
+        plain = site.node.op not in traits.TRANSFER and len(site.tensor.shape) == 1
+        if plain and site.tensor in failure.pairs:
+            yield site
+
+
+def _operands(failure: Failure) -> Iterator[tuple[Site, Tensor | None]]:
+    for node in failure.suspects[::-1]:
+        for slot in read_slots(node):
+            source = node.src[slot]
+            if source and slot < 3 and slot != mask_slot(node) and not source.layout.type.integer:
+                yield Site(node, slot, source, failure.replay.name(source)), leaf_behind(node, slot)

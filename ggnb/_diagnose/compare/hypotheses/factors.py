@@ -1,0 +1,53 @@
+"""A factor or a constant term is missing."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, Parameter, hypothesis
+from ggnb._diagnose.compare.hypotheses._sites import Site, activations, vectors
+from ggnb._diagnose.compare.numbers import literal, term
+
+
+@hypothesis(cost=90)
+def factors_and_terms(failure: Failure) -> Iterator[Parameter]:
+    for site in vectors(failure):
+        yield Parameter(functools.partial(_stored_with, failure, site), 0.0, (1.0, -1.0))
+    for site in activations(failure):
+        yield Parameter(functools.partial(_scaled, failure, site), 1.0)
+    for site in activations(failure):
+        yield Parameter(functools.partial(_offset, site), 0.0, (1.0, -1.0))
+
+
+def _scaled(failure: Failure, site: Site, factor: float) -> Change:
+    index = failure.replay.index[site.tensor]
+    return Change(
+        Kind.MISSING_SCALE,
+        site.edits(np.multiply, factor),
+        f"{site} lacks a scale; multiplying it by {literal(factor)}",
+        f"Scale {site} by {literal(factor)}.",
+        detail=site.detail(factor),
+        factor=factor,
+        patch={index: f"trace[{index}].numpy() * {literal(factor)}"},
+    )
+
+
+def _offset(site: Site, by: float) -> Change:
+    text = f"{site} lacks a constant term; adding {literal(by)}"
+    edits, fix = site.edits(np.add, np.float64(by)), f"Add {literal(by)} to {site}."
+    return Change(Kind.MISSING_BIAS, edits, text, fix, detail=site.detail(by))
+
+
+def _stored_with(failure: Failure, site: Site, by: float) -> Change:
+    pair = failure.pairs[site.tensor]
+    return Change(
+        Kind.WEIGHT_OFFSET,
+        site.edits(np.add, np.float64(by)),
+        f"the graph needs it with an offset; {pair.partner} {term(by)}",
+        f"Have the converter store {pair.partner} {term(by)}.",
+        detail=by,
+        blamed=[site.tensor],
+        patch={pair.weight.name: f"ref[{pair.rows.names[0]!r}].numpy() + {literal(by)}"},
+        right=lambda: failure.pairing.catalogue.gather(pair.rows) + by,
+    )

@@ -1,0 +1,138 @@
+"""A Trace from `gg.from_torch`, read as the calls of its modules."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ggnb._analysis.measures import nmse
+from ggnb._core import Array, Error, Trace
+from ggnb._core.provenance import Provenance
+from ggnb._diagnose.compare import config
+from ggnb._diagnose.compare import tolerances as tol
+from ggnb._diagnose.compare.buffers import values_of
+from ggnb._diagnose.compare.weights.rows import Catalogue
+
+Ends = tuple[str, str]  # the names of a call's input and output
+
+_FEATURES = 32  # that are recomputed to recognise a product
+_TAIL = 4  # the last values, by which activations are looked up
+
+
+class Call(NamedTuple):
+    module: str
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    weights: list[str]
+    innermost: bool
+
+
+class Reference:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.provenance = trace, Provenance.of(trace.metadata)
+        self._activations: dict[str, Array] = {}
+        try:
+            self.calls = [Call(**call) for call in self.provenance.calls or ()]
+            self.whole = self.calls[-1]
+            self.buffers = list(self.provenance.buffers or ())
+            self.users: dict[str, list[Call]] = {}  # of each weight
+            for call in self.calls:
+                for name in call.weights:
+                    self.users.setdefault(name, []).append(call)
+        except (TypeError, IndexError):
+            raise Error("compare: the reference's list of module calls is damaged.") from None
+        weights = [value.name for value in trace if "weight" in value.tensor.flags]
+        names = dict.fromkeys([*self.users, *weights])
+        self.catalogue = Catalogue(trace[name] for name in names if trace[name].tensor.layout.size)
+        self.products = functools.cache(self._products)
+        self.scalings = functools.cache(self._scalings)
+
+    def __getitem__(self, name: str) -> Array:
+        if name in self.catalogue.values:
+            return values_of(self.trace[name])
+        if name not in self._activations:
+            self._activations[name] = values_of(self.trace[name])
+        return self._activations[name]
+
+    def floats(self, names: list[str]) -> list[str]:
+        values = (self.trace[name] for name in names)
+        return [v.name for v in values if v.tensor.layout.size and not v.tensor.layout.type.integer]
+
+    @functools.cached_property
+    def tokens(self) -> list[int] | None:
+        """The one sequence of ids that the module was given, if it was."""
+        names = [name for name in self.whole.inputs if name not in self.floats(self.whole.inputs)]
+        names = ["input_ids"] if "input_ids" in names else names
+        if len(names) != 1 or self[names[0]].ndim != 1:
+            return None
+        return list(self[names[0]].tolist())
+
+    @functools.cached_property
+    def numbers(self) -> list[float]:
+        """The numbers in the configuration: likely values for a parameter."""
+        settings = dict(config.entries(self.trace.metadata)).values()
+        found = (float(v) for v in settings if type(v) in (int, float) and math.isfinite(v))
+        return list(dict.fromkeys(found))
+
+    def lookup(self, values: Array, limit: float) -> str | None:
+        """The activation that holds these very values, if one does."""
+        flat = values.reshape(-1)
+        if flat.size not in self._by_size or not np.ptp(flat):
+            return None
+        names, tails = self._by_size[flat.size]
+        near = np.isclose(tails, flat[-_TAIL:], tol.ALIKE_ELEMENT, tol.ALIKE_RANGE * np.ptp(flat))
+        found = (names[i] for i in np.flatnonzero(near.all(axis=1)))
+        return next((name for name in found if nmse(flat, self[name]) <= limit), None)
+
+    @functools.cached_property
+    def _by_size(self) -> dict[int, tuple[list[str], Array]]:
+        sizes: dict[int, list[str]] = {}
+        for value in self.trace:
+            if not value.tensor.is_leaf and value.tensor.layout.size >= _TAIL:
+                sizes.setdefault(value.tensor.layout.size, []).append(value.name)
+        return {
+            size: (names, np.array([self[name].reshape(-1)[-_TAIL:] for name in names]))
+            for size, names in sizes.items()
+        }
+
+    def _products(self, weight: str) -> list[Ends]:
+        """The calls that multiply by `weight` and add any bias."""
+        return [e for call in self.users.get(weight, ()) if (e := self._product(call, weight))]
+
+    def _scalings(self, weight: str) -> list[Ends]:
+        """The calls that normalise rows and scale them by `weight`."""
+        return [e for call in self.users.get(weight, ()) if (e := self._scaling(call, weight))]
+
+    def _product(self, call: Call, weight: str) -> Ends | None:
+        matrix, some = self[weight], slice(_FEATURES)
+        if matrix.ndim != 2:
+            return None
+        for given in self.floats(call.inputs):
+            for made in self.floats(call.outputs):
+                x, y = _last_row(self[given]), _last_row(self[made])
+                biases = [self[n][some] for n in call.weights if self[n].shape == y.shape]
+                for rows in (m[some] for m in (matrix, matrix.T) if m.shape == (len(y), len(x))):
+                    if any(nmse(rows @ x + b, y[some]) < tol.SAME_PRODUCT for b in (0, *biases)):
+                        return given, made
+        return None
+
+    def _scaling(self, call: Call, weight: str) -> Ends | None:
+        given, made = self.floats(call.inputs), self.floats(call.outputs)
+        if not call.innermost or len(given) != 1 or len(made) != 1:
+            return None
+        x, y, gain = _last_row(self[given[0]]), _last_row(self[made[0]]), self[weight].reshape(-1)
+        if not len(x) == len(y) == len(gain) or not np.isfinite([x, y, gain]).all():
+            return None
+        biases = [self[name] for name in call.weights if self[name].shape == y.shape]
+        for factor in (gain, gain + 1):
+            basis = np.stack([factor * x, factor], axis=1).astype(float)
+            for rest in (y - bias for bias in (0, *biases)):
+                if nmse(basis @ np.linalg.lstsq(basis, rest)[0], rest) < tol.SAME_SCALING:
+                    return given[0], made[0]
+        return None
+
+
+def _last_row(array: Array) -> Array:
+    return array.reshape(-1)[-array.shape[-1] :]

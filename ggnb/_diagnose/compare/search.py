@@ -1,0 +1,189 @@
+"""Tries hypotheses, cheapest first, until a segment's error collapses. It knows none by name."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ggnb._core import Array, Error, Tensor
+from ggnb._diagnose.compare import fitting
+from ggnb._diagnose.compare import tolerances as tol
+from ggnb._diagnose.compare.hypotheses import (
+    PLAIN,
+    Change,
+    Failure,
+    Hypothesis,
+    Parameter,
+    hypotheses,
+)
+from ggnb._diagnose.compare.replay import Segment
+from ggnb.ops import _traits as traits
+
+# A search is limited by counting, not by the clock, so that it ends alike on every machine.
+_WORK = 4e10  # about how many operations it may spend
+_FEWEST, _MOST = 300, 3000  # trials
+_PER_NODE, _PER_ELEMENT, _PER_OPERAND = 1e5, 20, 10  # operations, besides those of products
+_PAIRED_CHANGES, _PAIRED_PARAMETERS = 3, 5  # the best few alone are tried with a second one
+
+
+class Explanation(NamedTuple):
+    changes: Sequence[Change]
+    error: float  # that remains
+
+
+class _Attempt(NamedTuple):
+    hypothesis: Hypothesis
+    option: Change | Parameter
+    value: float
+    error: float
+
+    @property
+    def change(self) -> Change:
+        return self.option.at(self.value)
+
+
+class Search:
+    """Remembers what has worked, since most faults recur in every layer."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hypothesis, dict[Hashable, list[float]]] = {}  # values by recipe
+
+    def explain(self, failure: Failure, *, thorough: bool) -> Explanation | None:
+        """One change or two that make the segment fit, or else one that helps much."""
+        trials, familiar = Trials(failure), list(self._familiar(failure))
+        for changes in (c for count in (1, 2) for c in itertools.combinations(familiar, count)):
+            if trials.settles(error := trials.error(changes)):
+                return Explanation(changes, error)
+        if not thorough:
+            return None
+        found = trials.first(hypotheses(), ())
+        solution = [found] if found else _two(failure, trials.attempts)
+        for step in solution:
+            known = self._known.setdefault(step.hypothesis, {})
+            known.setdefault(step.option.recipe, []).append(step.value)
+        if not solution:
+            fair = (step for step in trials.attempts if not step.hypothesis.lucky)
+            best = min(fair, key=lambda step: step.error, default=None)
+            solution = [best] if best and best.error < min(trials.start, 1) / tol.PARTLY else []
+        return Explanation([s.change for s in solution], solution[-1].error) if solution else None
+
+    def _familiar(self, failure: Failure) -> Iterator[Change]:
+        for hypothesis, known in self._known.items():
+            for option in hypothesis.propose(failure):
+                yield from map(option.at, known.get(option.recipe, ()))
+
+
+class Trials:
+    """Replays of one segment under changes, within a budget."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure, self.point = failure, failure.point
+        self.start = self.point.distance(failure.segment.result())  # the error without any change
+        self.budget = min(max(_WORK / sum(map(_work, failure.segment.nodes)), _FEWEST), _MOST)
+        self.attempts: list[_Attempt] = []
+        self._segments = {frozenset[Tensor](): failure.segment}
+
+    def settles(self, error: float) -> bool:
+        return error <= min(self.point.limit, self.start / tol.MUCH_BETTER)
+
+    def error(self, changes: Sequence[Change]) -> float:
+        values = self._result(changes)
+        return math.inf if values is None else self.point.distance(values)
+
+    def first(self, some: Sequence[Hypothesis], given: Sequence[Change]) -> _Attempt | None:
+        """The first change that settles it. Of one hypothesis, a likely value beats an odd one."""
+        for hypothesis in some:
+            odd = None
+            options = hypothesis.propose(self.failure)
+            for option in itertools.takewhile(lambda _: self.budget > 0, options):
+                if isinstance(option, Parameter):
+                    start = self._best_start(given, option) if hypothesis.far else option.start
+                    (value,), error, likely = self.fitted(given, [option], [start])
+                else:
+                    value, error, likely = 0.0, self.error([*given, option]), True
+                self.attempts.append(attempt := _Attempt(hypothesis, option, value, error))
+                if self.settles(error) and likely:
+                    return attempt
+                if self.settles(error):
+                    odd = odd or attempt
+            if odd:
+                return odd
+        return None
+
+    def fitted(
+        self, given: Sequence[Change], free: Sequence[Parameter], starts: list[float]
+    ) -> tuple[list[float], float, bool]:
+        """The parameters' best values, the error there, and whether all of them are likely ones."""
+
+        def changes(values: list[float]) -> list[Change]:
+            return [*given, *(p.at(value) for p, value in zip(free, values, strict=True))]
+
+        def residual(values: list[float]) -> Array | None:
+            result = self._result(changes(values))
+            rest = None if result is None else self.point.residual(result)
+            return rest if rest is not None and np.isfinite(rest).all() else None
+
+        values = fitting.least_squares(residual, starts)
+        error, likely = self.error(changes(values)), True
+        if not error < tol.IMPROVED * self.start:
+            return values, error, likely
+        for place, parameter in enumerate(free):
+            near_noise = min(tol.MARGIN * error + tol.FIT_FLOOR, self.point.limit)
+            stated = self.failure.reference.numbers
+            simpler = fitting.simpler(values[place], parameter.start, parameter.likely, stated)
+            for value, named in simpler.items():
+                others = [*values[:place], value, *values[place + 1 :]]
+                if (again := self.error(changes(others))) <= max(tol.FIT_GAIN * error, near_noise):
+                    values, error, likely = others, again, likely and named
+                    break
+        return values, error, likely
+
+    def _best_start(self, given: Sequence[Change], parameter: Parameter) -> float:
+        starts = fitting.starts(parameter.start, parameter.likely, self.failure.reference.numbers)
+        return min(starts, key=lambda value: self.error([*given, parameter.at(value)]))
+
+    def _result(self, changes: Sequence[Change]) -> Array | None:
+        self.budget -= 1
+        through = frozenset[Tensor]().union(*(change.through for change in changes))
+        if through not in self._segments:
+            self._segments[through] = Segment(self.failure.replay, self.point.node, through)
+        nodes = {node for change in changes for node in change.edits}
+        edits = {node: [c.edits[node] for c in changes if node in c.edits] for node in nodes}
+        try:
+            values = self._segments[through].result(edits)
+        except (Error, ValueError, IndexError, ArithmeticError):
+            return None  # the change makes no sense here: an index out of range, say
+        return values if values.size == self.point.expected.size else None
+
+
+def _two(failure: Failure, attempts: list[_Attempt]) -> list[_Attempt]:
+    """Two changes that settle it together, starting from those that did best alone."""
+    ranked = sorted(attempts, key=lambda step: step.error)
+    fixed = [step for step in ranked if isinstance(step.option, Change)]
+    chosen = [step for step in fixed if step.hypothesis.combines][:_PAIRED_CHANGES]
+    for first in dict.fromkeys((*fixed[:1], *chosen)):
+        trials = Trials(failure)
+        promising = first is fixed[0] and first.error < trials.start / tol.BETTER
+        some = [h for h in hypotheses() if promising or h.cost < PLAIN]
+        if second := trials.first(some, [first.change]):
+            return [first, second]
+    free = (s for s in ranked[::-1] if s.hypothesis.combines and isinstance(s.option, Parameter))
+    best = sorted({s.option.recipe: s for s in free}.values(), key=lambda step: step.error)
+    for pair in itertools.combinations(best[:_PAIRED_PARAMETERS], 2):
+        trials = Trials(failure)
+        options = [step.option for step in pair if isinstance(step.option, Parameter)]
+        values, error, _ = trials.fitted((), options, [pair[0].value, options[1].start])
+        if trials.settles(error):
+            return [s._replace(value=v, error=error) for s, v in zip(pair, values, strict=True)]
+    return []
+
+
+def _work(node: Tensor) -> float:
+    sizes = [x.layout.size for x in node.src if x and node.op not in traits.SCATTER]
+    if node.op in traits.PRODUCT and node.src[0]:
+        return node.layout.size * node.src[0].ne[0] + _PER_OPERAND * sum(sizes)
+    if node.op in traits.FLASH_ATTENTION and node.src[1]:
+        return 4 * node.layout.size * node.src[1].ne[1]
+    return _PER_NODE + _PER_ELEMENT * (sizes[0] if sizes and node.op not in traits.LOOKUP else 0)

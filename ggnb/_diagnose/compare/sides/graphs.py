@@ -1,0 +1,159 @@
+"""Two ggml graphs: where they compute different things from the same values."""
+
+import math
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any
+
+from ggnb._analysis import topology
+from ggnb._analysis.layers import layers, unnumbered
+from ggnb._analysis.measures import nmse
+from ggnb._core import Tensor
+from ggnb._core.words import listed
+from ggnb._diagnose.compare import config
+from ggnb._diagnose.compare import tolerances as tol
+from ggnb._diagnose.compare.buffers import in_elements
+from ggnb._diagnose.compare.config import Setting
+from ggnb._diagnose.compare.mismatch import Mismatch, parameter_patch
+from ggnb._diagnose.compare.numbers import error_text, literal
+from ggnb._diagnose.compare.replay import Replay, Segment
+from ggnb._diagnose.findings import Ledger
+from ggnb._diagnose.kinds import CompareKind as Kind
+from ggnb.ops import _traits as traits
+from ggnb.ops._params import HINTS
+
+Pairs = Mapping[Tensor, Tensor]
+
+
+class Graphs:
+    """`own` replays one graph and `twin` the other, both in f64 from the first one's values."""
+
+    def __init__(
+        self, ledger: Ledger, own: Replay, twin: Replay, pairs: Pairs, points: Pairs
+    ) -> None:
+        self.ledger, self.own, self.twin, self.pairs, self.points = ledger, own, twin, pairs, points
+        self.covered: set[Tensor] = set()
+        self.parameters: list[dict[str, Any]] = []  # rows for the table of those that differ
+        self._errors: dict[Tensor, float] = {}
+        self._followers: dict[Tensor, list[Tensor]] = {}
+        self._differing: dict[tuple[str, tuple[Setting, ...]], list[Tensor]] = {}
+        for node in points:
+            self._measure(node)
+        for (op, settings), nodes in self._differing.items():
+            self._enter_settings(op, settings, nodes)
+        explained = {node for nodes in self._differing.values() for node in nodes}
+        for node in self._wrong():
+            if explained.isdisjoint(Segment(own, node).nodes):
+                self._enter_wiring(node)
+
+    def _measure(self, node: Tensor) -> None:
+        mine, theirs = Segment(self.own, node), Segment(self.twin, self.points[node])
+        for owner in mine.edge:
+            self._followers.setdefault(owner, []).append(node)
+        changed = {n: settings for n in mine.nodes if (settings := self._settings(n))}
+        for inner, settings in changed.items():
+            self._differing.setdefault((inner.op, settings), []).append(inner)
+        alike = len(mine.nodes) == len(theirs.nodes) and all(map(self._is_wired_alike, mine.nodes))
+        if changed or not alike:
+            if math.isnan(error := self._error(node)):
+                return
+            self._errors |= dict.fromkeys([node, *changed], error)
+        self.covered.update(mine.nodes)
+
+    def _wrong(self) -> list[Tensor]:
+        """The checkpoints that differ, but for those on another way to the same next results."""
+        wrong = {n: e for n, e in self._errors.items() if e > tol.REWRITTEN and n in self.points}
+        for node in list(wrong):
+            after = self._followers.get(node, []) if node in wrong else []
+            if after and all(self._error(n, [node]) <= tol.REWRITTEN for n in after):
+                for undone in (node, *after):
+                    wrong.pop(undone, None)
+        return list(wrong)
+
+    def _settings(self, node: Tensor) -> tuple[Setting, ...]:
+        if (other := self.pairs.get(node)) is None or node.op in traits.TRANSFER:
+            return ()
+        names = [name for name in node.params if name in other.params and name not in HINTS]
+        found = [Setting("op", node.op, other.op)]
+        found += [Setting(name, node.params[name], other.params[name]) for name in names]
+        return tuple(entry for entry in found if repr(entry.old) != repr(entry.new))
+
+    def _is_wired_alike(self, node: Tensor) -> bool:
+        if (other := self.pairs.get(node)) is None:
+            return False
+        mine = [self.pairs.get(x) if x else None for x in topology.origins(self.own.graph)[node]]
+        views = [list(map(_geometry, side.src)) for side in (node, other)]
+        return mine == topology.origins(self.twin.graph)[other] and views[0] == views[1]
+
+    def _error(self, node: Tensor, through: Collection[Tensor] = ()) -> float:
+        """How far apart the two graphs get from the same values; NaN if that is not known."""
+        mine = Segment(self.own, node, through).attempt()
+        theirs = Segment(self.twin, self.points[node], [self.points[n] for n in through]).attempt()
+        return math.nan if mine is None or theirs is None else nmse(mine, theirs)
+
+    def _enter_settings(self, op: str, settings: tuple[Setting, ...], nodes: list[Tensor]) -> None:
+        trace, index = self.own.trace, self.own.index
+        self.parameters += [
+            {"index": index[node], "node": self.own.name(node), "op": op}
+            | {"parameter": name, "value": old, "reference": new}
+            for node in nodes
+            for name, old, new in settings
+        ]
+        if (error := max(self._errors.get(node, 0.0) for node in nodes)) <= tol.NO_EFFECT:
+            return
+        text = f"{'; '.join(map(_both_sides, settings))} (NMSE {error_text(error)})"
+        every, fix = topology.by_op(trace.graph)[op], None
+        if sum(n.params == nodes[0].params for n in every) == len(nodes):
+            fix = config.fix_for(trace.metadata, op, settings[0], len(nodes) == len(every))
+        first, *second = (layers(trace.graph)[index[node]] for node in nodes[:2])
+        near = nodes[:2] if first is not None and second == [first] else nodes[:1]
+        kind = Kind.OP if settings[0].name == "op" else Kind.PARAMETER
+        fault = Mismatch(trace, kind, near, text, fix, rank=(index[nodes[0]],), repeats=list(nodes))
+        fault.patch = parameter_patch(trace, nodes, {name: new for name, _, new in settings})
+        self.ledger.add((op, settings), fault)
+
+    def _enter_wiring(self, node: Tensor) -> None:
+        other = self.points[node]
+        mine, theirs = Segment(self.own, node).nodes, Segment(self.twin, other).nodes
+        partners = {self.pairs.get(n) for n in mine}
+        extra = [n for n in mine if n not in self.pairs and n.op not in traits.TRANSFER]
+        lacking = [n for n in theirs if n not in partners and n.op not in traits.TRANSFER]
+        differing = (extra, lacking) if extra or lacking else (node.src, other.src)
+        here, there = _named(self.own, differing[0]), _named(self.twin, differing[1])
+        if extra and lacking:
+            kind = Kind.STRUCTURE
+            text = f"the way to it, {here}, computes something else than the reference's, {there}"
+        elif extra:
+            kind, text = Kind.EXTRA_OP, "the reference has no such step"
+        elif lacking:
+            kind, text = Kind.MISSING_OP, f"it lacks the reference's {there} before it"
+        elif here != there:
+            kind, text = Kind.OPERANDS, f"it reads {here}, where the reference reads {there}"
+        else:
+            kind, text = (
+                Kind.OPERANDS,
+                "it reads its operands through other views than the reference",
+            )
+        culprit = extra[0] if kind is Kind.EXTRA_OP else node
+        text += f" (NMSE {error_text(self._errors[node])})"
+        fault = Mismatch(self.own.trace, kind, [culprit], text, rank=(self.own.index[culprit],))
+        involved = (culprit, *differing[0], *differing[1])
+        self.ledger.add((kind, *((unnumbered(t.name), t.op) for t in involved if t)), fault)
+
+
+def _both_sides(setting: Setting) -> str:
+    name, old, new = setting
+    if name == "op":
+        return f"the op is {old}, but the reference's is {new}"
+    return f"{name} is {literal(old)}, but the reference's is {literal(new)}"
+
+
+def _named(replay: Replay, tensors: Iterable[Tensor | None]) -> str:
+    return listed(replay.name(t) + ("" if t.is_leaf else f" ({t.op})") for t in tensors if t)
+
+
+def _geometry(tensor: Tensor | None) -> Hashable:
+    """Which elements a view picks, whatever their type."""
+    if tensor is None:
+        return None
+    start, steps = in_elements(tensor.layout)
+    return tensor.ne, start, tensor.layout.contiguous or tuple(steps)
