@@ -88,11 +88,9 @@ def state(session: Session) -> Json:
         "own": session.own,
     }
     colours = [name for name in (*metrics.NAMES, "own") if offered.get(name, True)]
-    overall = session.obj.about.notes() if isinstance(session.obj, Recording) else ()
-    notes = [
-        *trace.about.notes,
-        *(note for note in overall if not note.endswith(trace.about.notes)),
-    ]
+    notes = list(trace.about.notes)
+    if isinstance(session.obj, Recording):
+        notes += session.obj.about.notes(said=trace.about.notes)
     return {
         "revision": session.revision,
         "title": printable(trace.about.title),

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -113,7 +113,8 @@ class TraceFile:
     def warmup(self, number: int) -> bool:
         return bool(self._fields(number).flags & WARMUP)
 
-    def notes(self) -> list[str]:
+    def notes(self, said: Sequence[str] = ()) -> list[str]:
+        """Of the last evaluation's notes, those that were `said` already are left out."""
         ending, notes = self.ending, []
         if ending.stopped:
             notes.append(f"Recording stopped before the program did: {ending.stopped}.")
@@ -127,7 +128,7 @@ class TraceFile:
             last = self.trace(self.count - 1).about.notes if self.count else ()
         except Error as error:
             last = (str(error),)
-        return notes + [f"Evaluation {self.count - 1}: {note}" for note in last]
+        return notes + [f"Evaluation {self.count - 1}: {n}" for n in last if n not in said]
 
     def _fields(self, number: int) -> EvalFields:
         return self.reader.fields(self.reader.evaluation(number, self.count))
