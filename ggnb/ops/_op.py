@@ -73,6 +73,7 @@ class Op:
     ignored: tuple[int, ...] = ()  # slots of `op_params` that do not change the result
     # `upgrade(params, layout, sources)` gives the parameters that an older ggml left implicit.
     upgrade: Callable[..., Mapping[str, Any]] | None = None
+    like: "Op | None" = None  # an op whose shape rule is this one's, but for the type
     suffix: str = ""  # a node is named after its first source: "x (suffix)"
 
     def __post_init__(self) -> None:
@@ -158,7 +159,7 @@ def variants(op: str) -> list[str]:
     """The other ops that take the same operands and parameters, and so can be mistaken for `op`."""
     if op not in OPS:
         return []
-    takes = {name: (o.shape, [p.name for p in o.params]) for name, o in OPS.items() if o.formula}
+    takes = {name: ((o.like or o).shape, [p.name for p in o.params]) for name, o in OPS.items() if o.formula}
     return [name for name in takes if name != op and takes[name] == takes.get(op)]
 
 

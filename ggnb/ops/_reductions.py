@@ -44,6 +44,7 @@ MEAN = Op(
     lambda a: result("f32", *_sum_rows_shape(a).ne),
     lambda xp, node, a: a.sum(-1) / a.shape[3],
     gradient=lambda node, grad: _spread(node, grad * (1 / max(node.src[0].ne[0], 1))),
+    like=SUM_ROWS,
 )
 
 
