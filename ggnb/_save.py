@@ -6,10 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ggnb._core import Error, Finding, Value
 from ggnb._core.coerce import trace_of
-from ggnb._core.errors import Error
-from ggnb._core.report import Finding
-from ggnb._core.value import Value
 from ggnb._formats.arrays import write_arrays
 from ggnb._formats.ggtrace import Recording, write_trace
 from ggnb._formats.guard import replacing

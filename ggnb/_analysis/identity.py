@@ -8,9 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ggnb._core.graph import Graph
-from ggnb._core.index import per_graph
-from ggnb._core.tensor import Tensor
+from ggnb._core import Graph, Tensor, per_graph
 
 
 class Key(NamedTuple):

@@ -8,9 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ggnb._analysis.topology import consumer_indices, source_indices
-from ggnb._core.graph import Graph
-from ggnb._core.index import per_graph
-from ggnb._core.types import Array
+from ggnb._core import Array, Graph, per_graph
 
 _LAYER = re.compile(
     r"(?:^|[.#\s])(?:blk|blocks?|layers?|h)\.(\d{1,6})(?=\.|$)"  # weights and modules

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
 from ggnb._analysis.topology import consumers, leaf_behind, read_slots, working
-from ggnb._core.graph import Graph
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array
+from ggnb._core import Array, Graph, Tensor
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import slot_of
 

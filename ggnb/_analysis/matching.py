@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ggnb._analysis.topology import origins, working
-from ggnb._core.graph import Graph
-from ggnb._core.tensor import Tensor
+from ggnb._core import Graph, Tensor
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import variants
 

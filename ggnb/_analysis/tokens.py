@@ -6,11 +6,8 @@ from typing import NamedTuple
 
 from ggnb._analysis.masks import mask_leaves
 from ggnb._analysis.topology import working
+from ggnb._core import Graph, Tensor, Trace, per_graph
 from ggnb._core.evaluations import is_warmup
-from ggnb._core.graph import Graph
-from ggnb._core.index import per_graph
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
 from ggnb.ops import _traits as traits
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ggnb._core.graph import Graph
-from ggnb._core.index import per_graph
+from ggnb._core import Graph, per_graph
 from ggnb._core.tensor import Tensor, dependencies
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS

@@ -1,6 +1,6 @@
 """Which leaves are a model's weights."""
 
-from ggnb._core.tensor import Tensor
+from ggnb._core import Tensor
 
 
 def named_like_weight(name: str) -> bool:

@@ -6,15 +6,10 @@ from typing import Any
 import numpy as np
 
 from ggnb._backends.edits import Edits, edit_parameters, widen_if_needed
+from ggnb._core import Bytes, Error, Store, Strided, Trace, per_graph, printable
 from ggnb._core.encode import fitted
-from ggnb._core.errors import Error, printable
 from ggnb._core.graph import Graph, edited
-from ggnb._core.index import per_graph
-from ggnb._core.store import Store
-from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor, buffers_used
-from ggnb._core.trace import Trace
-from ggnb._core.types import Bytes
 
 
 class Changes(Store):

@@ -3,13 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ggnb._core import blocks
-from ggnb._core.errors import Error, suggestion
-from ggnb._core.graph import Graph
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import TYPES
-from ggnb._core.value import Value
+from ggnb._core import TYPES, Error, Graph, Layout, Tensor, Value, blocks, suggestion
 from ggnb.ops._op import OPS
 
 Edits = dict[Tensor, dict[str, Any]]  # new field values, for `edited`

@@ -5,11 +5,7 @@ from typing import TYPE_CHECKING
 
 from ggnb import _native
 from ggnb._backends.plan import Options, Plan
-from ggnb._core.errors import Error, printable
-from ggnb._core.layout import Layout
-from ggnb._core.store import Store
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Bytes
+from ggnb._core import Bytes, Error, Layout, Store, Tensor, printable
 from ggnb.ops._op import OPS
 from ggnb.ops._params import encode
 

@@ -4,8 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
+from ggnb._core import Error, Graph
 from ggnb._core.tensor import Tensor, buffers_used
 
 

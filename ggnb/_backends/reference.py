@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from ggnb._backends.plan import Options, Plan
-from ggnb._core.errors import Error
-from ggnb._core.store import Store
-from ggnb._core.strided import Strided
+from ggnb._core import Error, Store, Strided
 from ggnb._core.tensor import Tensor, buffers_used
 from ggnb._core.types import TYPES, Array, Bytes, type_of_dtype
 from ggnb.ops._namespace import Namespace, Packed

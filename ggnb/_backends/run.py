@@ -8,14 +8,8 @@ from typing import Any
 from ggnb._backends.changes import Changes, apply_changes
 from ggnb._backends.plan import Options, Plan
 from ggnb._backends.watching import announce
-from ggnb._core.errors import Error, suggestion
+from ggnb._core import Array, Bytes, Error, Stats, Store, Tensor, Trace, per_graph, suggestion
 from ggnb._core.graph import Graph, detached
-from ggnb._core.index import per_graph
-from ggnb._core.stats import Stats
-from ggnb._core.store import Store
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array, Bytes
 
 BACKENDS = ("native", "jax", "reference")
 _PLANS_KEPT = 8

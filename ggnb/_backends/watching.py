@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from weakref import WeakKeyDictionary, WeakSet
 
-from ggnb._core.graph import Graph
+from ggnb._core import Graph, Trace
 from ggnb._core.index import Index
-from ggnb._core.trace import Trace
 
 Watcher = Callable[[Trace], None]
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from ggnb._core import Error, printable
 from ggnb._core.assets import built
-from ggnb._core.errors import Error, printable
 
 OUTPUTS = ("capture", "inherit", "stderr")
 # A Ctrl-C has usually reached the whole process group, and programs take a second one to mean "at

@@ -10,7 +10,7 @@ from typing import Any
 
 from ggnb._capture import record_options
 from ggnb._capture.launch import GRACE, OUTPUTS, Program, library
-from ggnb._core.errors import Error, printable
+from ggnb._core import Error, printable
 from ggnb._formats import guard
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.ggtrace.ending import signal_name

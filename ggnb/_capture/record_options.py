@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from ggnb._core.errors import Error
+from ggnb._core import Error
 from ggnb._core.words import runs
 
 PREFIX = "GGNB_RECORD_"

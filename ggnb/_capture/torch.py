@@ -14,15 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._core import TYPES, Array, Bytes, Layout, Provenance, Store, Trace, as_bytes, graph_of
 from ggnb._core.errors import Error, require
-from ggnb._core.graph import graph_of
-from ggnb._core.layout import Layout
-from ggnb._core.provenance import Provenance
-from ggnb._core.store import Store
-from ggnb._core.strided import as_bytes
 from ggnb._core.tensor import LEAF, Flag, Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import TYPES, Array, Bytes
 
 _MAX_SOURCES = 10  # as in ggml
 

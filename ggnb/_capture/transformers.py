@@ -10,9 +10,8 @@ from typing import Any
 from ggnb._analysis.tokens import Passage, history, nearest, passages, without_warmups
 from ggnb._capture.prompt import Prompt, prompt_of, readings, retokenised
 from ggnb._capture.torch import capture, working_copy
+from ggnb._core import Provenance, Trace
 from ggnb._core.errors import Error, printable, require
-from ggnb._core.provenance import Provenance
-from ggnb._core.trace import Trace
 from ggnb._formats.load import load
 
 

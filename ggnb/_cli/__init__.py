@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ggnb._cli import commands
 from ggnb._cli.arguments import build_parser, parse
-from ggnb._core.errors import Error
+from ggnb._core import Error
 
 _UNUSABLE = 2
 

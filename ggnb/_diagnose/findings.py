@@ -7,10 +7,8 @@ from typing import Any, TypeVar, cast
 
 from ggnb._analysis.layers import layers
 from ggnb._analysis.topology import computed, places
+from ggnb._core import LEAF, Array, Tensor, Trace
 from ggnb._core.report import Finding, Overview, Report, Site, Table, Unchecked
-from ggnb._core.tensor import LEAF, Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
 from ggnb._core.words import counted, listed, ranges
 from ggnb._diagnose.kinds import Kind
 

@@ -9,12 +9,7 @@ import numpy as np
 
 from ggnb._backends.plan import Options, Plan
 from ggnb._backends.run import execute
-from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
-from ggnb._core.layout import Layout, four
-from ggnb._core.strided import Strided, as_bytes
-from ggnb._core.tensor import LEAF, Tensor
-from ggnb._core.trace import Trace
+from ggnb._core import LEAF, Error, Graph, Layout, Strided, Tensor, Trace, as_bytes, four
 from ggnb._core.types import Array, ElementType, type_of_dtype
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ggnb._analysis.identity import Key
-from ggnb._core.report import Finding
+from ggnb._core import Finding
 
 EXPECTED = "expected"
 Region = tuple[Any, ...]  # a NumPy key

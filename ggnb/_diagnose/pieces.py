@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.layout import Four, Layout, four
-from ggnb._core.strided import Strided
-from ggnb._core.types import Array
+from ggnb._core import Array, Four, Layout, Strided, four
 from ggnb._diagnose.isolate import Isolated, dense, part
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS

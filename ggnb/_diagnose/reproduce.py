@@ -11,16 +11,8 @@ from ggnb._analysis.identity import keys
 from ggnb._analysis.measures import nmse
 from ggnb._analysis.topology import read_slots, root, working
 from ggnb._backends.run import run
-from ggnb._core.errors import Error
+from ggnb._core import Array, Error, Finding, Four, Provenance, Store, Strided, Tensor, Trace
 from ggnb._core.graph import Graph, graph_of
-from ggnb._core.layout import Four
-from ggnb._core.provenance import Provenance
-from ggnb._core.report import Finding
-from ggnb._core.store import Store
-from ggnb._core.strided import Strided
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
 from ggnb._diagnose import notebook
 from ggnb._diagnose.audit import audit
 from ggnb._diagnose.check import check

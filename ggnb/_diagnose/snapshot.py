@@ -8,10 +8,7 @@ import numpy as np
 
 from ggnb._analysis.identity import occurrences
 from ggnb._analysis.measures import nmse
-from ggnb._core.errors import Error, printable
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
-from ggnb._core.value import Value, label_of
+from ggnb._core import Array, Error, Trace, Value, label_of, printable
 from ggnb._formats.guard import replacing
 from ggnb._formats.kinds import Kind
 from ggnb._formats.load import load

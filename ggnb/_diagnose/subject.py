@@ -5,12 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ggnb._core.errors import Error
+from ggnb._core import Error, Graph, Tensor, Trace, Value, label_of
 from ggnb._core.evaluations import Evaluations, is_warmup
-from ggnb._core.graph import Graph
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.value import Value, label_of
 from ggnb._formats.load import load
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ggnb._core.layout import trimmed
+from ggnb._core import trimmed
 
 
 def place(index: Sequence[object], ne: Sequence[int]) -> str:

@@ -9,11 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ggnb._core import TYPES, ElementType, Error, as_bytes, printable
 from ggnb._core.coerce import trace_of
-from ggnb._core.errors import Error, printable
 from ggnb._core.progress import progress
-from ggnb._core.strided import as_bytes
-from ggnb._core.types import TYPES, ElementType
 from ggnb._core.value import Value, missing, strided_of
 from ggnb._formats.guard import is_same_file, replacing
 from ggnb._formats.kinds import Kind, kind_of, kind_to_save

@@ -4,9 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.provenance import Provenance
-from ggnb._core.trace import Trace
+from ggnb._core import Error, Provenance, Trace, printable
 from ggnb._formats.gguf import read_gguf
 from ggnb._formats.kinds import INDEX_SUFFIX
 from ggnb._formats.leaves import Leaves, shard_names

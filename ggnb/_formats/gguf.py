@@ -8,10 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.layout import Layout
-from ggnb._core.trace import Trace
-from ggnb._core.types import TYPES, Bytes
+from ggnb._core import TYPES, Bytes, Error, Layout, Trace, printable
 from ggnb._formats.kinds import GGUF_MAGIC
 from ggnb._formats.leaves import MAX_TENSORS, Leaves, shard_names
 from ggnb._formats.mapped import MappedFile, cut_off

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from ggnb._core.errors import Error, printable
+from ggnb._core import Error, printable
 from ggnb._formats.kinds import Kind, kind_of
 
 PathLike = str | os.PathLike[str]

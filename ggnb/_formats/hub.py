@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from ggnb._core.errors import Error, printable, suggestion
+from ggnb._core import Error, printable, suggestion
 from ggnb._core.progress import notebook_bar
 from ggnb._formats.folder import CONFIG, TOKENIZER, indexed_files, main_file
 from ggnb._formats.kinds import INDEX_SUFFIX

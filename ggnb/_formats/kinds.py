@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggnb._core.errors import Error
+from ggnb._core import Error
 
 HEAD = 2**14  # bytes; an archive's first name and a page's title lie well within
 GGUF_MAGIC, GGTRACE_MAGIC = b"GGUF", b"\x89GGTRACE"

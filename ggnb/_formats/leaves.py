@@ -8,13 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.graph import graph_of
-from ggnb._core.layout import Layout
-from ggnb._core.store import Store
-from ggnb._core.strided import as_bytes
+from ggnb._core import Error, Layout, Store, Trace, as_bytes, graph_of, printable
 from ggnb._core.tensor import LEAF, Flag, Tensor
-from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, Array, Bytes, ElementType, type_of_dtype, unknown_type
 
 MAX_TENSORS = 2**18

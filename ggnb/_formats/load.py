@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from ggnb._core.errors import Error, printable, suggestion
+from ggnb._core import Error, Trace, printable, suggestion
 from ggnb._core.evaluations import Evaluations
-from ggnb._core.trace import Trace
 from ggnb._formats import folder, gguf, numpy_files
 from ggnb._formats.kinds import HEAD, Kind, kind_of
 from ggnb._formats.mapped import unreadable

@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ggnb._core import Error, Graph, Value, printable, suggestion
 from ggnb._core.coerce import trace_of
-from ggnb._core.errors import Error, printable, suggestion
-from ggnb._core.graph import Graph
 from ggnb._core.text import STYLES, checked_options
-from ggnb._core.value import Value
 from ggnb.ops._op import OPS
 
 

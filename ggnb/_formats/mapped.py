@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.types import Bytes
+from ggnb._core import Bytes, Error, printable
 
 
 def unreadable(path: str | os.PathLike[str], error: OSError) -> Error:

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ggnb._core.errors import printable
+from ggnb._core import printable
 
 
 class Deferred(NamedTuple):

@@ -13,9 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
+from ggnb._core import Array, Error, Trace, printable
 from ggnb._formats.leaves import MAX_RANK, MAX_TENSORS, Leaves
 from ggnb._formats.mapped import MappedFile, Region
 

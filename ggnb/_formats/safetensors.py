@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
+from ggnb._core import Error, printable
 from ggnb._formats.kinds import Kind, kind_of
 from ggnb._formats.leaves import MAX_RANK, Leaves
 from ggnb._formats.mapped import MappedFile, Region

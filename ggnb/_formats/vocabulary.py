@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ggnb._analysis.tokens import token_ids
-from ggnb._core.errors import Error, printable
-from ggnb._core.provenance import Provenance
-from ggnb._core.trace import Trace
+from ggnb._core import Error, Provenance, Trace, printable
 
 # GPT-2's vocabulary spells each byte as a visible character: itself, or the next from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

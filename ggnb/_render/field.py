@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._core import Array
 from ggnb._core.strided import decode
 from ggnb._core.text.grid import ends
-from ggnb._core.types import Array
 from ggnb._core.value import Value, strided_of
 
 Box = tuple[range, ...]

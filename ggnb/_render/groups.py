@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from ggnb._analysis.layers import layers
 from ggnb._analysis.topology import consumer_indices
-from ggnb._core.graph import Graph
-from ggnb._core.index import per_graph
+from ggnb._core import Graph, per_graph
 
 ROOT = -1
 _UNFOLDED = 24  # a graph of up to this many nodes has no groups

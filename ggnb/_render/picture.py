@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.layout import trimmed
-from ggnb._core.report import Report
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
+from ggnb._core import Array, Error, Report, Trace, printable, trimmed
 from ggnb._core.value import Value, stats_of
 from ggnb._render.canvas import ACCENT, BAD, GOOD, LINE, MUTED, TEXT, Canvas, joined, paragraphs
 from ggnb._render.field import Field, first_plane, fitting

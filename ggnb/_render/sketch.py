@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis.topology import source_indices
-from ggnb._core.errors import printable
-from ggnb._core.graph import Graph
-from ggnb._core.layout import trimmed
+from ggnb._core import Graph, printable, trimmed
 from ggnb._render.canvas import ACCENT, GROUND, LINE, MUTED, Canvas
 from ggnb._render.groups import ROOT, tree
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ggnb._core.errors import Error
+from ggnb._core import Error
 
 if TYPE_CHECKING:
     from ggnb._widgets.widget import Debugger

@@ -9,11 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from ggnb._analysis.tokens import token_axes
-from ggnb._core import blocks
-from ggnb._core.errors import printable
+from ggnb._core import Array, blocks, printable
 from ggnb._core.progress import ipython_shell
 from ggnb._core.tensor import Origin
-from ggnb._core.types import Array
 from ggnb._core.value import Value, stats_of, strided_of
 from ggnb._formats.vocabulary import token_texts
 from ggnb._render.field import first_plane

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.types import Array
+from ggnb._core import Array, Error, printable
 from ggnb._core.value import label_of, missing
 from ggnb._render.field import EVERY, Field, Plane
 from ggnb._widgets import details, scene

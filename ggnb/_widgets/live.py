@@ -6,15 +6,8 @@ from typing import Any
 
 from ggnb._backends.run import run
 from ggnb._backends.watching import quietly
-from ggnb._core.errors import Error
+from ggnb._core import Array, Bytes, Corners, Error, Stats, Store, Strided, Tensor, Trace, Value
 from ggnb._core.graph import Graph, with_values
-from ggnb._core.stats import Stats
-from ggnb._core.store import Corners, Store
-from ggnb._core.strided import Strided
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array, Bytes
-from ggnb._core.value import Value
 from ggnb._widgets.metrics import unexpected
 
 

@@ -9,9 +9,7 @@ import numpy as np
 
 from ggnb._analysis import masks
 from ggnb._analysis.topology import source_indices
-from ggnb._core.errors import Error, suggestion
-from ggnb._core.graph import Graph
-from ggnb._core.tensor import Tensor
+from ggnb._core import Error, Graph, Tensor, suggestion
 from ggnb._core.value import Value, stats_of
 
 Metric = Callable[[Value], float | None]

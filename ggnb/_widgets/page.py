@@ -11,14 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._core import Array, Error, Graph, Report, Tensor, Value
 from ggnb._core.assets import asset
-from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
 from ggnb._core.progress import progress
-from ggnb._core.report import Report
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array
-from ggnb._core.value import Value
 from ggnb._diagnose.check import check
 from ggnb._diagnose.findings import Ledger
 from ggnb._formats.guard import replacing

@@ -8,10 +8,8 @@ import numpy as np
 
 from ggnb._analysis.identity import counterpart
 from ggnb._analysis.measures import Squares, squares
+from ggnb._core import Error, Finding, Report, Trace
 from ggnb._core.encode import as_numbers
-from ggnb._core.errors import Error
-from ggnb._core.report import Finding, Report
-from ggnb._core.trace import Trace
 from ggnb._core.value import Value, label_of, strided_of
 from ggnb._render.field import Field
 

@@ -10,13 +10,7 @@ import numpy as np
 
 from ggnb._analysis.topology import source_indices
 from ggnb._analysis.weights import is_weight
-from ggnb._core.errors import printable
-from ggnb._core.graph import Graph
-from ggnb._core.index import per_graph
-from ggnb._core.layout import trimmed
-from ggnb._core.report import Finding, Report, Table
-from ggnb._core.tensor import Tensor
-from ggnb._core.value import Value
+from ggnb._core import Finding, Graph, Report, Table, Tensor, Value, per_graph, printable, trimmed
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.groups import tree
 from ggnb._widgets import metrics

@@ -7,14 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ggnb._analysis.identity import index_in
+from ggnb._core import Error, Graph, Report, Store, Tensor, Trace, graph_of, per_graph
 from ggnb._core.coerce import trace_of
-from ggnb._core.errors import Error
-from ggnb._core.graph import Graph, graph_of
-from ggnb._core.index import per_graph
-from ggnb._core.report import Report
-from ggnb._core.store import Store
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
 from ggnb._core.value import Value, label_of
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.field import Field

@@ -14,12 +14,8 @@ import traitlets
 
 from ggnb._analysis.identity import index_in
 from ggnb._backends.watching import watchers
+from ggnb._core import Error, Graph, Report, Trace, Value, label_of
 from ggnb._core.assets import asset
-from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
-from ggnb._core.report import Report
-from ggnb._core.trace import Trace
-from ggnb._core.value import Value, label_of
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.picture import picture
 from ggnb._widgets.handlers import answer

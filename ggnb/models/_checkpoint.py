@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from ggnb import ops
-from ggnb._core.errors import Error, printable
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
+from ggnb._core import Error, Tensor, Trace, printable
 
 _TRANSFORMERS_NAMES = {
     "token_embd": "model.embed_tokens",

@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggnb import ops
-from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
+from ggnb._core import Array, Error, Graph, Tensor, Trace
 from ggnb.models._checkpoint import Checkpoint
 
 

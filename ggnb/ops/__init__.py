@@ -1,137 +1,166 @@
 """The DSL: ggml's ops under their own names, with its operand order and its `ne` order."""
 
-from ggnb.ops._arithmetic import add as add
-from ggnb.ops._arithmetic import add1 as add1
-from ggnb.ops._arithmetic import clamp as clamp
-from ggnb.ops._arithmetic import div as div
-from ggnb.ops._arithmetic import mul as mul
-from ggnb.ops._arithmetic import scale as scale
-from ggnb.ops._arithmetic import sub as sub
+from ggnb.ops._arithmetic import (
+    add as add,
+    add1 as add1,
+    clamp as clamp,
+    div as div,
+    mul as mul,
+    scale as scale,
+    sub as sub,
+)
 from ggnb.ops._attention import flash_attn_ext as flash_attn_ext
-from ggnb.ops._conv import conv_1d as conv_1d
-from ggnb.ops._conv import conv_1d_dw as conv_1d_dw
-from ggnb.ops._conv import conv_2d as conv_2d
-from ggnb.ops._conv import conv_2d_direct as conv_2d_direct
-from ggnb.ops._conv import conv_2d_dw as conv_2d_dw
-from ggnb.ops._conv import conv_2d_dw_direct as conv_2d_dw_direct
-from ggnb.ops._conv import conv_3d as conv_3d
-from ggnb.ops._conv import conv_3d_direct as conv_3d_direct
-from ggnb.ops._conv import conv_transpose_1d as conv_transpose_1d
-from ggnb.ops._conv import conv_transpose_2d_p0 as conv_transpose_2d_p0
-from ggnb.ops._copies import acc as acc
-from ggnb.ops._copies import cast as cast
-from ggnb.ops._copies import cont as cont
-from ggnb.ops._copies import cpy as cpy
-from ggnb.ops._copies import dup as dup
-from ggnb.ops._copies import set as set
-from ggnb.ops._generated import arange as arange
-from ggnb.ops._generated import fill as fill
-from ggnb.ops._generated import timestep_embedding as timestep_embedding
-from ggnb.ops._glu import geglu as geglu
-from ggnb.ops._glu import geglu_erf as geglu_erf
-from ggnb.ops._glu import geglu_quick as geglu_quick
-from ggnb.ops._glu import reglu as reglu
-from ggnb.ops._glu import swiglu as swiglu
-from ggnb.ops._glu import swiglu_clamp as swiglu_clamp
-from ggnb.ops._glu import swiglu_oai as swiglu_oai
-from ggnb.ops._hyper_connections import dsv4_hc_comb as dsv4_hc_comb
-from ggnb.ops._hyper_connections import dsv4_hc_post as dsv4_hc_post
-from ggnb.ops._hyper_connections import dsv4_hc_pre as dsv4_hc_pre
-from ggnb.ops._im2col import col2im_1d as col2im_1d
-from ggnb.ops._im2col import im2col as im2col
-from ggnb.ops._im2col import im2col_3d as im2col_3d
-from ggnb.ops._im2col import im2col_back as im2col_back
-from ggnb.ops._leaves import input as input
-from ggnb.ops._leaves import tensor as tensor
-from ggnb.ops._linear_attention import gated_delta_net as gated_delta_net
-from ggnb.ops._linear_attention import gated_linear_attn as gated_linear_attn
-from ggnb.ops._linear_attention import rwkv_wkv6 as rwkv_wkv6
-from ggnb.ops._linear_attention import rwkv_wkv7 as rwkv_wkv7
-from ggnb.ops._matmul import mul_mat as mul_mat
-from ggnb.ops._matmul import mul_mat_id as mul_mat_id
-from ggnb.ops._matmul import out_prod as out_prod
-from ggnb.ops._matrices import diag as diag
-from ggnb.ops._matrices import diag_mask_inf as diag_mask_inf
-from ggnb.ops._matrices import diag_mask_zero as diag_mask_zero
-from ggnb.ops._matrices import solve_tri as solve_tri
-from ggnb.ops._matrices import tri as tri
-from ggnb.ops._norms import group_norm as group_norm
-from ggnb.ops._norms import l2_norm as l2_norm
-from ggnb.ops._norms import norm as norm
-from ggnb.ops._norms import rms_norm as rms_norm
-from ggnb.ops._norms import rms_norm_back as rms_norm_back
-from ggnb.ops._pool import pool_1d as pool_1d
-from ggnb.ops._pool import pool_2d as pool_2d
-from ggnb.ops._pool import pool_2d_back as pool_2d_back
-from ggnb.ops._rearrange import concat as concat
-from ggnb.ops._rearrange import pad as pad
-from ggnb.ops._rearrange import pad_reflect_1d as pad_reflect_1d
-from ggnb.ops._rearrange import roll as roll
-from ggnb.ops._reductions import count_equal as count_equal
-from ggnb.ops._reductions import cumsum as cumsum
-from ggnb.ops._reductions import mean as mean
-from ggnb.ops._reductions import sum as sum
-from ggnb.ops._reductions import sum_rows as sum_rows
-from ggnb.ops._repeat import repeat as repeat
-from ggnb.ops._repeat import repeat_back as repeat_back
-from ggnb.ops._rope import rope as rope
-from ggnb.ops._rope import rope_back as rope_back
-from ggnb.ops._rows import add_id as add_id
-from ggnb.ops._rows import get_rows as get_rows
-from ggnb.ops._rows import get_rows_back as get_rows_back
-from ggnb.ops._rows import set_rows as set_rows
-from ggnb.ops._softmax import cross_entropy_loss as cross_entropy_loss
-from ggnb.ops._softmax import cross_entropy_loss_back as cross_entropy_loss_back
-from ggnb.ops._softmax import soft_max as soft_max
-from ggnb.ops._softmax import soft_max_back as soft_max_back
-from ggnb.ops._sorting import argmax as argmax
-from ggnb.ops._sorting import argsort as argsort
-from ggnb.ops._sorting import argsort_top_k as argsort_top_k
-from ggnb.ops._sorting import top_k as top_k
-from ggnb.ops._sparse_attention import lightning_indexer as lightning_indexer
-from ggnb.ops._sparse_attention import top_k_mask as top_k_mask
-from ggnb.ops._ssm import ssm_conv as ssm_conv
-from ggnb.ops._ssm import ssm_scan as ssm_scan
-from ggnb.ops._unary import abs as abs
-from ggnb.ops._unary import ceil as ceil
-from ggnb.ops._unary import cos as cos
-from ggnb.ops._unary import elu as elu
-from ggnb.ops._unary import exp as exp
-from ggnb.ops._unary import expm1 as expm1
-from ggnb.ops._unary import floor as floor
-from ggnb.ops._unary import gelu as gelu
-from ggnb.ops._unary import gelu_erf as gelu_erf
-from ggnb.ops._unary import gelu_quick as gelu_quick
-from ggnb.ops._unary import hardsigmoid as hardsigmoid
-from ggnb.ops._unary import hardswish as hardswish
-from ggnb.ops._unary import leaky_relu as leaky_relu
-from ggnb.ops._unary import log as log
-from ggnb.ops._unary import neg as neg
-from ggnb.ops._unary import relu as relu
-from ggnb.ops._unary import round as round
-from ggnb.ops._unary import sgn as sgn
-from ggnb.ops._unary import sigmoid as sigmoid
-from ggnb.ops._unary import sigmoid_back as sigmoid_back
-from ggnb.ops._unary import silu as silu
-from ggnb.ops._unary import silu_back as silu_back
-from ggnb.ops._unary import sin as sin
-from ggnb.ops._unary import softplus as softplus
-from ggnb.ops._unary import sqr as sqr
-from ggnb.ops._unary import sqrt as sqrt
-from ggnb.ops._unary import step as step
-from ggnb.ops._unary import tanh as tanh
-from ggnb.ops._unary import trunc as trunc
-from ggnb.ops._unary import xielu as xielu
-from ggnb.ops._upscale import interpolate as interpolate
-from ggnb.ops._upscale import upscale as upscale
-from ggnb.ops._views import permute as permute
-from ggnb.ops._views import reshape as reshape
-from ggnb.ops._views import transpose as transpose
-from ggnb.ops._views import view as view
-from ggnb.ops._windowed_attention import add_rel_pos as add_rel_pos
-from ggnb.ops._windowed_attention import get_rel_pos as get_rel_pos
-from ggnb.ops._windowed_attention import win_part as win_part
-from ggnb.ops._windowed_attention import win_unpart as win_unpart
+from ggnb.ops._conv import (
+    conv_1d as conv_1d,
+    conv_1d_dw as conv_1d_dw,
+    conv_2d as conv_2d,
+    conv_2d_direct as conv_2d_direct,
+    conv_2d_dw as conv_2d_dw,
+    conv_2d_dw_direct as conv_2d_dw_direct,
+    conv_3d as conv_3d,
+    conv_3d_direct as conv_3d_direct,
+    conv_transpose_1d as conv_transpose_1d,
+    conv_transpose_2d_p0 as conv_transpose_2d_p0,
+)
+from ggnb.ops._copies import (
+    acc as acc,
+    cast as cast,
+    cont as cont,
+    cpy as cpy,
+    dup as dup,
+    set as set,
+)
+from ggnb.ops._generated import (
+    arange as arange,
+    fill as fill,
+    timestep_embedding as timestep_embedding,
+)
+from ggnb.ops._glu import (
+    geglu as geglu,
+    geglu_erf as geglu_erf,
+    geglu_quick as geglu_quick,
+    reglu as reglu,
+    swiglu as swiglu,
+    swiglu_clamp as swiglu_clamp,
+    swiglu_oai as swiglu_oai,
+)
+from ggnb.ops._hyper_connections import (
+    dsv4_hc_comb as dsv4_hc_comb,
+    dsv4_hc_post as dsv4_hc_post,
+    dsv4_hc_pre as dsv4_hc_pre,
+)
+from ggnb.ops._im2col import (
+    col2im_1d as col2im_1d,
+    im2col as im2col,
+    im2col_3d as im2col_3d,
+    im2col_back as im2col_back,
+)
+from ggnb.ops._leaves import input as input, tensor as tensor
+from ggnb.ops._linear_attention import (
+    gated_delta_net as gated_delta_net,
+    gated_linear_attn as gated_linear_attn,
+    rwkv_wkv6 as rwkv_wkv6,
+    rwkv_wkv7 as rwkv_wkv7,
+)
+from ggnb.ops._matmul import mul_mat as mul_mat, mul_mat_id as mul_mat_id, out_prod as out_prod
+from ggnb.ops._matrices import (
+    diag as diag,
+    diag_mask_inf as diag_mask_inf,
+    diag_mask_zero as diag_mask_zero,
+    solve_tri as solve_tri,
+    tri as tri,
+)
+from ggnb.ops._norms import (
+    group_norm as group_norm,
+    l2_norm as l2_norm,
+    norm as norm,
+    rms_norm as rms_norm,
+    rms_norm_back as rms_norm_back,
+)
+from ggnb.ops._pool import pool_1d as pool_1d, pool_2d as pool_2d, pool_2d_back as pool_2d_back
+from ggnb.ops._rearrange import (
+    concat as concat,
+    pad as pad,
+    pad_reflect_1d as pad_reflect_1d,
+    roll as roll,
+)
+from ggnb.ops._reductions import (
+    count_equal as count_equal,
+    cumsum as cumsum,
+    mean as mean,
+    sum as sum,
+    sum_rows as sum_rows,
+)
+from ggnb.ops._repeat import repeat as repeat, repeat_back as repeat_back
+from ggnb.ops._rope import rope as rope, rope_back as rope_back
+from ggnb.ops._rows import (
+    add_id as add_id,
+    get_rows as get_rows,
+    get_rows_back as get_rows_back,
+    set_rows as set_rows,
+)
+from ggnb.ops._softmax import (
+    cross_entropy_loss as cross_entropy_loss,
+    cross_entropy_loss_back as cross_entropy_loss_back,
+    soft_max as soft_max,
+    soft_max_back as soft_max_back,
+)
+from ggnb.ops._sorting import (
+    argmax as argmax,
+    argsort as argsort,
+    argsort_top_k as argsort_top_k,
+    top_k as top_k,
+)
+from ggnb.ops._sparse_attention import (
+    lightning_indexer as lightning_indexer,
+    top_k_mask as top_k_mask,
+)
+from ggnb.ops._ssm import ssm_conv as ssm_conv, ssm_scan as ssm_scan
+from ggnb.ops._unary import (
+    abs as abs,
+    ceil as ceil,
+    cos as cos,
+    elu as elu,
+    exp as exp,
+    expm1 as expm1,
+    floor as floor,
+    gelu as gelu,
+    gelu_erf as gelu_erf,
+    gelu_quick as gelu_quick,
+    hardsigmoid as hardsigmoid,
+    hardswish as hardswish,
+    leaky_relu as leaky_relu,
+    log as log,
+    neg as neg,
+    relu as relu,
+    round as round,
+    sgn as sgn,
+    sigmoid as sigmoid,
+    sigmoid_back as sigmoid_back,
+    silu as silu,
+    silu_back as silu_back,
+    sin as sin,
+    softplus as softplus,
+    sqr as sqr,
+    sqrt as sqrt,
+    step as step,
+    tanh as tanh,
+    trunc as trunc,
+    xielu as xielu,
+)
+from ggnb.ops._upscale import interpolate as interpolate, upscale as upscale
+from ggnb.ops._views import (
+    permute as permute,
+    reshape as reshape,
+    transpose as transpose,
+    view as view,
+)
+from ggnb.ops._windowed_attention import (
+    add_rel_pos as add_rel_pos,
+    get_rel_pos as get_rel_pos,
+    win_part as win_part,
+    win_unpart as win_unpart,
+)
 
 # Type checkers go by the `as` above, and would take a computed `__all__` for an empty one.
 globals()["__all__"] = [name for name in dir() if not name.startswith("_")]

@@ -6,9 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ggnb._core.layout import Layout, four
+from ggnb._core import TYPES, Layout, four
 from ggnb._core.tensor import OPERATORS, Tensor
-from ggnb._core.types import TYPES
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace

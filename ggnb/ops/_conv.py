@@ -7,8 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._copies import cont
 from ggnb.ops._im2col import im2col, im2col_3d
 from ggnb.ops._matmul import mul_mat

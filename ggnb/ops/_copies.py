@@ -4,9 +4,7 @@ import functools
 import math
 from typing import Any
 
-from ggnb._core.layout import Four, Layout
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import TYPES
+from ggnb._core import TYPES, Four, Layout, Tensor
 from ggnb.ops._leaves import tensor
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op, building

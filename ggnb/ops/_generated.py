@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._core import Tensor
 from ggnb._core.layout import MAX_ELEMENTS, Layout
-from ggnb._core.tensor import Tensor
 from ggnb.ops._math import padded
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, declare

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops import _unary
 from ggnb.ops._math import sigmoid
 from ggnb.ops._namespace import Namespace

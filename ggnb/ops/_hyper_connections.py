@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._math import sigmoid, softmax
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import declare

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ggnb._core.layout import Four, Layout, four, trimmed
-from ggnb._core.tensor import Tensor
+from ggnb._core import Four, Layout, Tensor, four, trimmed
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import declare
 from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param

@@ -4,10 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ggnb._core import Error, Layout, as_bytes
 from ggnb._core.encode import stored
-from ggnb._core.errors import Error
-from ggnb._core.layout import Layout
-from ggnb._core.strided import as_bytes
 from ggnb._core.tensor import LEAF, Flag, Tensor
 from ggnb._core.types import Bytes, element_type
 from ggnb._core.value import Value, missing, strided_of

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import declare
 from ggnb.ops._params import F32, POSITIVE, Param

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._math import panels, tiled
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import declare

@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core import blocks
+from ggnb._core import TYPES, ElementType, Tensor, blocks
 from ggnb._core.blocks.bits import half
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import TYPES, ElementType
 from ggnb.ops._op import OPS
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ggnb._core.tensor import Tensor
+from ggnb._core import Tensor
 from ggnb.ops import _traits as traits
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, declare

@@ -8,8 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ggnb._core.errors import Error, printable, suggestion
-from ggnb._core.layout import Layout
+from ggnb._core import Error, Layout, printable, suggestion
 from ggnb._core.tensor import Origin, Tensor
 from ggnb.ops._params import Param
 from ggnb.ops._traits import VIEW, WRITE, Trait
@@ -159,7 +158,11 @@ def variants(op: str) -> list[str]:
     """The other ops that take the same operands and parameters, and so can be mistaken for `op`."""
     if op not in OPS:
         return []
-    takes = {name: ((o.like or o).shape, [p.name for p in o.params]) for name, o in OPS.items() if o.formula}
+    takes = {
+        name: ((o.like or o).shape, [p.name for p in o.params])
+        for name, o in OPS.items()
+        if o.formula
+    }
     return [name for name in takes if name != op and takes[name] == takes.get(op)]
 
 

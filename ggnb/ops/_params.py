@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggnb._core.errors import Error
-from ggnb._core.layout import Layout, four
-from ggnb._core.tensor import Tensor
+from ggnb._core import Error, Layout, Tensor, four
 from ggnb._core.types import element_type
 
 if TYPE_CHECKING:

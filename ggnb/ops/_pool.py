@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, declare
 from ggnb.ops._params import Enum, Param

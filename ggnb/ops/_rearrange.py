@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import Op, declare
 from ggnb.ops._params import BOOL, COUNT, I32, Int, Param

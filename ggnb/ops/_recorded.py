@@ -4,9 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.layout import Layout, trimmed
-from ggnb._core.tensor import LEAF, Tensor
+from ggnb._core import LEAF, Error, Layout, Tensor, printable, trimmed
 from ggnb.ops._op import OPAQUE, OPS, Op
 from ggnb.ops._params import OP_PARAMS_BYTES, encode
 

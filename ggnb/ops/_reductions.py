@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._op import Op
 from ggnb.ops._repeat import repeat
 from ggnb.ops._rules import elementwise, floats, indices, result, same_ne

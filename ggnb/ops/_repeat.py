@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ggnb._core.layout import Four, Layout, trimmed
-from ggnb._core.tensor import Tensor
+from ggnb._core import Four, Layout, Tensor, trimmed
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import declare
 from ggnb.ops._params import RESULT_NE

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array
+from ggnb._core import Array, Layout, Tensor
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import Op, building
 from ggnb.ops._params import COUNT, F32, I32, Bool, Enum, Ints, Param

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ggnb._core.layout import Four, Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Four, Layout, Tensor
 from ggnb.ops._copies import cast
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled

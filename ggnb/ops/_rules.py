@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ggnb._core import blocks
-from ggnb._core.errors import Error, printable
+from ggnb._core import TYPES, ElementType, Error, Tensor, blocks, printable
 from ggnb._core.layout import AXIS_ORDER, Layout, four, trimmed
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import TYPES, ElementType
 
 FLOATS = ("f32", "f16", "bf16", "f64")
 

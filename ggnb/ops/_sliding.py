@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ggnb._core.tensor import Tensor
+from ggnb._core import Tensor
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._params import Int, Param
 from ggnb.ops._rules import need

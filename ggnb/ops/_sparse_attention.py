@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops import _rules
 from ggnb.ops._math import tiled
 from ggnb.ops._namespace import Namespace, Packed

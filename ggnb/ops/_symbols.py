@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 
 # The ops whose symbol is not their name in lower case, followed by operands.
 _SYMBOLS = {

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ggnb._core import Tensor
 from ggnb._core.blocks.bits import round_away
-from ggnb._core.tensor import Tensor
 from ggnb.ops import _math
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import OPS, Domain, Op, building, declare

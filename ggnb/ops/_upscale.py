@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.layout import Four, Layout
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array
+from ggnb._core import Array, Four, Layout, Tensor
 from ggnb.ops._namespace import Namespace
 from ggnb.ops._op import building, declare
 from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ggnb._core.errors import Error
-from ggnb._core.layout import Four, Layout, four, trimmed
-from ggnb._core.tensor import Tensor
+from ggnb._core import Error, Four, Layout, Tensor, four, trimmed
 from ggnb.ops._op import Op, building
 from ggnb.ops._params import RESULT_NE, SIZE, Int, Ints, Param
 from ggnb.ops._rules import label, need

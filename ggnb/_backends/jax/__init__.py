@@ -12,10 +12,9 @@ from ggnb._backends.jax.programs import Step, Structure, cost, program
 from ggnb._backends.jax.settings import exact
 from ggnb._backends.jax.store import DeviceStore, HostStore
 from ggnb._backends.plan import Options, Plan
+from ggnb._core import Bytes, Store
 from ggnb._core.progress import progress
-from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor, buffers_used
-from ggnb._core.types import Bytes
 
 # XLA's compile time grows faster than the graph, so a costlier plan runs a node at a time.
 MAX_COST = 1024

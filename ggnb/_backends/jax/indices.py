@@ -10,8 +10,7 @@ import numpy as np
 
 from ggnb._backends.jax import views
 from ggnb._backends.plan import Plan
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
+from ggnb._core import Layout, Tensor
 from ggnb.ops._op import OPS
 
 

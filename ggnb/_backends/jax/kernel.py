@@ -13,8 +13,7 @@ from jax import lax
 from ggnb._backends.jax import views
 from ggnb._backends.jax.namespace import JaxNamespace
 from ggnb._backends.jax.placement import Placement
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import LEAF, Tensor
+from ggnb._core import LEAF, Layout, Tensor
 from ggnb.ops._namespace import Namespace, Packed
 
 

@@ -10,9 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from ggnb._backends.jax import views
-from ggnb._core.errors import Error
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Bytes
+from ggnb._core import Bytes, Error, Tensor
 
 
 class Form(NamedTuple):

@@ -11,7 +11,7 @@ from ggnb._backends.jax.indices import Rule, verdict
 from ggnb._backends.jax.kernel import Kernel, traced
 from ggnb._backends.jax.placement import Form, Placement
 from ggnb._backends.jax.settings import compiler_options
-from ggnb._core.errors import printable
+from ggnb._core import printable
 
 # A unit of `cost` takes about ten memory mappings, and Linux allows a process 65,530.
 _COST_KEPT = 2048

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ggnb._core.errors import Error
+from ggnb._core import Error
 
 _CPU_OPTIONS = {
     # Keeps the barriers between nodes. Fused, a MUL and an ADD would lose a rounding.

@@ -11,13 +11,7 @@ import numpy as np
 
 from ggnb._backends.jax import views
 from ggnb._backends.jax.settings import exact
-from ggnb._core import blocks
-from ggnb._core.layout import Layout
-from ggnb._core.stats import Stats
-from ggnb._core.store import Store
-from ggnb._core.strided import Strided, as_bytes
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array, Bytes
+from ggnb._core import Array, Bytes, Layout, Stats, Store, Strided, Tensor, as_bytes, blocks
 
 
 class HostStore(Store):

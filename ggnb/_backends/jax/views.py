@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ggnb._core.layout import Layout
+from ggnb._core import Layout
 
 
 class _Axis(NamedTuple):

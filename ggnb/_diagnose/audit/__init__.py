@@ -9,14 +9,8 @@ import numpy as np
 
 from ggnb._analysis.identity import keys
 from ggnb._backends.run import BACKENDS
-from ggnb._core.errors import Error
+from ggnb._core import Array, Error, Provenance, Report, Strided, Table, Tensor, Trace
 from ggnb._core.progress import progress
-from ggnb._core.provenance import Provenance
-from ggnb._core.report import Report, Table
-from ggnb._core.strided import Strided
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.explain import explain
 from ggnb._diagnose.audit.judge import Fit, fit

@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._core import TYPES, Array, ElementType, Provenance, Tensor
 from ggnb._core.blocks.bits import round_away
-from ggnb._core.provenance import Provenance
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import TYPES, Array, ElementType
 from ggnb._diagnose.isolate import Isolated, on_gpu
 from ggnb.ops import _traits as traits
 

@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.errors import Error
-from ggnb._core.layout import Layout
-from ggnb._core.strided import Strided
-from ggnb._core.words import counted
+from ggnb._core import Error, Layout, Strided, counted
 from ggnb._diagnose.audit.arithmetic import Setting, legitimate
 from ggnb._diagnose.audit.judge import Fit, Worst, fit
 from ggnb._diagnose.isolate import Isolated

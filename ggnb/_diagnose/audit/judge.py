@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis.measures import Squares
-from ggnb._core.strided import Strided
-from ggnb._core.types import Array
+from ggnb._core import Array, Strided
 from ggnb._diagnose.audit.arithmetic import Arithmetic
 from ggnb._diagnose.audit.limits import Case, drift, limits
 from ggnb._diagnose.isolate import Isolated

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.types import Array, ElementType
+from ggnb._core import Array, ElementType
 from ggnb._diagnose.audit.arithmetic import BF16, F16, F32, Arithmetic
 from ggnb._diagnose.isolate import Isolated
 from ggnb.ops import _traits as traits

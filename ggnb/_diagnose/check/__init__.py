@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error
+from ggnb._core import Error, Report, Tensor, Value
 from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
-from ggnb._core.report import Report
-from ggnb._core.tensor import Tensor
-from ggnb._core.value import Value
 from ggnb._diagnose.check.flow import Flow
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.kinds import CheckKind

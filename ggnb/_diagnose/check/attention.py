@@ -3,9 +3,7 @@
 import numpy as np
 
 from ggnb._analysis.masks import mask_slot
-from ggnb._core.store import Store
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array
+from ggnb._core import Array, Store, Tensor
 from ggnb._diagnose.pieces import chunks
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import slot_of

@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 
 from ggnb._analysis.topology import read_slots
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array
-from ggnb._core.words import counted
+from ggnb._core import Array, Layout, Tensor, counted
 from ggnb._diagnose.check.attention import mask_of
 from ggnb._diagnose.check.evidence import Element, Evidence, Seen, index_in, source_of
 from ggnb._diagnose.check.headroom import BLOCK, F16_MAX, Half, Inner, inner_halves, safe_scale

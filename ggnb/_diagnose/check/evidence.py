@@ -6,13 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core.layout import Layout
-from ggnb._core.stats import Stats
-from ggnb._core.store import Corners
-from ggnb._core.strided import Strided
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
+from ggnb._core import Array, Corners, Layout, Stats, Strided, Tensor, Trace
 from ggnb._diagnose.isolate import dense
 from ggnb._diagnose.pieces import chunks, distinct_rows
 from ggnb.ops import _traits as traits

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from ggnb._analysis import masks
 from ggnb._analysis.masks import Role
 from ggnb._analysis.topology import read_slots, root
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
+from ggnb._core import Tensor, Trace
 from ggnb._diagnose.check import attention
 from ggnb._diagnose.check.causes import SQUARE_MAX, Causes
 from ggnb._diagnose.check.evidence import Evidence, Seen, source_of

@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core.report import Table
-from ggnb._core.strided import Strided
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
+from ggnb._core import Strided, Table, Tensor, Trace
 from ggnb._diagnose.check.evidence import Element, Evidence
 from ggnb._diagnose.isolate import on_gpu
 from ggnb._diagnose.pieces import chunks

@@ -9,11 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggnb._analysis.identity import keys
-from ggnb._core.errors import Error
-from ggnb._core.report import Finding
-from ggnb._core.tensor import Tensor
-from ggnb._core.types import Array
-from ggnb._core.words import counted
+from ggnb._core import Array, Error, Finding, Tensor, counted
 from ggnb._diagnose.check.evidence import Seen
 from ggnb._diagnose.check.headroom import Headroom
 from ggnb._diagnose.findings import Fault, Ledger, Rank

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from ggnb._analysis.tokens import history
-from ggnb._core import LEAF, Error, Report, Store, Tensor, Trace, Value
+from ggnb._core import LEAF, Error, Provenance, Report, Store, Tensor, Trace, Value, graph_of
 from ggnb._core.encode import stored
-from ggnb._core.graph import graph_of
-from ggnb._core.provenance import Provenance
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs, torch
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.subject import Subject, subject_of

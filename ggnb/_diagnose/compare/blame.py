@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from ggnb._analysis import topology
 from ggnb._analysis.layers import unnumbered
-from ggnb._core import Array, Tensor
-from ggnb._core.words import listed
+from ggnb._core import Array, Tensor, listed
 from ggnb._diagnose.compare import config
 from ggnb._diagnose.compare.hypotheses import Change, setting_edit
 from ggnb._diagnose.compare.mismatch import Mismatch, parameter_patch

@@ -15,8 +15,7 @@ import numpy as np
 
 from ggnb._analysis import topology
 from ggnb._analysis.measures import nmse
-from ggnb._core import Array, Graph, Tensor
-from ggnb._core.words import listed
+from ggnb._core import Array, Graph, Tensor, listed
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import laid_out
 from ggnb._diagnose.compare.modules import Reference

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ggnb._analysis.layers import unnumbered
-from ggnb._core import Tensor, Trace
-from ggnb._core.words import listed
+from ggnb._core import Tensor, Trace, listed
 from ggnb._diagnose.findings import Fault
 
 # By name, glob or index: new parameters, or Python source for new values.

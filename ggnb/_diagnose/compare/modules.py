@@ -7,10 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis.measures import nmse
-from ggnb._core import Array, Error, Trace
-from ggnb._core.provenance import Provenance
-from ggnb._diagnose.compare import config
-from ggnb._diagnose.compare import tolerances as tol
+from ggnb._core import Array, Error, Provenance, Trace
+from ggnb._diagnose.compare import config, tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.weights.rows import Catalogue
 

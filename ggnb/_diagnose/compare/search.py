@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._core import Array, Error, Tensor
-from ggnb._diagnose.compare import fitting
-from ggnb._diagnose.compare import tolerances as tol
+from ggnb._diagnose.compare import fitting, tolerances as tol
 from ggnb._diagnose.compare.hypotheses import (
     PLAIN,
     Change,

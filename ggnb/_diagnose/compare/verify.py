@@ -13,8 +13,7 @@ from ggnb._analysis.layers import unnumbered
 from ggnb._analysis.measures import nmse
 from ggnb._analysis.topology import inputs_of, is_projection
 from ggnb._core import Array, Error, Tensor
-from ggnb._diagnose.compare import checkpoints
-from ggnb._diagnose.compare import tolerances as tol
+from ggnb._diagnose.compare import checkpoints, tolerances as tol
 from ggnb._diagnose.compare.buffers import Buffer, values_of
 from ggnb._diagnose.compare.checkpoints import Candidate, Checkpoint
 from ggnb._diagnose.compare.hypotheses import Change, Failure

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ggnb._core.trace import Trace
+from ggnb._core import Trace
 from ggnb._formats.dumps import dot, log, ollama, table
 from ggnb._formats.dumps.lines import lines_of
 from ggnb._formats.dumps.log_parser import WARM_UP

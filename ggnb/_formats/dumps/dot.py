@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import LEAF, Tensor
-from ggnb._core.trace import Trace
+from ggnb._core import LEAF, Layout, Tensor, Trace
 from ggnb._formats.dumps.lines import Lines
 from ggnb._formats.dumps.outline import UNSTATED, Outline, layout_of, own_name
 from ggnb.ops._symbols import op_of_symbol

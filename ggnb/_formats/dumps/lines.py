@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ggnb._core.errors import Error, printable
+from ggnb._core import Error, printable
 
 MAX_CHARACTERS = 2**31
 MAX_TENSORS = 2**20

@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._core import LEAF, Array, Corners, Four, Tensor, Trace
 from ggnb._core.evaluations import Evaluations
-from ggnb._core.layout import Four
-from ggnb._core.store import Corners
-from ggnb._core.tensor import LEAF, Tensor
 from ggnb._core.text.grid import ends
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array
 from ggnb._formats.dumps.lines import Lines
 from ggnb._formats.dumps.log_header import MARKER, TORCH_OP, TYPE_AND_OP, Reference
 from ggnb._formats.dumps.log_parser import EDGE, Entry, Parser

@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from ggnb._core.layout import Layout
+from ggnb._core import Layout
 from ggnb._formats.dumps.outline import UNSTATED, dense_layout, own_name
 
 TORCH_OP = "MODULE"

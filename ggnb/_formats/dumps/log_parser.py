@@ -5,7 +5,7 @@ import re
 from array import array
 from dataclasses import dataclass, field
 
-from ggnb._core.errors import Error
+from ggnb._core import Error
 from ggnb._core.progress import progress
 from ggnb._formats.dumps.lines import Lines, undecorated
 from ggnb._formats.dumps.log_header import MARKER, MAX_HEADER, Header, parse_header

@@ -6,12 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core.layout import Layout
-from ggnb._core.store import Corners
-from ggnb._core.tensor import LEAF, Tensor
+from ggnb._core import LEAF, Corners, Layout, Tensor, Trace
 from ggnb._core.text.grid import ends
 from ggnb._core.text.ollama import body
-from ggnb._core.trace import Trace
 from ggnb._formats.dumps.lines import Lines, undecorated
 from ggnb._formats.dumps.outline import NOT_FINITE, Outline, layout_of, number, own_name
 

@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggnb._analysis.weights import named_like_weight
-from ggnb._core.errors import Error
-from ggnb._core.graph import graph_of
-from ggnb._core.layout import Layout
-from ggnb._core.store import Corners, Store
+from ggnb._core import Corners, Error, Layout, Store, Trace, graph_of
 from ggnb._core.tensor import LEAF, Flag, Tensor
-from ggnb._core.trace import Trace
 from ggnb._core.types import TYPES, unknown_type
 from ggnb._formats.dumps.lines import Lines
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ggnb._core.trace import Trace
+from ggnb._core import Trace
 from ggnb._formats.dumps.lines import Lines, undecorated
 from ggnb._formats.dumps.outline import UNSTATED, Outline, layout_of, own_name
 

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ggnb._core.graph import Graph
+from ggnb._core import Graph
 from ggnb._formats.ggtrace.plain import expect, natural, text
 
 _ASKED_TO_STOP = ("SIGINT", "SIGTERM", "SIGHUP", "SIGPIPE")

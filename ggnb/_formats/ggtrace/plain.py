@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ggnb._core.errors import Error
+from ggnb._core import Error
 from ggnb._core.types import TYPES, type_of_dtype
 
 T = TypeVar("T")

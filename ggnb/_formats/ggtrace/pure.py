@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ggnb._core.graph import Graph
+from ggnb._core import Graph
 from ggnb._core.tensor import LEAF, Origin, Tensor
 from ggnb._formats.ggtrace.plain import decode, encode, expect, natural, text
 from ggnb._formats.ggtrace.table import Table, checked

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.types import Bytes
+from ggnb._core import Bytes, Error, printable
 from ggnb._formats.ggtrace import records
 from ggnb._formats.ggtrace.records import ALIGNMENT, EVAL, HEADER, START, EvalFields, Header
 from ggnb._formats.kinds import GGTRACE_MAGIC

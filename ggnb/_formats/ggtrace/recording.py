@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ggnb._core.errors import Error, printable
+from ggnb._core import Error, Provenance, Trace, printable
 from ggnb._core.evaluations import Evaluations
 from ggnb._core.graph import detached
-from ggnb._core.provenance import Provenance
-from ggnb._core.trace import Trace
 from ggnb._core.words import plural
 from ggnb._formats import gguf
 from ggnb._formats.ggtrace.ending import Ending, Interruption

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ggnb._core.errors import Error
-from ggnb._core.layout import Layout
-from ggnb._core.stats import Stats
-from ggnb._core.strided import Strided
-from ggnb._core.types import Array, Bytes
+from ggnb._core import Array, Bytes, Error, Layout, Stats, Strided
 
 PAGE = 4096
 LARGE = 2**20

@@ -7,12 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ggnb._core.errors import Error
-from ggnb._core.stats import Stats
-from ggnb._core.store import Corners, Store
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Array, Bytes
+from ggnb._core import Array, Bytes, Corners, Error, Stats, Store, Tensor, Trace
 from ggnb._formats.ggtrace import sparse
 from ggnb._formats.ggtrace.ending import Interruption
 from ggnb._formats.ggtrace.plain import decode, expect, natural

@@ -6,9 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.graph import Graph, graph_of
-from ggnb._core.layout import Layout
+from ggnb._core import Error, Graph, Layout, graph_of, printable
 from ggnb._core.tensor import Flag, Tensor
 from ggnb._core.types import TYPES, ElementType, unknown_type
 from ggnb._formats.ggtrace.plain import expect, natural, text

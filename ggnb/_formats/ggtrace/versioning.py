@@ -7,9 +7,7 @@ reads whichever version is the latest when it runs, however early its view was m
 from collections.abc import Mapping
 from typing import Any
 
-from ggnb._core.errors import Error
-from ggnb._core.layout import Layout
-from ggnb._core.tensor import LEAF, Tensor
+from ggnb._core import LEAF, Error, Layout, Tensor
 from ggnb._formats.ggtrace.plain import text
 from ggnb._formats.ggtrace.table import Table, checked
 from ggnb.ops import _traits as traits

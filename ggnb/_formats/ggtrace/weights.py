@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ggnb._core.errors import Error, printable
-from ggnb._core.types import Bytes
+from ggnb._core import Bytes, Error, printable
 from ggnb._formats.ggtrace.plain import expect, natural
 from ggnb._formats.guard import PathLike
 from ggnb._formats.kinds import GGUF_MAGIC

@@ -8,12 +8,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ggnb._core.errors import Error
+from ggnb._core import Bytes, Error, Store, Tensor, Trace
 from ggnb._core.progress import progress
-from ggnb._core.store import Store
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.types import Bytes
 from ggnb._formats.ggtrace import pure, records, sparse
 from ggnb._formats.ggtrace.plain import encode
 from ggnb._formats.ggtrace.reader import Reader

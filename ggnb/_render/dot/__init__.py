@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ggnb._core import Error
 from ggnb._core.coerce import trace_of
-from ggnb._core.errors import Error
 from ggnb._render.dot.drawing import Drawing
 from ggnb._render.dot.program import render
 

@@ -10,9 +10,8 @@ from typing import Any
 import graphviz
 
 from ggnb._analysis.layers import layers as layers_of
-from ggnb._core.errors import Error, printable
+from ggnb._core import Error, printable, trimmed
 from ggnb._core.graph import Graph, in_order
-from ggnb._core.layout import trimmed
 
 _DRAWN = {"style": "filled", "shape": "record"}
 _STUB = {"style": "dashed", "shape": "record", "color": "gray40", "fontcolor": "gray40"}

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from ggnb._core.errors import Error, printable
+from ggnb._core import Error, printable
 
 SECONDS = 120
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ggnb._core import Tensor
-from ggnb._core.layout import trimmed
+from ggnb._core import Tensor, trimmed
 from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, hypothesis, on_operand
 from ggnb.ops import _traits as traits
 

@@ -21,8 +21,7 @@ from ggnb._diagnose.compare.hypotheses import (
 from ggnb._diagnose.compare.numbers import literal
 from ggnb._diagnose.compare.replay import Edit
 from ggnb._diagnose.compare.tolerances import SAME_NUMBER
-from ggnb.ops import _glu, _unary
-from ggnb.ops import _traits as traits
+from ggnb.ops import _glu, _traits as traits, _unary
 from ggnb.ops._arithmetic import SCALE
 from ggnb.ops._op import OPS, variants
 from ggnb.ops._params import HINTS, Bool, Enum, Float, Int

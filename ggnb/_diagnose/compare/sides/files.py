@@ -7,8 +7,7 @@ import numpy as np
 
 from ggnb._analysis.layers import unnumbered
 from ggnb._analysis.topology import computed
-from ggnb._core import Array, Table, Tensor, Trace, Value
-from ggnb._core.words import listed
+from ggnb._core import Array, Table, Tensor, Trace, Value, listed
 from ggnb._diagnose.compare import config
 from ggnb._diagnose.compare.mismatch import Mismatch
 from ggnb._diagnose.compare.numbers import error_text

@@ -7,10 +7,8 @@ from typing import Any
 from ggnb._analysis import topology
 from ggnb._analysis.layers import layers, unnumbered
 from ggnb._analysis.measures import nmse
-from ggnb._core import Tensor
-from ggnb._core.words import listed
-from ggnb._diagnose.compare import config
-from ggnb._diagnose.compare import tolerances as tol
+from ggnb._core import Tensor, listed
+from ggnb._diagnose.compare import config, tolerances as tol
 from ggnb._diagnose.compare.buffers import in_elements
 from ggnb._diagnose.compare.config import Setting
 from ggnb._diagnose.compare.mismatch import Mismatch, parameter_patch

@@ -19,9 +19,8 @@ import numpy as np
 from ggnb._analysis import identity, matching, tokens, topology
 from ggnb._analysis.identity import Key
 from ggnb._analysis.measures import nmse
-from ggnb._core import Array, Error, Table, Tensor, Trace
+from ggnb._core import Array, Error, Table, Tensor, Trace, label_of
 from ggnb._core.progress import progress
-from ggnb._core.value import label_of
 from ggnb._diagnose.audit import audit
 from ggnb._diagnose.compare import inputs
 from ggnb._diagnose.compare.buffers import Buffer, values_of

@@ -8,9 +8,8 @@ import numpy as np
 
 from ggnb._analysis import identity, tokens, topology
 from ggnb._analysis.masks import hidden, mask_slot
-from ggnb._core import Array, Error, Table, Tensor, Trace, Value, suggestion
+from ggnb._core import Array, Error, Provenance, Table, Tensor, Trace, Value, suggestion
 from ggnb._core.progress import progress
-from ggnb._core.provenance import Provenance
 from ggnb._core.words import counted, listed
 from ggnb._diagnose.compare import blame, config, inputs
 from ggnb._diagnose.compare.modules import Reference

@@ -8,9 +8,7 @@ import numpy as np
 
 from ggnb._analysis.measures import nmse
 from ggnb._analysis.topology import computed
-from ggnb._core import Array, Table, Trace, Value
-from ggnb._core.store import Corners
-from ggnb._core.value import label_of
+from ggnb._core import Array, Corners, Table, Trace, Value, label_of
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.mismatch import Mismatch
 from ggnb._diagnose.compare.numbers import error_text, rounded
