@@ -30,8 +30,11 @@ sys.exit(llama.llama_model_quantize(source.encode(), target.encode(), params))
 """
 
 
-def smollm2_gguf(kind: str, folder: Path = _MODELS) -> Path:
-    """SmolLM2 in "F32", "F16" or a quantisation of llama.cpp's, such as "Q8_0". Made once."""
+def smollm2_gguf(kind: str, folder: Path = _MODELS, checkpoint: Path | None = None) -> Path:
+    """SmolLM2 in "F32", "F16" or a quantisation of llama.cpp's, such as "Q8_0". Made once.
+
+    checkpoint: a folder with another configuration and weights for the same tokenizer.
+    """
     path = folder / f"smollm2-{kind.lower()}.gguf"
     partial = path.with_suffix(".partial")
     folder.mkdir(parents=True, exist_ok=True)
@@ -39,9 +42,10 @@ def smollm2_gguf(kind: str, folder: Path = _MODELS) -> Path:
         if path.exists():
             return path
         if kind in ("F32", "F16"):
-            _convert(partial, kind)
+            _convert(partial, kind, checkpoint)
         else:
-            command = [sys.executable, "-c", _QUANTISE, smollm2_gguf("F16", folder), partial, kind]
+            source = smollm2_gguf("F16", folder, checkpoint)
+            command = [sys.executable, "-c", _QUANTISE, source, partial, kind]
             subprocess.run(command, check=True, capture_output=True)
         return partial.replace(path)
 
@@ -80,8 +84,10 @@ def quantised_copies(matrix: np.ndarray, types: list[str], path: Path) -> Path:
     return path
 
 
-def _convert(path: Path, kind: str) -> None:
-    config = _json("config.json")
+def _convert(path: Path, kind: str, checkpoint: Path | None) -> None:
+    names = ("config.json", "model.safetensors")
+    settings, weights = (checkpoint / name if checkpoint else _download(name) for name in names)
+    config = json.loads(settings.read_text(encoding="utf-8"))
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 
     writer = gguf.GGUFWriter(path, "llama")
@@ -99,14 +105,14 @@ def _convert(path: Path, kind: str) -> None:
     writer.add_vocab_size(config["vocab_size"])
     _add_tokenizer(writer, config)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, stored in sorted(load_file(_download("model.safetensors")).items()):
+    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, stored in sorted(load_file(weights).items()):
         weight = stored.astype(np.float16 if kind == "F16" and stored.ndim > 1 else np.float32)
         if count := heads.get(name.split(".")[-2]):
             # transformers rotates a head's two halves against each other, ggml its neighbours.
             halves = weight.reshape(count, 2, -1, weight.shape[1])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight)
+        writer.add_tensor(table.get_name(name, try_suffixes=[".weight"]), weight)
     _write(writer)
 
 

@@ -1,10 +1,14 @@
 """Real and tiny models, made once and kept in the test cache."""
 
 import functools
+import json
+import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from support import needs, tiny_gguf
@@ -47,6 +51,39 @@ def smollm2_gguf(kind):
     needs.module("llama_cpp")
     hub_folder()
     return _course()["smollm2_gguf"](kind, needs.CACHE / "models")
+
+
+def small_llama(kind="F16"):
+    """A random llama of four narrow layers with SmolLM2's tokenizer, for llama.cpp's programs."""
+    needs.module("llama_cpp")
+    folder = small_llama_folder()
+    return _course()["smollm2_gguf"](kind, folder.with_name("small-llama-gguf"), folder)
+
+
+def small_llama_folder():
+    """The same model for transformers."""
+    from safetensors.numpy import load_file, save_file
+
+    source, folder = hub_folder(), needs.CACHE / "models" / "small-llama"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if (folder / "config.json").exists():
+            return folder
+        _course()  # teaches NumPy the checkpoint's bfloat16
+        rng, narrow, weights = np.random.default_rng(0), {576: 128, 192: 64, 1536: 256}, {}
+        for name, real in sorted(load_file(source / "model.safetensors").items()):
+            if not re.search(r"layers\.([4-9]|\d\d)", name):
+                shape = [narrow.get(n, n) for n in real.shape]
+                mean, spread = (1, 0.2) if real.ndim == 1 else (0, 1.5 * shape[1] ** -0.5)
+                weights[name] = rng.normal(mean, spread, shape).astype(np.float32)
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        for path in source.glob("tokenizer*.json"):
+            shutil.copyfile(path, folder / path.name)
+        config = json.loads((source / "config.json").read_text())
+        config |= {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
+        config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "torch_dtype": "float32"}
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def tiny_models(*patterns):
