@@ -5,6 +5,7 @@ import ggnb as gg
 from ggnb import ops
 from ggnb._core.tensor import Tensor
 from ggnb._diagnose import isolate
+from support import rounding
 from support.tampering import computed, tampered
 
 RANDOM = np.random.default_rng(0)
@@ -42,7 +43,7 @@ def test_a_healthy_run_is_checked_in_full(backend):
     assert (matched["GELU"], matched["ROPE"], matched["CPY"]) == ("f16 table", "f32", "exact")
     assert sum(row["nodes"] for row in report.tables["arithmetic"].rows) == len(report.about.errors)
     up = trace["up"]
-    np.testing.assert_allclose(report.about.reference(up.index), up.numpy(), atol=1e-4)
+    rounding.assert_close(report.about.reference(up.index), up.numpy(), rounding.alone(up))
     assert report.about.reference(trace["x"].index) is None
 
 
@@ -60,7 +61,9 @@ def test_any_one_node_slightly_off_is_flagged_alone(type, factor):
         if value.type == "f32":
             assert finding.kind == "scaled result"
             assert f"is {factor} times what its inputs give" in finding.message
-        np.testing.assert_allclose(finding.about.expected(), value.numpy(), 2e-3, 1e-4)
+        rounding.assert_close(
+            finding.about.expected(), value.numpy(), rounding.alone(value), sides=1
+        )
 
 
 def test_the_chosen_backend_does_all_the_recomputing(backend, monkeypatch):

@@ -9,7 +9,7 @@ from ggnb._core.types import TYPES
 from ggnb._core.value import strided_of
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.pieces import pieces
-from support import op_table, oracle
+from support import op_table, oracle, rounding
 from support.op_table import CASES
 from support.tampering import tampered
 
@@ -58,7 +58,8 @@ def test_the_pieces_of_a_node_make_up_the_whole(name):
         covered = np.zeros(value.ne[::-1], int)
         for piece in pieces(node, result, budget=24):
             ours, theirs = piece.node.compute().numpy(), piece.result.numpy()
-            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), 1e-6, 1e-7)
+            # Both are sums in f64, of which the order can decide the last rounding.
+            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), 2 * rounding.F32)
             for index in np.ndindex(theirs.shape[:3]):
                 *row, start = piece.place((*index, 0))
                 covered[*row, start : start + theirs.shape[3]] += 1
@@ -133,7 +134,8 @@ def test_activations_on_ties_match_each_releases_quantiser(release, type, backen
     node = ops.mul_mat(ops.tensor(random.standard_normal((8, 64)), type=type), ops.tensor(ties))
     report = gg.audit(by_ggml(gg.run(node)[node], release), backend=backend)
     assert report.ok
-    assert report.about.errors[0] < 1e-12
+    size = np.linalg.norm(gg.run(node)[node].numpy())
+    assert np.sqrt(report.about.errors[0]) * size <= rounding.limit(node).total
 
 
 def test_a_cache_write_may_break_ties_either_way_but_not_miss_by_a_step():

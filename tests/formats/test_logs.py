@@ -9,7 +9,7 @@ from formats.building import everything, layered_trace, loaded
 
 import ggnb as gg
 from ggnb._formats.dumps import lines
-from support import models, needs
+from support import models, needs, rounding
 
 TRACE = layered_trace(2)
 LOG = gg.to_log(TRACE)
@@ -73,8 +73,10 @@ def test_a_log_gives_back_the_graph_and_the_corners(tmp_path):
         ]
         known = corners(ours)
         full = real.numpy().reshape(real.ne[::-1])
-        np.testing.assert_allclose(known.values, full[np.ix_(*known.indices)], atol=5.1e-5)
-        assert known.sum == pytest.approx(real.stats.sum, abs=1e-3)
+        # Values are printed to four places and read back in f32, and sums are printed to six.
+        shown = full[np.ix_(*known.indices)]
+        np.testing.assert_allclose(known.values, shown, rounding.F32, atol=1e-4 / 2)
+        assert abs(known.sum - real.stats.sum) <= 1e-6 / 2 + rounding.sum_limit(full.ravel())
         assert known.sum_is_whole
         assert ours.tensor.opaque
 

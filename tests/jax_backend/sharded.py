@@ -12,8 +12,8 @@ from jaxlib import _jax
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._analysis.measures import nmse
 from ggnb._backends.jax import placement, programs
+from support import rounding
 
 
 def model():
@@ -59,8 +59,9 @@ def main(address=None, rank=None):
     trace = gg.run(graph, inputs, backend="jax", device=mesh, rounding="none")
     weights = [resident.array for resident in placement._latest if resident.array.nbytes > 1000]
     expected = gg.run(graph, inputs, backend="reference", rounding="none")
+    limits = {n: rounding.limit(n, graph, inputs, rounding="none", sides=1) for n in graph.nodes}
     report = {
-        "error": max(nmse(trace[node], expected[node]) for node in graph.nodes),
+        "used": max(limits[n].used(trace[n].numpy(), expected[n].numpy()) for n in graph.nodes),
         "held": [sum(s.data.nbytes for s in w.addressable_shards) / w.nbytes for w in weights],
         "transfer": largest_transfer(),
         "count": trace[-1].stats.count,

@@ -8,7 +8,7 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from support import oracle
+from support import rounding
 from support.op_table import CASES, examples
 
 pytestmark = pytest.mark.gpu
@@ -31,4 +31,4 @@ def test_results_stay_on_the_default_device():
 def test_op_agrees_with_the_reference(name, exhaustive):
     for node, _ in examples(name, 10 if exhaustive else 1):
         actual, expected = (gg.run(node, backend=b)[node].numpy() for b in ("jax", "reference"))
-        oracle.assert_close(actual, expected, node.type, CASES[name].tolerance)
+        rounding.assert_close(actual, expected, node, exact=CASES[name].exact, sides=1)

@@ -9,9 +9,9 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._analysis.measures import nmse
 from ggnb._backends import jax as backend
 from ggnb._backends.jax import namespace, placement, programs, settings
+from support import rounding
 
 
 def run(graph, inputs=None, **options):
@@ -25,6 +25,11 @@ def normal(*shape, seed=0):
 def layer(weights):
     x = ops.rms_norm(ops.input("x", ne=(64, 3)), eps=1e-5)
     return gg.Graph(ops.silu(ops.mul_mat(weights, x).named("product")).named("out"))
+
+
+def assert_near_reference(graph, inputs):
+    actual, expected = run(graph, inputs)["out"], gg.run(graph, inputs, backend="reference")["out"]
+    rounding.assert_close(actual.numpy(), expected.numpy(), actual.tensor, graph, inputs, sides=1)
 
 
 def spy(monkeypatch, module, name):
@@ -49,8 +54,7 @@ def test_new_inputs_weights_and_graphs_share_one_program(compiles):
     for seed in range(3):
         graph = layer(ops.tensor(normal(8, 64, seed=seed), name=f"w{seed}", type="q8_0"))
         for x in (normal(3, 64), normal(3, 64, seed=1)):
-            expected = gg.run(graph, {"x": x}, backend="reference")["out"]
-            assert nmse(run(graph, {"x": x})["out"], expected) < 1e-12
+            assert_near_reference(graph, {"x": x})
     assert len(compiles) == 1
     assert "/product/" in compiles[0][-1].as_text()
 
@@ -91,10 +95,7 @@ def test_weights_move_to_the_device_once_and_stay_quantised(monkeypatch):
 def test_large_weights_are_decoded_in_panels(monkeypatch, compiles, type):
     monkeypatch.setattr(namespace, "_PANEL", 2**16)
     graph = layer(ops.tensor(normal(16_001, 64), type=type))
-    inputs = {"x": normal(3, 64)}
-    assert (
-        nmse(run(graph, inputs)["out"], gg.run(graph, inputs, backend="reference")["out"]) < 1e-12
-    )
+    assert_near_reference(graph, {"x": normal(3, 64)})
     assert compiles[0][-1].memory_analysis().temp_size_in_bytes < 16_001 * 64 * 4 / 4
 
 

@@ -14,6 +14,7 @@ SCRIPT = Path(__file__).with_name("sharded.py")
 
 def reports(*argument_lists):
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # for `support`
     processes = [
         subprocess.Popen([sys.executable, SCRIPT, *given], stdout=subprocess.PIPE, env=environment)
         for given in argument_lists
@@ -28,7 +29,7 @@ def reports(*argument_lists):
 
 
 def check(report, share):
-    assert report["error"] < 1e-12
+    assert report["used"] <= 1  # of what rounding explains
     assert report["held"] == [share] * 4  # of each weight's bytes, on this process's devices
     assert report["transfer"] <= report["count"] == 1001 * 2 * 3  # only activations travel
     assert "ids holds the index 1001" in report["refusal"]

@@ -1,7 +1,5 @@
 """An accelerator's store, on whichever device is the default, against the host's answers."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from ggnb._backends.jax.settings import exact
 from ggnb._backends.jax.store import DeviceStore
 from ggnb._core.store import Store
 from ggnb._core.types import TYPES
+from support.statistics import assert_describes
 
 
 def on_device(leaf, monkeypatch):
@@ -21,8 +20,8 @@ def on_device(leaf, monkeypatch):
 
 
 def assert_same_stats(store, tensor):
-    ours, hosts = (dataclasses.astuple(s.stats(tensor)) for s in (store, Store()))
-    np.testing.assert_allclose(ours, hosts, rtol=1e-6)
+    for either in (store, Store()):
+        assert_describes(either.stats(tensor), Store().strided(tensor).numpy())
 
 
 @pytest.mark.slow

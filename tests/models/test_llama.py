@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import ggnb as gg
+from ggnb import ops
 from ggnb._analysis.measures import nmse
-from support import models, needs
+from support import models, needs, rounding
 
 _LLAMA_CPP_LOGITS = """
 import sys, llama_cpp, numpy
@@ -20,6 +21,11 @@ numpy.save(sys.argv[2], model.scores[: model.n_tokens])
 def logits(source, ids, *, backend="native", rounding="ggml", **options):
     graph = gg.models.llama(gg.load(source), ids, all_logits=True, **options)
     return gg.run(graph, backend=backend, rounding=rounding, keep=())["result_output"].numpy()
+
+
+def logits_limit(source, ids, **options):
+    graph = gg.models.llama(gg.load(source), ids, all_logits=True)
+    return rounding.limit(graph["result_output"], rounding="none", **options)
 
 
 def transformers_logits(folder, ids):
@@ -40,18 +46,23 @@ def expected():
     return transformers_logits(models.hub_folder(), models.PROMPT_IDS)
 
 
+@pytest.fixture(scope="module")
+def limit():
+    return logits_limit(models.smollm2_gguf("F32"), models.PROMPT_IDS, samples=8)
+
+
 @pytest.mark.xdist_group("transformers-llama")
-def test_smollm2_matches_transformers(backend, expected):
+def test_smollm2_matches_transformers(backend, expected, limit):
     actual = logits(f"hf://{models.SMOLLM2}", models.PROMPT_IDS, backend=backend, rounding="none")
     assert actual[-1].argmax() == models.PARIS
-    assert nmse(actual, expected) < 1e-9
+    limit.check(actual, expected)
 
 
 @pytest.mark.xdist_group("transformers-llama")
 @pytest.mark.parametrize("flash_attention", [True, False])
-def test_ggufs_naming_gives_the_same_model(expected, flash_attention):
+def test_ggufs_naming_gives_the_same_model(expected, limit, flash_attention):
     path = models.smollm2_gguf("F32")
-    assert nmse(logits(path, models.PROMPT_IDS, flash_attention=flash_attention), expected) < 1e-9
+    limit.check(logits(path, models.PROMPT_IDS, flash_attention=flash_attention), expected)
 
 
 def test_q8_0_agrees_with_llama_cpp(tmp_path, backend):
@@ -71,8 +82,11 @@ def test_nodes_have_llama_cpps_names():
     assert [value.op for value in trace.find("Qcur-0")] == ["MUL_MAT", "RESHAPE", "ROPE"]
     assert trace["l_out-3"].ne == (576, 5, 1, 1)
     assert trace["result_output"].shape == (49152,)
-    # From llama-eval-callback's log of this model and prompt.
-    assert trace.find("Qcur-0")[0].stats.sum == pytest.approx(-83.878036, abs=1e-3)
+    # From llama-eval-callback's log of this model and prompt, which adds one by one in f32. Only
+    # the reference backend gives the product the same 8-bit activations on every CPU.
+    queries = trace.find("Qcur-0")[0].tensor
+    value = gg.run(queries, backend="reference")[queries]
+    rounding.assert_close(value.stats.sum, -83.878036, ops.sum(rounding.alone(value)), sides=1)
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -104,7 +118,7 @@ def small_model(folder, kind="llama", **settings):
 def test_variants_match_transformers(tmp_path, variant):
     kind, settings = VARIANTS[variant]
     folder, ids = small_model(tmp_path, kind, **settings), list(range(3, 20))
-    assert nmse(logits(folder, ids), transformers_logits(folder, ids)) < 1e-9
+    logits_limit(folder, ids).check(logits(folder, ids), transformers_logits(folder, ids))
 
 
 @pytest.mark.xdist_group("transformers-llama")

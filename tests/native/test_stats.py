@@ -7,6 +7,7 @@ from ggnb import _native
 from ggnb._core.layout import Layout
 from ggnb._core.strided import Strided, as_bytes
 from ggnb._core.types import TYPES, type_of_dtype
+from support.statistics import assert_describes
 
 
 def dense(values):
@@ -15,15 +16,7 @@ def dense(values):
 
 def check(strided):
     with np.errstate(invalid="ignore"):
-        values = strided.numpy().astype(np.float64).astype(np.longdouble)
-    finite, stats = values[np.isfinite(values)], strided.stats()
-    counts = [np.isnan(values), values == np.inf, values == -np.inf, values == 0]
-    assert [stats.nan, stats.pos_inf, stats.neg_inf, stats.zero] == [c.sum() for c in counts]
-    assert (stats.min, stats.max) == (finite.min(), finite.max())
-    slack = 1e-14 * np.abs(finite).mean()
-    assert abs(stats.mean - finite.mean()) <= slack
-    assert abs(stats.sum - finite.sum()) <= slack * finite.size or np.isinf(float(finite.sum()))
-    assert stats.std == pytest.approx(float(finite.std()), rel=1e-9)
+        assert_describes(strided.stats(), strided.numpy())
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -8,12 +8,12 @@ import pytest
 
 import ggnb as gg
 from ggnb import _native, ops
-from ggnb._analysis.measures import nmse
 from ggnb._core import blocks
 from ggnb._core.layout import Layout
 from ggnb._core.strided import as_bytes
 from ggnb._core.types import TYPES
 from support import needs
+from support.native_cases import assert_near_reference, both
 
 QUANTISED = [name for name, type in TYPES.items() if type.quantised]
 
@@ -87,7 +87,7 @@ def test_short_floats_round_to_the_nearest_and_ties_to_even(name, target):
 def test_quantising_gives_the_values_of_the_reference(name, target):
     values = awkward_values(np.random.default_rng(1))
     node = ops.cast(ops.tensor(values), name)
-    assert_same_bits(*(gg.run(node, backend=b)[node].numpy() for b in ("native", "reference")))
+    assert_same_bits(*both(node))
 
 
 @pytest.mark.parametrize("rounding", ["ggml", "none"])
@@ -95,12 +95,9 @@ def test_quantising_gives_the_values_of_the_reference(name, target):
 def test_every_type_multiplies_one_column_and_many(name, rounding, target):
     rng = np.random.default_rng(2)
     weights = random_weights(rng, name, (512, 27))
-    nodes = [ops.mul_mat(weights, ops.tensor(rng.standard_normal((n, 512)))) for n in (1, 3, 21)]
-    actual, expected = (
-        gg.run(gg.Graph(*nodes), backend=backend, rounding=rounding)
-        for backend in ("native", "reference")
-    )
-    assert max(nmse(actual[node].numpy(), expected[node].numpy()) for node in nodes) < 3e-13
+    for columns in (1, 3, 21):
+        x = ops.tensor(rng.standard_normal((columns, 512)))
+        assert_near_reference(ops.mul_mat(weights, x), rounding)
 
 
 @pytest.mark.parametrize("columns", [2, 160])
@@ -110,9 +107,8 @@ def test_a_quantised_matmul_swallows_nan_where_ggml_does(name, columns, target):
     weights = random_weights(rng, name, (256, 50))
     x = awkward_values(rng)[62:64] if columns == 2 else awkward_values(rng)[10:64]
     node = ops.mul_mat(weights, ops.tensor(x))
-    actual, expected = (gg.run(node, backend=b)[node].numpy() for b in ("native", "reference"))
-    assert np.isfinite(actual[-2]).all()
-    assert nmse(actual, expected) < 1e-12
+    assert np.isfinite(both(node)[0][-2]).all()
+    assert_near_reference(node)
 
 
 def test_the_lowest_quant_multiplies_exactly(target):

@@ -4,16 +4,16 @@ import pytest
 
 import ggnb as gg
 from ggnb.ops._op import OPAQUE, OPS
-from support import oracle
+from support import oracle, rounding
 from support.op_table import CASES, examples
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_op_agrees_with_ggml(name, backend, exhaustive):
-    _, tolerance, release = CASES[name]
+    _, exact, release = CASES[name]
     count = (1 if backend == "jax" else 10) * (5 if exhaustive else 1)
     for node, call in examples(name, count):
-        oracle.agrees(node, backend, tolerance=tolerance, release=release, call=call)
+        oracle.agrees(node, backend, exact=exact, release=release, call=call)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -26,7 +26,7 @@ def test_empty_operands_work_where_ggml_may_abort(name, exhaustive):
         assert expected.shape == node.shape
         for backend in ("native", "jax") if number < compiled + 2 * exhaustive else ("native",):
             actual = gg.run(node, backend=backend)[node].numpy()
-            oracle.assert_close(actual, expected, node.type, CASES[name].tolerance)
+            rounding.assert_close(actual, expected, node, exact=CASES[name].exact, sides=1)
 
 
 @pytest.mark.parametrize("release", ["1.0", "b9222"])
@@ -46,5 +46,5 @@ def test_the_table_covers_every_op():
 def test_the_oracle_notices_an_error_of_one_part_in_a_million():
     node, _ = next(examples("mul_mat-f32", 1))
     expected = oracle.computed_by_ggml(node)
-    with pytest.raises(AssertionError, match="NMSE"):
-        oracle.assert_close(expected * (1 + 1e-6), expected)
+    with pytest.raises(AssertionError, match="what rounding explains"):
+        rounding.assert_close(expected * (1 + 1e-6), expected, node, sides=1)

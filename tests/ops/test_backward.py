@@ -12,8 +12,8 @@ from ggnb._core.strided import Strided
 from ggnb._core.types import TYPES
 from ggnb.ops._namespace import Namespace, Packed
 from ggnb.ops._op import OPS
+from support import rounding
 from support.op_table import examples
-from support.oracle import assert_close
 
 # The cases of `ggml_compute_backward` in ggml 1.0 and in b9222.
 DIFFERENTIABLE = """
@@ -91,8 +91,9 @@ def check(node, backends=("reference", "native")):
     for backend in backends:
         trace = gg.run(graph, backend=backend, rounding="none")
         for param, gradient in zip(params, expected, strict=True):
-            assert (trace[param].grad.ne, trace[param].grad.type) == (param.ne, "f32")
-            assert_close(trace[param].grad.numpy(), gradient, tolerance=2e-11)
+            grad = trace[param].grad
+            assert (grad.ne, grad.type) == (param.ne, "f32")
+            rounding.assert_close(grad.numpy(), gradient, grad.tensor, rounding="none", sides=1)
 
 
 def trainable(*shape, name=""):
@@ -156,7 +157,7 @@ def test_gradients_are_named_flagged_and_kept():
     assert [t.name for t in graph.outputs] == ["loss", "grad for a", "grad for b", "grad for c"]
     for name in ("a", "b", "hidden"):
         assert trace[name].grad == trace[f"grad for {name}"]
-        np.testing.assert_allclose(trace[name].grad.numpy(), 2 * trace["hidden"].numpy())
+        np.testing.assert_array_equal(trace[name].grad.numpy(), 2 * trace["hidden"].numpy())
     assert not trace["c"].grad.numpy().any()
     assert gg.run(graph, backend="reference", keep="loss")["a"].grad.complete
 
@@ -182,7 +183,8 @@ def test_ops_without_a_gradient_may_stand_beside_the_path():
     picked = ops.get_rows(ops.reshape(w, (1, 3)), ops.argmax(w))
     trace = gg.run(gg.backward(ops.sum(w * constant) + picked), backend="reference")
     best = np.arange(3) == trace[w].numpy().argmax()
-    np.testing.assert_allclose(trace[w].grad.numpy(), np.tanh([1, 2, 3]) + best, rtol=1e-6)
+    expected = np.tanh([1, 2, 3]) + best
+    np.testing.assert_allclose(trace[w].grad.numpy(), expected, rounding.steps_limit(2))
 
 
 def test_a_long_chain_needs_no_recursion():

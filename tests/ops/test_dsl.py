@@ -9,7 +9,7 @@ import pytest
 import ggnb as gg
 from ggnb import ops
 from ggnb._core.store import Store
-from support import oracle
+from support import oracle, rounding
 
 X = np.arange(1.0, 7.0).reshape(2, 3)
 
@@ -61,7 +61,9 @@ def test_operators_take_either_order(symbol, other):
     plain, other = (X[1], ops.tensor(X[1])) if isinstance(other, str) else (other, other)
     for expression in (f"x {symbol} y", f"y {symbol} x", f"-x {symbol} y"):
         actual = values(eval(expression, {"x": ops.tensor(X), "y": other}))
-        np.testing.assert_allclose(actual, eval(expression, {"x": X, "y": plain}), rtol=3e-7)
+        expected = eval(expression, {"x": X, "y": plain})
+        # The number is rounded to f32, and so is each side's result. It may be inverted too.
+        np.testing.assert_allclose(actual, expected, rounding.steps_limit(4))
 
 
 def test_nodes_remember_the_line_that_made_them():

@@ -144,6 +144,6 @@ def test_nodes_that_b9222_makes_are_read_alike(name):
         oracle.agrees(
             OPS[node.op](*node.src, **params),
             "reference",
-            tolerance=CASES[name].tolerance,
+            exact=CASES[name].exact,
             release="b9222",
         )

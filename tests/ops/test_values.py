@@ -9,7 +9,7 @@ import ggnb as gg
 from ggnb import ops
 from ggnb._backends import reference
 from ggnb.ops import _attention, _matmul
-from support import oracle
+from support import oracle, rounding
 from support.draw import Draw
 
 EDGES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 21, -21]
@@ -91,8 +91,10 @@ def test_rounding_is_part_of_the_meaning(backend):
     w, x = ops.tensor(rng.standard_normal((8, 64)), type="q8_0"), rng.standard_normal((3, 64))
     node = ops.mul_mat(w, ops.tensor(x))
     exact = x.astype(np.float32) @ values(ops.cast(w, "f64"), "reference").T
-    oracle.assert_close(values(node, backend, rounding="none"), exact)
-    assert np.abs(values(node, backend) - exact).max() > 1e-3
+    limit = rounding.limit(node, rounding="none", sides=1)
+    limit.check(values(node, backend, rounding="none"), exact)
+    # Activations in 8 bits are off by 2¹⁶ times as much as f32's.
+    assert limit.used(values(node, backend), exact) > 2**10
 
 
 @pytest.mark.parametrize("formulas", ["reference", pytest.param("jax", marks=pytest.mark.slow)])

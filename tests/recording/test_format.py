@@ -16,6 +16,7 @@ import ggnb as gg
 from ggnb._core.value import missing
 from ggnb._formats.ggtrace import records
 from ggnb._formats.ggtrace.reader import Reader
+from support import rounding
 
 DATA = Path(__file__).parents[1] / "data"
 RECORDED, SAVED = DATA / "recorded-v1.ggtrace", DATA / "saved-v1.ggtrace"
@@ -77,8 +78,7 @@ def test_the_recorded_version_1_file_opens_whole():
         assert (trace["put"][2 * number : 2 * number + 2] == (x @ w.T)[::-1]).all()
         assert trace["soft"].params == {"scale": 1.0, "max_bias": 0.0}
         assert trace.metadata["ggnb.ggml_version"] == "1.0.0"
-        again = gg.run(trace.graph, backend="reference")
-        np.testing.assert_allclose(again["out"].numpy(), trace["out"].numpy(), rtol=1e-5)
+        rounding.assert_replays(trace["out"], "reference")
     assert number == 1
 
 
@@ -88,9 +88,8 @@ def test_the_saved_version_1_file_opens_whole():
     assert trace["q"].type == "q8_0"
     assert trace["rope"].params["freq_base"] == 500
     assert trace["w"].grad.numpy().tolist() == [2, 4, 6, 8]
-    again = gg.run(trace.graph, backend="reference")
     for value in trace:
-        np.testing.assert_allclose(again[value.index].numpy(), value.numpy(), atol=1e-5)
+        rounding.assert_replays(value, "reference")
 
 
 def test_the_recorder_and_the_writer_follow_the_documented_framing(record, out):

@@ -15,6 +15,7 @@ from ggnb._capture import launch
 from ggnb._capture.record_options import size_in_bytes
 from ggnb._formats.ggtrace import interruption
 from support import programs
+from support.statistics import assert_describes
 
 
 def kept(trace):
@@ -85,9 +86,7 @@ def test_the_flight_recorder_keeps_the_first_bad_evaluation(record, value, count
     for got, want in zip(recording[3], full[3], strict=True):
         np.testing.assert_array_equal(got.numpy(), want.numpy())
     for got, want in zip(recording[5], full[5], strict=True):
-        for name in want.stats.__slots__:
-            same = pytest.approx(getattr(want.stats, name), nan_ok=True)
-            assert getattr(got.stats, name) == same, (want.name, name)
+        assert_describes(got.stats, want.numpy())
 
 
 @pytest.mark.parametrize("keep", [None, "masked"])

@@ -9,9 +9,9 @@ import pytest
 
 import ggnb as gg
 from ggnb._capture.launch import library
-from ggnb._core.value import strided_of
 from ggnb._formats.ggtrace import interruption
-from support import needs, programs
+from support import needs, programs, rounding
+from support.statistics import assert_describes
 
 
 def plain(command):
@@ -33,9 +33,8 @@ def test_each_interface_records_each_evaluation_once(record, program, interface,
         assert all(value.complete for value in trace)
         assert [node.name for node in trace.graph.nodes if node.opaque] == ["custom"]
         assert {node.backend for node in trace.graph.nodes if not node.alias} == {"CPU"}
-        again = gg.run(trace.graph, backend="reference")
         for name in ("product", "put", "sum", "half", "soft", "out"):
-            np.testing.assert_allclose(again[name].numpy(), trace[name].numpy(), rtol=1e-5)
+            rounding.assert_replays(trace[name], "reference")
 
 
 def test_a_view_made_before_a_write_reads_what_was_written(record):
@@ -60,11 +59,7 @@ def test_slots_names_casts_and_empty_tensors(record):
 def test_a_cache_takes_the_room_of_its_used_rows(record, out):
     put = record("mixed", "plan")[1]["put"]
     assert out.stat().st_size < 16_000 < put.tensor.capacity
-    assert vars_of(put.stats) == pytest.approx(vars_of(strided_of(put).stats()))
-
-
-def vars_of(stats):
-    return [getattr(stats, name) for name in stats.__slots__]
+    assert_describes(put.stats, put.numpy())
 
 
 @pytest.mark.parametrize("release", programs.RELEASES)
@@ -210,8 +205,10 @@ def test_a_repacked_weight_without_a_file_is_embedded_in_its_stored_layout(recor
     assert recording.stdout == "CPU_REPACK\n"
     for trace in recording:
         weight = trace[-1].src[0].numpy()
-        np.testing.assert_allclose(weight.ravel(), -2 + 0.004 * np.arange(1024), atol=0.15)
-        np.testing.assert_allclose(gg.run(trace.graph)[-1].numpy(), trace[-1].numpy(), atol=1e-4)
+        ramp = -2 + 0.004 * np.arange(1024)
+        # Q4_0's step is an eighth of a block's largest value, and is stored in f16.
+        np.testing.assert_allclose(weight.ravel(), ramp, atol=ramp.max() * (1 / 16 + rounding.F16))
+        rounding.assert_replays(trace[-1])
 
 
 def test_the_library_exports_only_hooks_and_needs_no_libstdcxx():

@@ -13,7 +13,7 @@ from ggnb import ops
 from ggnb._core.store import Store
 from ggnb._core.value import missing, stats_of, strided_of
 from ggnb._formats.ggtrace import interruption, plain
-from support import models, needs, recordings
+from support import models, needs, recordings, rounding
 
 
 def fields(value):
@@ -161,10 +161,6 @@ def moved(tmp_path, out):
     return moved
 
 
-def replays(trace):
-    return np.allclose(gg.run(trace.graph)[-1].numpy(), trace[-1].numpy(), atol=1e-3)
-
-
 def test_activations_open_without_the_gguf(moved, out):
     moved()
     trace = gg.load(out)
@@ -178,10 +174,10 @@ def test_activations_open_without_the_gguf(moved, out):
 def test_weights_are_found_by_file_by_folder_and_beside_the_recording(moved, out):
     model = moved()
     renamed = model.rename(model.with_name("other name.gguf"))
-    assert replays(gg.load(out, weights=renamed))
-    assert replays(gg.load(out, weights=renamed.parent))
+    rounding.assert_replays(gg.load(out, weights=renamed)[-1])
+    rounding.assert_replays(gg.load(out, weights=renamed.parent)[-1])
     renamed.rename(out.with_name("m.gguf"))
-    assert replays(gg.load(out))
+    rounding.assert_replays(gg.load(out)[-1])
 
 
 def test_a_changed_gguf_is_refused(moved, out):
@@ -203,7 +199,7 @@ def test_weights_embedded_when_recording(moved, out):
     model = moved(embed_weights=True)
     assert out.stat().st_size < 1.5 * model.stat().st_size
     for trace in gg.Recording(out):
-        assert replays(trace)
+        rounding.assert_replays(trace[-1])
         assert (trace.metadata["general.architecture"], trace.about.notes) == ("llama", ())
 
 
@@ -220,4 +216,4 @@ def test_weights_embedded_afterwards(moved, out, tmp_path):
     model.unlink()
     copy = gg.Recording(whole)
     assert (copy.command, copy.returncode) == (recording.command, 0)
-    assert replays(copy[1])
+    rounding.assert_replays(copy[1][-1])

@@ -1,16 +1,29 @@
-"""Nodes for the tests of the native code."""
+"""Nodes for the tests of the native code, and their comparison with the reference."""
 
 import numpy as np
 
+import ggnb as gg
 from ggnb import ops
 from support.draw import Draw
 from support.op_table import CASES, examples
+from support.rounding import assert_close
+
+# The op table, less the cases whose operands ggml is slow to make.
+QUICK_CASES = [name for name in CASES if not any(f"iq{bits}" in name for bits in "123")]
+
+
+def both(node, rounding="ggml"):
+    backends = ("native", "reference")
+    return [gg.run(node, backend=b, rounding=rounding)[node].numpy() for b in backends]
+
+
+def assert_near_reference(node, rounding="ggml", exact=False):
+    assert_close(*both(node, rounding), node, exact=exact, rounding=rounding, sides=1, native=True)
 
 
 def table_nodes(count, **options):
-    """`count` small nodes for each case of the op table, less those that ggml is slow to make."""
-    names = [name for name in CASES if not any(f"iq{bits}" in name for bits in "123")]
-    return [node for name in names for node, _ in examples(name, count, **options)]
+    """`count` small nodes for each of the quick cases."""
+    return [node for name in QUICK_CASES for node, _ in examples(name, count, **options)]
 
 
 def large_nodes():

@@ -21,10 +21,8 @@ from ggnb._core.types import TYPES
 from ggnb.ops._op import OPS
 from ggnb.ops._params import encode
 from ggnb.ops._recorded import interpret
-from support import needs
+from support import needs, rounding
 from support.ggml_calls import construct
-
-TOLERANCE = 5e-13  # NMSE; one rounding to f32 gives about 1e-15
 
 
 class Aborted(Exception):
@@ -156,35 +154,19 @@ def _check_node(node, theirs, release):
         assert theirs["offset"] == node.layout.offset
     params, opaque = interpret(node.op, theirs["op_params"], node.src, node.layout, release)
     assert opaque is None
-    if node.op == "XIELU":  # Its constructor computes two of the parameters.
-        assert np.allclose(list(params.values()), list(node.params.values()), rtol=1e-6)
+    if node.op == "XIELU":  # Its constructor computes two parameters, as β + log(1 + exp(α)).
+        ours, steps = list(node.params.values()), 2 * rounding.FUNCTION_STEPS + 2
+        np.testing.assert_allclose(list(params.values()), ours, rounding.steps_limit(steps))
     elif release == "1.0":
         assert encode(OPS[node.op], node.params) == theirs["op_params"]
     assert node.op == "XIELU" or params == node.params or node.params.get("ne") == node.src[0].ne
 
 
-def assert_close(actual, expected, type="f32", tolerance=TOLERANCE):
-    """Integers and non-finite values are equal; a few short floats may round the other way."""
-    actual, expected = (np.ravel(x).astype(np.float64) for x in (actual, expected))
-    exact = ~(np.isfinite(actual) & np.isfinite(expected)) | TYPES[type].integer | (not tolerance)
-    np.testing.assert_array_equal(actual[exact], expected[exact])
-    actual, expected = actual[~exact], expected[~exact]
-    error = np.abs(actual - expected)
-    if type in ("f16", "bf16"):
-        flipped = (error > 1e-6) & (
-            error <= np.abs(expected) * 2.0 ** (-10 if type == "f16" else -7)
-        )
-        assert flipped.sum() <= 1 + 0.01 * error.size
-        error = error[~flipped]
-    # Operands are of order 1, and so is the error's scale where a small result has cancelled.
-    scale = max((expected**2).sum(), 0.1 * expected.size)
-    assert (error**2).sum() <= tolerance * scale, f"NMSE {(error**2).sum() / scale:.2g}"
-
-
-def agrees(output, backend, *, tolerance=TOLERANCE, release="1.0", call=None):
+def agrees(output, backend, *, exact=False, release="1.0", call=None):
     """Assert that ggml makes the same nodes, and that `backend` computes what ggml does."""
     expected = computed_by_ggml(output, release=release, call=call).ravel().copy()
     if not call and (unwritten := OPS[output.op].unwritten):
         expected[unwritten(output)] = 0
     actual = gg.run(gg.Graph(output), backend=backend)[output].numpy()
-    assert_close(actual, expected, output.type, tolerance)
+    sides = 1 if backend == "reference" else 2
+    rounding.assert_close(actual, expected, output, exact=exact, sides=sides)

@@ -5,10 +5,11 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._analysis.measures import nmse
 from ggnb._core import blocks
 from ggnb._core.layout import Layout
 from ggnb._core.types import TYPES
+from support import rounding
+from support.statistics import assert_describes
 
 ROWS, WIDTH = 5, 512
 
@@ -33,8 +34,6 @@ def test_type_works(name, backend):
     copy, decoded, product = (trace[output] for output in outputs)
 
     np.testing.assert_array_equal(decoded.numpy(), values.astype(np.float32))
-    assert nmse(product, x @ values.T) < 1e-12
-    stats = copy.stats
-    assert (stats.min, stats.max, stats.nan) == (values.min(), values.max(), 0)
-    assert stats.std == pytest.approx(values.std())
+    rounding.assert_close(product.numpy(), x @ values.T, product.tensor, rounding="none", sides=1)
+    assert_describes(copy.stats, values)
     assert name in str(copy).splitlines()[0]

@@ -8,7 +8,7 @@ from PIL import Image
 import ggnb as gg
 from ggnb import ops
 from ggnb._backends import native
-from support import recordings
+from support import recordings, rounding
 
 X = {"x": np.array([[1.0, 2.0], [3.0, -4.0]])}
 
@@ -106,12 +106,12 @@ def test_edits_add_up_recompute_only_what_follows_and_can_be_undone(graph, compu
     computed.clear()
     view.edit({"b": {"eps": 16.0}})
     assert computed == ["b", "c", "d"]
-    view.edit({"x": np.full((2, 2), 1.5)})
-    np.testing.assert_allclose(view.selection, 0.6, rtol=1e-6)
+    view.edit({"x": np.full((2, 2), 1.5)})  # 3 / √(9 + 16): a root, its inverse and a product
+    np.testing.assert_allclose(view.selection, 0.6, rounding.steps_limit(3))
     assert view.colour == "error"
     with pytest.raises(gg.Error, match="wrong"):
         view.edit({"b": {"wrong": 1}})
-    np.testing.assert_allclose(view.selection, 0.6, rtol=1e-6)
+    np.testing.assert_allclose(view.selection, 0.6, rounding.steps_limit(3))
     view.reset()
     assert view.selection == trace["b"]
 

@@ -5,10 +5,6 @@ from typing import NamedTuple
 
 from ggnb._core.types import TYPES
 from support.draw import Draw
-from support.oracle import TOLERANCE
-
-F16_TABLE = 2e-9  # A few entries of ggml's table, computed in f32, round the other way.
-ANGLES = 2e-11  # ggml multiplies up its angles in f32.
 
 WEIGHT_TYPES = [
     name for name, type in TYPES.items() if not type.integer and name not in ("f64", "q8_1", "q8_K")
@@ -18,7 +14,7 @@ CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1")
 
 class Case(NamedTuple):
     build: Callable
-    tolerance: float = TOLERANCE
+    exact: bool = False  # else the limit is worked out from each node, by support/rounding.py
     release: str = "1.0"
 
 

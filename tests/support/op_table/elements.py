@@ -4,8 +4,6 @@ import numpy as np
 
 from ggnb import ops
 from support.op_table.case import (
-    ANGLES,
-    F16_TABLE,
     case,
     row_length,
 )
@@ -13,7 +11,8 @@ from support.op_table.case import (
 # Element by element
 
 
-@case("add", "sub", "mul", "div")
+@case("add", "sub", "mul", exact=True)
+@case("div")
 def binary(d, name):
     ne, type = d.ne(), d.float_type()
     return getattr(ops, name)(
@@ -27,23 +26,21 @@ def add_cast(d, type):
     return ops.add(d.normal(ne, type), d.normal(ne), type="f32")
 
 
-@case(release="b9222")
+@case(exact=True, release="b9222")
 def add1(d):
     return ops.add1(d.normal(d.ne()), d.normal([1]))
 
 
-@case()
+@case(exact=True)
 def add_id(d):
     width, used, tokens, experts = d.length(40), *d.lengths(2), d.int(1, 4)
     ids = d.indices([used, tokens], experts, -1)
     return ops.add_id(d.normal([width, used, tokens, d.length(2)]), d.normal([width, experts]), ids)
 
 
-@case(
-    *("abs", "sgn", "neg", "step", "tanh", "elu", "relu", "sigmoid", "gelu_quick", "silu"),
-    *("hardswish", "hardsigmoid", "exp", "expm1", "softplus", "gelu_erf", "floor", "ceil"),
-    *("round", "trunc", "sqr", "sin", "cos"),
-)
+@case("abs", "sgn", "neg", "step", "relu", "floor", "ceil", "round", "trunc", "sqr", exact=True)
+@case("tanh", "elu", "sigmoid", "gelu_quick", "silu", "hardswish", "hardsigmoid", "exp", "expm1")
+@case("softplus", "gelu_erf", "sin", "cos")
 def unary(d, name):
     return getattr(ops, name)(d.normal(d.ne(), d.float_type(), scale=d.pick(1, 2)))
 
@@ -53,7 +50,7 @@ def positive(d, name):
     return getattr(ops, name)(d.uniform(d.ne(), 0.1, 9, d.float_type()))
 
 
-@case(tolerance=F16_TABLE)
+@case()
 def gelu(d):
     return ops.gelu(d.normal(d.ne(), d.float_type(), scale=d.pick(1, 8)))
 
@@ -73,7 +70,7 @@ def scale(d):
     return ops.scale(d.normal(d.ne(), d.float_type()), d.real(), bias=d.pick(0, d.real()))
 
 
-@case(tolerance=0)
+@case(exact=True)
 def clamp(d):
     return ops.clamp(d.normal(d.ne(), d.float_type()), -d.real(), d.real())
 
@@ -94,7 +91,7 @@ def glu(d, name):
     return getattr(ops, name)(a, **options or {"swapped": d.flag()})
 
 
-@case(tolerance=F16_TABLE)
+@case()
 def geglu(d):
     return glu(d, "geglu")
 
@@ -149,18 +146,18 @@ def group_norm(d):
     )
 
 
-@case("lower", "lower_diag", "upper", "upper_diag", tolerance=0)
+@case("lower", "lower_diag", "upper", "upper_diag", exact=True)
 def tri(d, type):
     n = d.length(9)
     return ops.tri(d.normal([n, n, *d.lengths(2)], d.float_type()), type)
 
 
-@case(tolerance=0)
+@case(exact=True)
 def diag(d):
     return ops.diag(d.normal([d.length(9), 1, *d.lengths(2)], d.float_type()))
 
 
-@case("diag_mask_inf", "diag_mask_zero", tolerance=0, release="b9222")
+@case("diag_mask_inf", "diag_mask_zero", exact=True, release="b9222")
 def diag_mask(d, name):
     return getattr(ops, name)(d.normal(d.lengths(4, 6)), d.int(0, 2))
 
@@ -172,7 +169,7 @@ def solve_tri(d):
     return ops.solve_tri(a, d.normal([d.length(9), n, *batch]))
 
 
-@case(tolerance=0)
+@case(exact=True)
 def fill(d):
     return ops.fill(d.normal(d.ne(), d.pick("f32", "f16")), d.pick(d.real(), -np.inf))
 
@@ -182,6 +179,6 @@ def arange(d):
     return ops.arange(-d.real(), 10 * d.real(), d.real())
 
 
-@case(tolerance=ANGLES)
+@case()
 def timestep_embedding(d):
     return ops.timestep_embedding(d.uniform([d.length()], 0, 30), d.length(21), max_period=1000)

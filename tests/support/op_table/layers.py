@@ -207,27 +207,28 @@ def pool_2d_back(d, op):
     return ops.pool_2d_back(d.normal(forward.ne), *forward.src, **forward.params)
 
 
-@case("nearest", "bilinear", "bicubic", "antialias", tolerance=2e-12)
+@case("nearest", exact=True)
+@case("bilinear", "bicubic", "antialias")
 def interpolate(d, mode):
     a = d.normal([d.int(1, 12), d.int(1, 12), d.int(1, 3), d.int(1, 2)])
     options = {"mode": "bilinear", "antialias": True} if mode == "antialias" else {"mode": mode}
     return ops.interpolate(a, [*d.lengths(2, 12), *d.lengths(2)], **options, align_corners=d.flag())
 
 
-@case(tolerance=0)
+@case(exact=True)
 def upscale(d):
     a, factor = d.normal(d.lengths(4)), d.int(2, 3)
     return ops.upscale(a, factor), ("upscale", a, factor, 0)
 
 
-@case(tolerance=0)
+@case(exact=True)
 def windows(d):
     a, w = d.normal(d.lengths(3, 7)), d.int(1, 4)
     parts = ops.win_part(a, w)
     return parts if d.flag() else ops.win_unpart(parts, *a.ne[1:3], w)
 
 
-@case(tolerance=0)
+@case(exact=True)
 def get_rel_pos(d):
     n = d.int(1, 5)
     return ops.get_rel_pos(d.normal([d.length(9), 2 * n - 1], "f16"), n, n)

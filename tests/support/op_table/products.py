@@ -3,9 +3,7 @@
 import numpy as np
 
 from ggnb import ops
-from ggnb._core.types import TYPES
 from support.op_table.case import (
-    ANGLES,
     CACHE_TYPES,
     WEIGHT_TYPES,
     case,
@@ -13,12 +11,8 @@ from support.op_table.case import (
     row_length,
 )
 
-# These rows are up to 768 long, and the error of an f32 sum grows: ggml's own reaches 5e-13.
-LONG_ROWS = [type for type in WEIGHT_TYPES if TYPES[type].block == 256]
 
-
-@case(*LONG_ROWS, tolerance=2e-12)
-@case(*(type for type in WEIGHT_TYPES if type not in LONG_ROWS))
+@case(*WEIGHT_TYPES)
 def mul_mat(d, type):
     k, batch = row_length(d, type, 70), d.lengths(2)
     a = d.normal([k, d.length(20), *d.part(batch)], type, scale=max(k, 1) ** -0.5)
@@ -47,7 +41,7 @@ def out_prod(d, type):
     return ops.out_prod(a, d.normal([d.length(9), rows, *batch]))
 
 
-@case("normal", "neox", "mrope", "imrope", "vision", "back", tolerance=ANGLES)
+@case("normal", "neox", "mrope", "imrope", "vision", "back")
 def rope(d, mode):
     turn, mode = (ops.rope_back, d.pick("normal", "neox")) if mode == "back" else (ops.rope, mode)
     n_dims, tokens = 2 * d.int(4, 12), d.length()
@@ -116,7 +110,7 @@ def lightning_indexer(d, type):
     return ops.lightning_indexer(q, k, d.normal([heads, tokens, 1, streams]), mask)
 
 
-@case(tolerance=0)
+@case(exact=True)
 def top_k_mask(d):
     cells, picks, rows = d.length(12), d.length(6), d.lengths(3)
     return ops.top_k_mask(
