@@ -12,7 +12,7 @@ from ggnb._analysis.measures import nmse
 from ggnb._core.report import Site
 from ggnb._diagnose import reproduce
 from ggnb._diagnose.notebook import Criterion
-from support import models, needs
+from support import models, needs, rounding
 from support.planting import planted
 
 
@@ -69,7 +69,9 @@ def test_a_large_node_is_cut_down_to_the_part_at_fault(tmp_path):
     faulty = gg.run(fixed.graph, patch={"y": values})
     saved = assert_tests_for(gg.audit(faulty).findings[0], faulty, fixed, tmp_path)
     assert [value.name for value in saved] == ["y", "w", "x", "expected"]
-    assert np.abs(saved["y"].numpy() - saved["expected"].numpy()).max() == pytest.approx(1, 1e-3)
+    healed = saved["y"].numpy().astype(np.float64)
+    healed.flat[np.argmax(healed - saved["expected"].numpy())] -= 1
+    rounding.assert_close(healed, saved["expected"].numpy(), rounding.alone(saved["y"]))
 
 
 def test_strides_are_kept(tmp_path):

@@ -48,7 +48,7 @@ def expected():
 
 @pytest.fixture(scope="module")
 def limit():
-    return logits_limit(models.smollm2_gguf("F32"), models.PROMPT_IDS, samples=8)
+    return logits_limit(models.smollm2_gguf("F32"), models.PROMPT_IDS, samples=6)
 
 
 @pytest.mark.xdist_group("transformers-llama")
@@ -56,6 +56,11 @@ def test_smollm2_matches_transformers(backend, expected, limit):
     actual = logits(f"hf://{models.SMOLLM2}", models.PROMPT_IDS, backend=backend, rounding="none")
     assert actual[-1].argmax() == models.PARIS
     limit.check(actual, expected)
+
+
+@pytest.mark.xdist_group("transformers-llama")
+def test_the_limit_on_the_logits_notices_a_small_factor(expected, limit):
+    assert limit.used(expected * (1 + 1e-4), expected) > 1
 
 
 @pytest.mark.xdist_group("transformers-llama")

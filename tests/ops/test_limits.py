@@ -136,6 +136,14 @@ def test_long_sums(mean):
     assert_tells_orders_from_faults(ops.mul_mat(ops.tensor(a), ops.tensor(b)))
 
 
+def test_the_native_limit_is_too_narrow_for_a_long_sum_taken_one_by_one():
+    a, b = np.random.default_rng(0).standard_normal((2, 6, 50_000))
+    node = ops.mul_mat(ops.tensor(a), ops.tensor(b))
+    result, exact = Single(fused).run(node), Arithmetic().run(node)
+    assert rounding.limit(node, sides=1).used(result, exact) <= 1
+    assert rounding.limit(node, sides=1, native=True).used(result, exact) > 1
+
+
 def test_terms_that_cancel_get_the_limit_of_their_size():
     terms = np.random.default_rng(0).normal(0, 1000, (50, 512))
     node = ops.sum_rows(ops.tensor(terms - terms.mean(-1, keepdims=True)))

@@ -103,7 +103,10 @@ def damaged(node, d):
 
 
 def close_enough(node, trace, other):
-    """As far as damage allows: it can make any op ill-conditioned, but not change its meaning."""
+    """As far as damage allows: it can make any op ill-conditioned, but not change its meaning.
+
+    This is no limit on rounding. Two meanings agree to one part in twenty in few elements.
+    """
     a, b = (
         np.nan_to_num(t[node].numpy().astype(float), posinf=0, neginf=0) for t in (trace, other)
     )

@@ -1,5 +1,6 @@
 """Values that random shapes do not reach: non-finite ones, bad indices and large operands."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -13,21 +14,24 @@ from support import oracle, rounding
 from support.draw import Draw
 
 EDGES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 21, -21]
-PIECEWISE = "abs sgn neg step relu elu hardsigmoid hardswish floor ceil round trunc softplus tanh"
+EXACT = "abs sgn neg step relu floor ceil round trunc"
+ROUNDED = "elu hardsigmoid hardswish softplus tanh log"
 
 
 def values(tensor, backend, **options):
     return gg.run(tensor, backend=backend, **options)[tensor].numpy()
 
 
+def stacked(rows):
+    return functools.reduce(lambda a, b: ops.concat(a, b, 1), rows)
+
+
 def test_edge_values_are_treated_as_in_ggml(backend):
     x = ops.tensor(EDGES)
-    rows = [getattr(ops, name)(x) for name in PIECEWISE.split()]
-    rows += [ops.clamp(x, -1, 1), ops.leaky_relu(x, 0.5), ops.reglu(x, x), ops.log(x), 1 / x]
-    stacked = rows.pop()
-    for row in rows:
-        stacked = ops.concat(stacked, row, 1)
-    oracle.agrees(stacked, backend)
+    exact = [getattr(ops, name)(x) for name in EXACT.split()]
+    exact += [ops.clamp(x, -1, 1), ops.leaky_relu(x, 0.5), ops.reglu(x, x)]
+    oracle.agrees(stacked(exact), backend, exact=True)
+    oracle.agrees(stacked([1 / x, *(getattr(ops, name)(x) for name in ROUNDED.split())]), backend)
 
 
 @pytest.mark.parametrize("poisoned", "kv")

@@ -14,13 +14,24 @@ import pytest
 
 import ggnb as gg
 from ggnb._backends.run import BACKENDS
-from support import models, needs, recordings
+from support import models, needs, recordings, rounding
 
 LONG_PROMPT = " ".join(["one two three four"] * 16)
 
 
 def next_token(trace):
     return int(trace["result_output"].numpy().argmax())
+
+
+def assert_replays_to_its_token(trace, backend="native"):
+    """Or to one that ties with it. Two orders of summation round a deep model's activations
+    independently, so the gap between two logits differs by four such errors."""
+    again, unrounded = (
+        gg.run(trace.graph, backend=backend, rounding=how, keep=[])["result_output"].numpy()
+        for how in ("ggml", "none")
+    )
+    tie = rounding.DEVIATIONS * np.sqrt(4 * np.var(again - unrounded))
+    assert again.max() - again[next_token(trace)] <= tie < again.std()
 
 
 def llama(name, *arguments, release="b9222", kind="Q8_0"):
@@ -52,7 +63,8 @@ def test_repacked_weights_are_read_from_the_gguf(out, exhaustive):
     assert out.stat().st_size < 15e6
     for backend in BACKENDS if exhaustive else ("native",):
         for trace in recording:
-            assert next_token(gg.run(trace.graph, backend=backend, keep=[])) == next_token(trace)
+            gg.audit(trace, backend=backend).raise_if_failed(strict=True)
+            assert_replays_to_its_token(trace, backend)
 
 
 @pytest.mark.parametrize(
@@ -103,14 +115,14 @@ def test_64_tokens_take_under_120_mb_at_any_context_size(out, flags):
 
 
 def test_layers_and_evaluations(out):
-    command = recordings.completion_command(models.smollm2_gguf("Q8_0"), flags=("-n", "4"))
+    command = recordings.completion_command(models.smollm2_gguf("F16"), flags=("-n", "4"))
     recording = gg.record(command, out=out, layers=[3], evaluations=2)
     assert [trace.warmup for trace in recording] == [True, False, False]
     trace = recording[2]
     whole = [value.name for value in trace.find("l_out-*") if value.complete]
     assert whole == ["l_out-2", "l_out-3"]
     assert all(trace[i].complete for i in range(trace["l_out-2"].index, trace["l_out-3"].index))
-    assert next_token(gg.run(trace.graph, keep=[])) == next_token(trace)
+    assert_replays_to_its_token(trace)
 
 
 def test_llama_imatrix_writes_the_same_matrix(out, tmp_path):
@@ -170,7 +182,7 @@ def test_shards_are_found_from_the_first(out, tmp_path):
     trace = gg.Recording(out, weights=tmp_path / "new" / first).first()
     assert len(trace.metadata["ggnb.model_paths"]) > 2
     assert trace.metadata["general.architecture"] == "llama"
-    assert next_token(gg.run(trace.graph)) == next_token(trace)
+    rounding.assert_replays(trace["result_output"])
 
 
 def test_skipped_nodes_have_no_values():

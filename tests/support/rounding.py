@@ -36,6 +36,7 @@ F64, F32, F16 = 2.0**-53, 2.0**-24, 2.0**-11  # unit roundoffs
 FALSE_ALARM = 1e-9  # for one comparison, by the model; the suite makes about 10⁴
 SAFETY = 1.5  # on the error's size: the variance is estimated, and the tails are not quite normal
 SAMPLES = 24
+DEVIATIONS = math.sqrt(special.chdtri(1, FALSE_ALARM))  # 6.1, for a single normal error
 FUNCTION_STEPS = 4  # exp, tanh and the like are good to 2 ulp, where one rounding is to half
 
 # The samples' errors are magnified, so that storing each node in f32 does not hide them. The
@@ -66,7 +67,7 @@ def sum_limit(terms, unit=F32):
     """The most by which the sums along the last axis may be off."""
     terms = np.asarray(terms, np.longdouble)  # whose range holds the square of any f64
     variance = sum_variance(terms.shape[-1], terms.sum(-1), np.square(terms).sum(-1))
-    return SAFETY * unit * np.sqrt(special.chdtri(1, FALSE_ALARM) * variance / 3)
+    return SAFETY * DEVIATIONS * unit * np.sqrt(variance / 3)
 
 
 def steps_limit(count, unit=F32):
@@ -204,8 +205,8 @@ class _Noisy(Arithmetic):
         """Constants that a formula works out in f64, and ggml in f32."""
         values, params = np.asarray(values, dtype), self.node.params
         size = np.abs(values)
-        if self.node.op in ("ROPE", "ROPE_BACK") and self.native:  # its angles are f64
-            return self.wrap(values)
+        if self.node.op in ("ROPE", "ROPE_BACK") and self.native:
+            return values  # a plain array, on which no step errs: its angles are f64
         if self.node.op in ("ROPE", "ROPE_BACK"):
             # ggml reaches pair i's speed by i multiplications with one rounded ratio.
             drifted = self.moved(values, _FUNCTION * np.arange(size.size) * size, (1,))
