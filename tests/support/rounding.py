@@ -165,8 +165,10 @@ class _Noisy(Arithmetic):
         super().__init__(rounding)
         self.unit, self.native, self.random = unit, native, np.random.default_rng(seed)
 
-    def moved(self, values, size, shape=None):
-        error = self.unit * size * self.random.standard_normal(shape or np.shape(values))
+    def moved(self, values, size, draws=None):
+        if draws is None:
+            draws = self.random.standard_normal(np.shape(values))
+        error = self.unit * size * draws
         return values + np.where(np.isfinite(error), error, 0)
 
     def rounded(self, result, function, operands):
@@ -176,18 +178,21 @@ class _Noisy(Arithmetic):
         if function in (np.expm1, np.log1p):
             size = size + 1  # ggml has exp(x) − 1 and log(1 + x)
         if function in _FUNCTIONS:
-            return self.moved(result, _FUNCTION * size)
-        return self.moved(result, size) if function in _ROUNDED else result
+            size = _FUNCTION * size
+        elif function not in _ROUNDED:
+            return result
+        distinct, which = np.unique(result, return_inverse=True)  # equal values round alike
+        return self.moved(result, size, self.random.standard_normal(distinct.size)[which])
 
     def erf(self, x):
         return special.erf(self.wrap(x))
 
-    def summed(self, count, total, squares, shape=None):
+    def summed(self, count, total, squares, draws=None):
         if self.native and self.node.op in _NATIVE_F64_SUMS:
             count = 1
         elif self.native and self.node.op in _NATIVE_CHUNKED:
             count = np.minimum(count, _NATIVE_CHUNK + count // _NATIVE_CHUNK)
-        return self.moved(total, np.sqrt(sum_variance(count, total, squares)), shape)
+        return self.moved(total, np.sqrt(sum_variance(count, total, squares)), draws)
 
     def add_up(self, terms):
         return self.summed(np.count_nonzero(terms, -1), terms.sum(-1), np.square(terms).sum(-1))
@@ -198,22 +203,29 @@ class _Noisy(Arithmetic):
 
     def running_sums(self, terms):
         counts = np.arange(1, terms.shape[-1] + 1)
-        shared = (*terms.shape[:-1], 1)  # each sum inherits the errors of those before it
+        # One draw for a row, because each sum inherits the errors of those before it.
+        shared = self.random.standard_normal((*terms.shape[:-1], 1))
         return self.summed(counts, terms.cumsum(-1), np.square(terms).cumsum(-1), shared)
 
     def asarray(self, values, dtype):
         """Constants that a formula works out in f64, and ggml in f32."""
-        values, params = np.asarray(values, dtype), self.node.params
-        size = np.abs(values)
-        if self.node.op in ("ROPE", "ROPE_BACK") and self.native:
-            return values  # a plain array, on which no step errs: its angles are f64
+        values = np.asarray(values, dtype)
         if self.node.op in ("ROPE", "ROPE_BACK"):
-            # ggml reaches pair i's speed by i multiplications with one rounded ratio.
-            drifted = self.moved(values, _FUNCTION * np.arange(size.size) * size, (1,))
-            return self.wrap(self.moved(drifted, np.sqrt(4 + np.arange(size.size)) * size))
+            return self.speeds(values)
+        size = np.abs(values)
         if self.node.op == "TIMESTEP_EMBEDDING":  # exp(x) magnifies x's three roundings by |x|
             size = size * (_FUNCTION + math.sqrt(3) * np.abs(np.log(size)))
-        elif self.node.op == "UPSCALE":  # a weight is a difference of numbers near 1
-            size = _CUBIC if params["mode"] == "bicubic" else 1
-            size = size * (values.shape[1] > 1)
+        elif self.node.op == "UPSCALE" and values.shape[1] > 1:  # differences of numbers near 1
+            size = _CUBIC if self.node.params["mode"] == "bicubic" else 1
         return self.wrap(self.moved(values, size))
+
+    def speeds(self, values):
+        """ggml reaches RoPE's speed ratioⁱ by i multiplications, and takes up to six more steps
+        for YaRN. The ratio is a power, whose one error counts i times."""
+        if self.native:
+            return values  # a plain array, on which no step errs: its angles are f64
+        exponent = 2 * math.log(self.node.params["freq_base"]) / self.node.params["n_dims"]
+        steps = np.minimum(np.abs(np.log(values) / exponent), np.arange(values.size))
+        drift = steps * math.hypot(1, exponent) * values
+        drifted = self.moved(values, drift, self.random.standard_normal())
+        return self.wrap(self.moved(drifted, np.sqrt(steps + 6) * values))
