@@ -88,12 +88,14 @@ def check(node, backends=("reference", "native")):
     graph = gg.backward(loss)
     params = [t for t in graph if "param" in t.flags]
     expected = jax_gradients(loss, params)
-    for backend in backends:
-        trace = gg.run(graph, backend=backend, rounding="none")
-        for param, gradient in zip(params, expected, strict=True):
-            grad = trace[param].grad
+    traces = [gg.run(graph, backend=backend, rounding="none") for backend in backends]
+    for param, gradient in zip(params, map(np.asarray, expected), strict=True):
+        grads = [trace[param].grad for trace in traces]
+        limit = rounding.limit(grads[0].tensor, rounding="none", sides=1)
+        assert limit.used(gradient * (1 + 2e-5), gradient) > 1 or not gradient.any()
+        for grad in grads:
             assert (grad.ne, grad.type) == (param.ne, "f32")
-            rounding.assert_close(grad.numpy(), gradient, grad.tensor, rounding="none", sides=1)
+            limit.check(grad.numpy(), gradient, grad.tensor)
 
 
 def trainable(*shape, name=""):

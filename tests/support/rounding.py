@@ -175,6 +175,9 @@ class _Noisy(Arithmetic):
         size = np.abs(result)
         if function in (np.add, np.subtract):  # a + (b + c) may be done as (a + b) + c
             size = np.maximum(size, np.hypot(*operands))
+        if function in (np.add, np.subtract, np.multiply):  # Indices are worked out in f32 too.
+            whole = (operands[0] == np.rint(operands[0])) & (operands[1] == np.rint(operands[1]))
+            size = np.where(whole & (size < 1 / F32), 0, size)
         if function in (np.expm1, np.log1p):
             size = size + 1  # ggml has exp(x) − 1 and log(1 + x)
         if function in _FUNCTIONS:
