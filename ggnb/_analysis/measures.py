@@ -1,10 +1,15 @@
-"""The one error measure."""
+"""The one error measure, and how much of it each type's rounding causes."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from ggnb._core import ElementType
+
+_FLOAT_NOISE = {"f16": 5e-8, "bf16": 3e-6, "f8_e4m3": 8e-4}  # 4^-(significant bits) / 5
+_F32_NOISE = 1e-15
 
 
 class Squares(NamedTuple):
@@ -39,3 +44,10 @@ def squares(actual: ArrayLike, reference: ArrayLike) -> Squares:
 def nmse(actual: ArrayLike, reference: ArrayLike) -> float:
     """Σ(actual - reference)² / Σ reference². Any error is infinite against all zeros."""
     return squares(actual, reference).nmse
+
+
+def type_noise(type: ElementType) -> float:
+    """The NMSE of normally distributed values once stored in `type`. Each bit is a factor of 4."""
+    if type.quantised:
+        return min(4 ** (1 - type.bits), 0.5)
+    return _FLOAT_NOISE.get(type.name, _F32_NOISE)

@@ -56,6 +56,12 @@ def token_ids(trace: Trace) -> list[int] | None:
     return _integers(trace, token_leaf(trace.graph))
 
 
+def token_positions(trace: Trace, count: int) -> list[int] | None:
+    """Of the several that a multimodal RoPE has for each token, the first."""
+    told = _integers(trace, position_leaf(trace.graph)) or []
+    return told[:count] if told and len(told) % count == 0 else None
+
+
 @per_graph
 def token_axes(graph: Graph) -> Mapping[Tensor, int]:
     """Each tensor's ggml axis of tokens. By length alone, nine heads look like nine words."""

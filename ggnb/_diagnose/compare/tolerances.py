@@ -3,6 +3,7 @@
 An NMSE is a square: a factor of 4 in it is 2 in amplitude, and one of 100 is one digit.
 """
 
+from ggnb._analysis.measures import type_noise as type_noise
 from ggnb._core import ElementType
 
 # Replays
@@ -77,16 +78,7 @@ BUILD_UP = 3000  # times one rounding's noise: a few hundred products round, and
 RUN_FLOOR = 1e-6  # a whole f32 model
 ARRAY_FLOOR = 1e-4  # a bare array, which may have been through bf16
 
-_FLOAT_NOISE = {"f16": 5e-8, "bf16": 3e-6, "f8_e4m3": 8e-4}  # 4^-(significant bits) / 5
-_F32_NOISE = 1e-15
 _UNBIASED = ("q2_K", "q3_K", "q4", "q5", "iq4")
-
-
-def type_noise(type: ElementType) -> float:
-    """The NMSE of normally distributed values once stored in `type`. Each bit is a factor of 4."""
-    if type.quantised:
-        return min(4 ** (1 - type.bits), UNRELATED)
-    return _FLOAT_NOISE.get(type.name, _F32_NOISE)
 
 
 def type_lean(type: ElementType) -> float:
