@@ -13,6 +13,8 @@ if [ -z "${VIRTUAL_ENV:-}" ]; then
     export VIRTUAL_ENV="$PWD/.venv"
 fi
 export PATH="$VIRTUAL_ENV/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1
+# pip compiles no bytecode for an editable install, and the tests start Python hundreds of times.
+unset PYTHONDONTWRITEBYTECODE
 
 # stamp_says FILE TEXT
 stamp_says() { [ "$(cat "$1" 2>/dev/null)" = "$2" ]; }
