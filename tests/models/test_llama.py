@@ -8,7 +8,7 @@ import pytest
 import ggnb as gg
 from ggnb import ops
 from ggnb._analysis.measures import nmse
-from support import models, needs, rounding
+from support import models, needs, rounding, tiny_gguf
 
 _LLAMA_CPP_LOGITS = """
 import sys, llama_cpp, numpy
@@ -92,6 +92,14 @@ def test_nodes_have_llama_cpps_names():
     queries = trace.find("Qcur-0")[0].tensor
     value = gg.run(queries, backend="reference")[queries]
     rounding.assert_close(value.stats.sum, -83.878036, ops.sum(rounding.alone(value)), sides=1)
+
+
+def test_a_token_sees_only_those_before_it(tmp_path):
+    model, path = tiny_gguf.architectures()["llama-dense"], tmp_path / "tiny.gguf"
+    weights = [tensor for tensor in model["tensors"] if tensor["name"].endswith(".weight")]
+    tiny_gguf.write(model | {"tensors": weights}, path)
+    ours, other = (logits(path, ids, backend="reference") for ids in ([1, 2, 3], [1, 9, 3]))
+    assert [np.array_equal(a, b) for a, b in zip(ours, other, strict=True)] == [True, False, False]
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

@@ -13,6 +13,7 @@ from ggnb import _native, ops
 from ggnb._backends.plan import Options, Plan
 from ggnb._backends.run import execute
 from ggnb._core.strided import as_bytes
+from ggnb._core.value import strided_of
 from ggnb.ops._op import OPS
 
 # `endless` is one node of 2^46 multiplications, whose operands are one row, repeated.
@@ -41,7 +42,7 @@ def test_a_later_run_reuses_memory_only_once_it_is_let_go():
     graph = gg.Graph(ops.scale(ops.input("x", ne=(4096,)) + 1, 2.0).named("y"))
 
     def buffer(value):
-        return gg.run(graph, {"x": np.full(4096, value)}, keep="y")["y"]._strided().buffer
+        return strided_of(gg.run(graph, {"x": np.full(4096, value)}, keep="y")["y"]).buffer
 
     first, second = buffer(1.0), buffer(2.0)
     assert [b.view(np.float32)[0] for b in (first, second)] == [4, 6]

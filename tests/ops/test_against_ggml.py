@@ -16,6 +16,7 @@ def test_op_agrees_with_ggml(name, backend, exhaustive):
         oracle.agrees(node, backend, exact=exact, release=release, call=call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_empty_operands_work_where_ggml_may_abort(name, exhaustive):
     nodes = [node for node, _ in examples(name, 40 if exhaustive else 12, empty=0.25)]

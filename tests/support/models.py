@@ -93,8 +93,8 @@ def tiny_models(*patterns):
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if not (folder / ".done").exists():
-            for name in tiny_gguf.architectures():
-                tiny_gguf.write(name, folder / f"{name}.gguf")
+            for name, model in tiny_gguf.architectures().items():
+                tiny_gguf.write(model, folder / f"{name}.gguf")
             (folder / ".done").touch()
     paths = (path for pattern in patterns or ["*"] for path in folder.glob(f"{pattern}.gguf"))
     return {path.stem: path for path in sorted(paths)}

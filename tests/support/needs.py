@@ -73,5 +73,11 @@ def llama_program(name, release="b9222"):
     return str(path)
 
 
+def quantiser(type):
+    """ggml's quantiser, which for some types first builds search tables for many seconds."""
+    if type.startswith(("iq1", "iq2")):
+        slow()
+
+
 def sample(name):
     return DATA / "samples" / name

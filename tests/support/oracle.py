@@ -93,6 +93,7 @@ def ggml(release="1.0"):
 
 def quantised(values, type):
     """A leaf of the blocks that ggml makes of `values`, for any type."""
+    needs.quantiser(type)
     layout = Layout.dense(TYPES[type], values.shape[::-1])
     if not values.size:
         return Tensor("NONE", layout, data=np.zeros(0, np.uint8).view)

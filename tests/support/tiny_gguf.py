@@ -21,14 +21,13 @@ def architectures():
     return json.loads(gzip.decompress((needs.DATA / "architectures.json.gz").read_bytes()))
 
 
-def write(name, path):
-    model = architectures()[name]
+def write(model, path):
     metadata = {key: (types, value) for key, types, value in model["metadata"]}
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture")[1])
     for key, (types, value) in metadata.items():
         if value != []:  # the writer refuses empty arrays
             writer.add_key_value(key, value, *(gguf.GGUFValueType[type] for type in types))
-    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    rng = np.random.default_rng(zlib.crc32(path.stem.encode()))
     for tensor in model["tensors"]:
         shape = tensor["ne"][::-1]
         if "values" in tensor:

@@ -47,8 +47,7 @@ def ggml_quantise(name, values):
     if name in ROUNDED:
         return ggml_encode(name, values)
     data = np.zeros((values.size // TYPES[name].block, TYPES[name].size), np.uint8)
-    if name.startswith(("iq1", "iq2")):
-        needs.slow()  # ggml first builds search tables, for many seconds
+    needs.quantiser(name)
     importance = np.ones_like(values)
     source, target, weights = (ctypes.c_void_p(a.ctypes.data) for a in (values, data, importance))
     sizes = map(ctypes.c_int64, (0, 1, values.size))
