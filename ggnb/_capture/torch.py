@@ -59,7 +59,7 @@ def capture(
     known: Provenance,
     notes: tuple[str, ...] = (),
 ) -> Trace:
-    """Run a module that nobody else holds: it keeps its hooks, and lends its weights."""
+    """Run a module that nobody else holds: it lends its weights."""
     import torch
 
     tape = _Tape()
@@ -85,6 +85,9 @@ def capture(
             module(*inputs, **keywords)
     except Exception as error:  # the user's code may raise anything
         raise Error(f"{title} failed on these inputs: {type(error).__name__}: {error}") from error
+    finally:
+        for hook in tape.hooks:
+            hook.remove()
     if not tape.calls[-1]["outputs"]:
         raise Error(f"{title} returned no tensor, so there is nothing to compare with.")
     nodes = [tensor for tensor in tape.buffers if not tensor.is_leaf]
@@ -102,6 +105,7 @@ class _Tape:
 
         self.buffers: dict[Tensor, Bytes] = {}
         self.calls: list[dict[str, Any]] = []  # in the order in which they returned
+        self.hooks: list[Any] = []
         self._open: list[dict[str, Any]] = []
         self._names: Counter[str] = Counter()
         self._kept = WeakIdKeyDictionary()  # a torch tensor -> its version, and its copy here
@@ -163,8 +167,8 @@ class _Tape:
             outputs = [self.add(tensor, key, f"nn.{kind}") for key, tensor in returned]
             self.calls.append({**self._open.pop(), "outputs": outputs})
 
-        module.register_forward_pre_hook(enter, with_kwargs=True)
-        module.register_forward_hook(leave)
+        self.hooks.append(module.register_forward_pre_hook(enter, with_kwargs=True))
+        self.hooks.append(module.register_forward_hook(leave))
 
 
 def _tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:

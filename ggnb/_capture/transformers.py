@@ -32,24 +32,47 @@ def from_transformers(
     tokenizer: by default, the one that is stored with the model.
     trust_remote_code: allow the model's own Python code to be fetched and run.
     """
-    torch = require("torch", "gg.from_transformers", "torch")
-    transformers = require("transformers", "gg.from_transformers", "torch")
     if like is None and prompt is None:
         raise Error("from_transformers needs something to run on: like=a_trace or prompt='…'.")
     runs = [] if like is None else _passages(like)
-    with _quiet(transformers):
-        model, source = _model(transformers, name_or_model, trust_remote_code)
-        tokenizer = tokenizer or _tokenizer(transformers, source, trust_remote_code)
-        ids, length, note = _tokens(runs, prompt, tokenizer)
-        size = model.get_input_embeddings().weight.shape[0]
+    return Pretrained(name_or_model, prompt, tokenizer, trust_remote_code).run(runs)
+
+
+class Pretrained:
+    """A private f32 model with its tokenizer, loaded before the tokens to run it on are known."""
+
+    def __init__(
+        self,
+        name_or_model: Any,
+        prompt: str | Sequence[int] | None = None,
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        require("torch", "gg.from_transformers", "torch")
+        transformers = require("transformers", "gg.from_transformers", "torch")
+        with _quiet(transformers):
+            self.model, source = _model(transformers, name_or_model, trust_remote_code)
+            self.tokenizer = tokenizer or _tokenizer(transformers, source, trust_remote_code)
+        self.prompt = prompt
+        on_the_hub = source and not Path(source).exists()
+        self.title = Path(source).name if on_the_hub else type(self.model).__name__
+
+    def like(self, run: Any) -> Trace:
+        """The reference for a run's tokens."""
+        return self.run(_passages(run))
+
+    def run(self, runs: list[Passage]) -> Trace:
+        import torch
+
+        ids, length, note = _tokens(runs, self.prompt, self.tokenizer)
+        size = self.model.get_input_embeddings().weight.shape[0]
         if not ids or not all(0 <= id < size for id in ids):
             wrong = next((f"id {id}" for id in ids if not 0 <= id < size), "no tokens")
             raise Error(f"from_transformers: got {wrong}, but the model's ids are 0 to {size - 1}.")
-        texts = None if tokenizer is None else [tokenizer.decode([id]) for id in ids]
-        title = Path(source).name if source and not Path(source).exists() else type(model).__name__
+        texts = None if self.tokenizer is None else [self.tokenizer.decode([id]) for id in ids]
         known = Provenance(prompt_length=length, token_texts=texts)
         inputs = {"input_ids": torch.tensor([ids])}
-        return capture(model, (), inputs, title=title, known=known, notes=note)
+        return capture(self.model, (), inputs, title=self.title, known=known, notes=note)
 
 
 def _passages(like: Any) -> list[Passage]:

@@ -128,9 +128,9 @@ class Ledger:
         return Report(
             checked=self.checked + self.trivial if self.checked else 0,
             findings=[finding for finding, _ in sorted(ranked, key=lambda entry: entry[1])],
-            unchecked=self.unchecked,
+            unchecked=list(self.unchecked),
             notes=list(dict.fromkeys(self.notes)),
-            tables=self.tables,
+            tables=dict(self.tables),
             about=Overview(self.title, trace, errors or {}, reference),
         )
 

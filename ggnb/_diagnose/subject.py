@@ -1,5 +1,6 @@
 """What a diagnosis is asked about, as the traces to go through."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,16 @@ class Subject:
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    def with_warmups(self) -> Iterator[Trace]:
+        """All of `source`. A warm-up that was not asked about is passed over if it is damaged."""
+        asked = set(self.numbers)
+        for number in range(len(self.source)):
+            if number in asked:
+                yield self.source[number]
+                continue
+            with contextlib.suppress(Error):
+                yield self.source[number]
 
     @property
     def first(self) -> Trace:

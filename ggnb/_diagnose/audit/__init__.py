@@ -1,7 +1,8 @@
 """`gg.audit`: recompute each node from its own inputs, so that no error is inherited."""
 
+import dataclasses
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ggnb._analysis.identity import keys
 from ggnb._backends.run import BACKENDS
-from ggnb._core import Array, Error, Provenance, Report, Strided, Table, Tensor, Trace
+from ggnb._core import Array, Error, Provenance, Report, Strided, Table, Tensor, Trace, Value
 from ggnb._core.progress import progress
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.explain import explain
@@ -18,7 +19,8 @@ from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.isolate import Isolated, isolate
 from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.pieces import attended, pieces
-from ggnb._diagnose.subject import Subject, subject_of
+from ggnb._diagnose.subject import subject_of
+from ggnb._diagnose.tool import applied
 
 _NO_MATCH = "none"
 
@@ -35,12 +37,7 @@ def audit(obj: Any, *, backend: str = "reference") -> Report:
     if backend not in BACKENDS:
         raise Error(f"audit: backend is 'reference', 'native' or 'jax', but got {backend!r}.")
     subject = subject_of("audit", obj)
-    state = _Audit(subject, backend)
-    total = None if subject.focus else len(subject) * len(subject.first.graph.nodes)
-    for evaluation, node in progress(_nodes(subject), "audit", total):
-        with np.errstate(all="ignore"):
-            state.visit(evaluation, node)
-    return state.report()
+    return applied(Audit(subject.title, subject.focus, backend), subject)
 
 
 class _Match(NamedTuple):
@@ -55,26 +52,31 @@ class _Evaluation(NamedTuple):
     matches: dict[int, _Match]  # by node index
 
 
-def _nodes(subject: Subject) -> Iterator[tuple[_Evaluation, Tensor]]:
-    for trace in subject:
-        evaluation = _Evaluation(trace, Provenance.of(trace.metadata), {})
-        nodes = [subject.focus.tensor.owner] if subject.focus else trace.graph.nodes
-        for node in nodes:
-            if not node.is_leaf and "skipped" not in node.flags:
-                yield evaluation, node
+class Audit:
+    """The `Tool` behind `audit`. With `focus`, it looks at that node alone."""
 
-
-class _Audit:
-    def __init__(self, subject: Subject, backend: str) -> None:
-        self.subject, self.backend = subject, backend
-        self.ledger = Ledger(f"audit of {subject.title}")
-        self.errors: dict[tuple[str, str], list[float]] = defaultdict(list)  # by op and label
+    def __init__(self, title: str, focus: Value | None = None, backend: str = "reference") -> None:
+        self.focus, self.backend = focus, backend
+        self.ledger = Ledger(f"audit of {title}")
+        self.counts: Counter[tuple[str, str]] = Counter()  # of nodes, by op and label
+        self.largest: dict[tuple[str, str], float] = {}  # their NMSE
         self.simulated = False  # whether any such arithmetic matched
         self.likely: dict[tuple[Any, ...], int] = {}  # which arithmetic such a node last had
         self.shown: _Evaluation | None = None  # the first with a finding, or else the first
 
-    def visit(self, evaluation: _Evaluation, node: Tensor) -> None:
-        trace, self.shown = evaluation.trace, self.shown or evaluation
+    def feed(self, trace: Trace) -> None:
+        if trace.warmup:
+            return
+        evaluation = _Evaluation(trace, Provenance.of(trace.metadata), {})
+        self.shown = self.shown or evaluation
+        nodes = [self.focus.tensor.owner] if self.focus else trace.graph.nodes
+        with np.errstate(all="ignore"):
+            for node in progress(nodes, "audit"):
+                if not node.is_leaf and "skipped" not in node.flags:
+                    self._visit(evaluation, node)
+
+    def _visit(self, evaluation: _Evaluation, node: Tensor) -> None:
+        trace = evaluation.trace
         if node.alias or not node.layout.size:
             if not node.layout.size or trace.store.has(node.owner):
                 self.ledger.trivial += 1
@@ -89,7 +91,8 @@ class _Audit:
             return
         label = best.arithmetic.label if best.ok else _NO_MATCH
         self.ledger.checked += 1
-        self.errors[node.op, label].append(best.nmse)
+        self.largest[node.op, label] = max(self.largest.get((node.op, label), best.nmse), best.nmse)
+        self.counts[node.op, label] += 1
         evaluation.matches[trace.graph.index.of[node]] = _Match(best.arithmetic, label, best.nmse)
         if best.ok:
             self.simulated |= best.arithmetic.simulated
@@ -130,11 +133,13 @@ class _Audit:
         fault.expected = functools.partial(_expected, trace, node, best.arithmetic, self.backend)
 
     def report(self) -> Report:
-        trace, _, matches = self.shown or _Evaluation(self.subject.first, Provenance(), {})
+        if self.shown is None:
+            return self.ledger.report()
+        trace, _, matches = self.shown
         names, tensors, backend = trace.graph.index.names, trace.graph.index.tensors, self.backend
         summary = [
-            {"op": op, "arithmetic": label, "nodes": len(errors), "largest nmse": max(errors)}
-            for (op, label), errors in sorted(self.errors.items())
+            {"op": op, "arithmetic": label, "nodes": count, "largest nmse": self.largest[op, label]}
+            for (op, label), count in sorted(self.counts.items())
         ]
         nodes = [
             {"index": i, "node": names[i], "op": tensors[i].op, "arithmetic": label, "nmse": nmse}
@@ -142,18 +147,18 @@ class _Audit:
         ]
         self.ledger.tables["arithmetic"] = Table("The arithmetic that matched", summary)
         self.ledger.tables["nodes"] = Table("Each node against its recomputation", nodes)
-        self.ledger.notes += [*self._notes(trace), *self.subject.notes]
 
         def reference(index: int) -> Array | None:
             match = matches.get(index)
             return _expected(trace, tensors[index], match.arithmetic, backend) if match else None
 
-        return self.ledger.report(trace, {i: m.nmse for i, m in matches.items()}, reference)
+        report = self.ledger.report(trace, {i: m.nmse for i, m in matches.items()}, reference)
+        return dataclasses.replace(report, notes=[*report.notes, *self._notes(trace)])
 
     def _notes(self, trace: Trace) -> Iterator[str]:
         matched: Counter[str] = Counter()
-        for (_, label), errors in sorted(self.errors.items()):
-            matched[label] += len(errors)
+        for (_, label), count in sorted(self.counts.items()):
+            matched[label] += count
         del matched[_NO_MATCH]
         if counts := [f"{label} ({n:,})" for label, n in matched.most_common()]:
             yield f"Matched: {'; '.join(counts)}."

@@ -1,17 +1,17 @@
 """`gg.check`: the faults that show without a reference."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ggnb._core import Error, Report, Tensor, Value
+from ggnb._core import Error, Report, Tensor, Trace, Value
 from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
 from ggnb._diagnose.check.flow import Flow
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.kinds import CheckKind
-from ggnb._diagnose.subject import Subject, subject_of
+from ggnb._diagnose.subject import subject_of
+from ggnb._diagnose.tool import applied
 from ggnb._formats.ggtrace import interruption
 
 
@@ -25,35 +25,44 @@ def check(obj: Any) -> Report:
     `report.tables["headroom"]` lists what comes nearest to f16's limit.
     """
     subject = subject_of("check", obj)
-    ledger = CheckLedger(f"check of {subject.title}")
-    total = None if subject.focus else len(subject) * len(subject.first)
-    for flow, tensor in progress(_steps(subject, ledger), "check", total):
-        try:
-            with np.errstate(all="ignore"):
-                if not tensor.is_leaf:
-                    flow.node(tensor)
-                elif _is_checked_in_full(tensor, flow, subject.focus):
-                    flow.leaf(tensor)
-        except Error as error:  # a damaged part of a file need not hide the rest
-            ledger.skip(flow.trace, tensor, str(error))
-    ledger.notes += subject.notes
-    ledger.tables["headroom"] = ledger.headroom.table()
-    first = min(ledger.faults.values(), key=lambda fault: fault.rank or (), default=None)
-    return ledger.report(first.trace if first else subject.first)
+    return applied(Check(subject.title, subject.focus), subject)
 
 
-def _steps(subject: Subject, ledger: CheckLedger) -> Iterator[tuple[Flow, Tensor]]:
-    """Each evaluation's leaves, and then its nodes."""
-    for trace in subject:
-        flow, graph = Flow(trace, ledger), trace.graph
-        wanted = set(in_order([subject.focus.tensor])) if subject.focus else graph.index.of
-        for tensor in (*graph.leaves, *graph.nodes):
-            if tensor in wanted and "skipped" not in tensor.flags:
-                yield flow, tensor
+class Check:
+    """The `Tool` behind `check`. With `focus`, it looks only at what that was computed from."""
+
+    def __init__(self, title: str, focus: Value | None = None) -> None:
+        self.ledger, self.focus = CheckLedger(f"check of {title}"), focus
+        self.first: Trace | None = None  # which is shown if nothing is found
+
+    def feed(self, trace: Trace) -> None:
+        if trace.warmup:
+            return
+        if self.first is None:
+            self.first = trace
+        flow, graph = Flow(trace, self.ledger), trace.graph
+        wanted = set(in_order([self.focus.tensor])) if self.focus else graph.index.of
         with np.errstate(all="ignore"):
+            for tensor in progress((*graph.leaves, *graph.nodes), "check"):
+                if tensor in wanted and "skipped" not in tensor.flags:
+                    self._visit(flow, tensor)
             flow.finish()
         _crash(flow)
-        ledger.escaped = ledger.escaping
+        self.ledger.escaped = self.ledger.escaping
+
+    def _visit(self, flow: Flow, tensor: Tensor) -> None:
+        try:
+            if not tensor.is_leaf:
+                flow.node(tensor)
+            elif _is_checked_in_full(tensor, flow, self.focus):
+                flow.leaf(tensor)
+        except Error as error:  # a damaged part of a file need not hide the rest
+            self.ledger.skip(flow.trace, tensor, str(error))
+
+    def report(self) -> Report:
+        self.ledger.tables["headroom"] = self.ledger.headroom.table()
+        first = min(self.ledger.faults.values(), key=lambda fault: fault.rank or (), default=None)
+        return self.ledger.report(first.trace if first else self.first)
 
 
 def _is_checked_in_full(leaf: Tensor, flow: Flow, focus: Value | None) -> bool:

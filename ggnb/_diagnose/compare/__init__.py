@@ -1,5 +1,6 @@
 """`gg.compare`: tells what kind of pair it was given."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ggnb._analysis.tokens import history
+from ggnb._capture.transformers import Pretrained
 from ggnb._core import LEAF, Error, Provenance, Report, Store, Tensor, Trace, Value, graph_of
 from ggnb._core.encode import stored
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs, torch
@@ -15,6 +17,8 @@ from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
+
+_COLLECTED = 8  # evaluations; the sides need all of theirs at once
 
 
 class Side(Enum):
@@ -46,6 +50,40 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
     ledger.notes += mine.notes
     ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
     return ledger.report(*shown)
+
+
+class Comparison:
+    """The `Tool` that compares a run with a model that is yet to be run, or as `compare` does."""
+
+    def __init__(self, reference: Any) -> None:
+        self.reference = reference
+        if not isinstance(reference, Pretrained):
+            _subject(reference)  # an unusable one is refused before the run
+        self.collected: list[Trace] = []
+        self.rest = Ledger("compare")
+        self._report: Report | None = None  # of those collected
+
+    def feed(self, trace: Trace) -> None:
+        if trace.warmup:
+            return
+        if len(self.collected) == _COLLECTED:
+            self.rest.cover(trace, (), f"only the first {_COLLECTED} evaluations are compared")
+            return
+        self.collected.append(trace)
+        self._report = None
+        if len(self.collected) == _COLLECTED:
+            self.report()  # while the run's earlier evaluations can still be read
+
+    def report(self) -> Report:
+        if not self.collected:
+            return self.rest.report()
+        if self._report is None:
+            reference = self.reference
+            if isinstance(reference, Pretrained):
+                reference = reference.like(self.collected)
+            self._report = compare(self.collected, reference)
+        unchecked = [*self._report.unchecked, *self.rest.unchecked]
+        return dataclasses.replace(self._report, unchecked=unchecked)
 
 
 def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> Shown:
