@@ -158,3 +158,6 @@ class _Results(Store):
         if self.changes.graph.index.of[tensor.owner] > self.last:
             return f"the run stopped after node {self.last}"
         return "keep= left it out of the run"
+
+    def is_left_out(self, tensor: Tensor) -> bool:
+        return not tensor.owner.is_leaf

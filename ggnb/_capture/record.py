@@ -74,6 +74,7 @@ def record(
         "keep": globs,
         "layers": layers is not None,
         "sampled": isinstance(evaluations, Iterable),
+        "first": int(settings.get(record_options.PREFIX + "FIRST", 0)) or None,
     }
     with contextlib.ExitStack() as claim:
         # A script may watch the recording grow. Under another name, it would mean its own file.

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from ggnb._cli import commands
 from ggnb._cli.arguments import build_parser, parse
 from ggnb._core import Error
 
-_UNUSABLE = 2
+_OK, _FINDINGS, _UNUSABLE, _OUR_FAULT = range(4)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,15 +32,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError, MemoryError) as error:
         print(f"ggnb: {str(error) or 'out of memory'}", file=sys.stderr)
         return _UNUSABLE
+    except Exception:  # Python would exit with 1, which says that the run has a fault
+        traceback.print_exc()
+        print("ggnb: this is a fault in ggnb itself. Please report it.", file=sys.stderr)
+        return _OUR_FAULT
 
 
 def _run(args: Namespace) -> int:
     report = commands.run(args)
     if report is None:
-        return 0
-    if not report.findings and not report.checked:
-        return _UNUSABLE
-    return 1 if report.findings or (args.strict and report.unchecked) else 0
+        return _OK
+    if report.findings or (args.strict and report.checked and report.unchecked):
+        return _FINDINGS
+    return _OK if report.ok else _UNUSABLE
 
 
 def _record(args: Namespace) -> int:

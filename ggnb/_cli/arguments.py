@@ -13,8 +13,8 @@ Parser = argparse.ArgumentParser
 
 _MAX_RANGE = 1_000_000
 _STATUS = (
-    "Exit status: 0 when clean; 1 on a finding (with --strict, also on anything unchecked); "
-    "2 when the input is unusable or nothing could be checked."
+    "Exit status: 0 when ok; 1 on a finding (with --strict, also on anything unchecked); "
+    "2 when the report is incomplete or the input is unusable; 3 on a fault in ggnb itself."
 )
 
 

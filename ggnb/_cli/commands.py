@@ -14,6 +14,7 @@ import ggnb as gg
 from ggnb._capture.record_options import named_files
 from ggnb._core.assets import built
 from ggnb._core.errors import require
+from ggnb._core.evaluations import Evaluations
 from ggnb._formats.guard import check_output, replacing
 from ggnb._formats.kinds import Kind, kind_of, kind_to_save
 
@@ -71,8 +72,8 @@ def show(args: Namespace) -> Any:
     select = args.select
     if select and select.lstrip("-").isdecimal():
         select = int(select)
-    reference = _opened(args.reference, args)
-    return gg.show(_subject(args), select=select, colour=args.colour, reference=reference)
+    reference = _shown(_opened(args.reference))
+    return gg.show(_shown(_subject(args)), select=select, colour=args.colour, reference=reference)
 
 
 def record(args: Namespace) -> "gg.Recording":
@@ -127,7 +128,7 @@ def audit(args: Namespace) -> gg.Report:
 
 def compare(args: Namespace) -> gg.Report:
     subject = _subject(args)
-    reference = _transformers(subject, args) if args.hf else _opened(args.reference, args)
+    reference = _transformers(subject, args) if args.hf else _opened(args.reference)
     return gg.compare(subject, reference)
 
 
@@ -163,19 +164,24 @@ def _one_trace(args: Namespace) -> gg.Trace:
 
 
 def _subject(args: Namespace) -> Any:
-    return _opened(args.file, args, args.weights) if args.evaluation is None else load(args)
+    return _opened(args.file, args.weights) if args.evaluation is None else load(args)
 
 
-def _opened(source: Any, args: Namespace, weights: str | None = None) -> Any:
-    """A Recording, or for any other kind of file one Trace. A notebook may give an object."""
-    from ggnb._formats.load import evaluations, first_of
+def _opened(source: Any, weights: str | None = None) -> Any:
+    """All of a recording or a log, or another file's one Trace. A notebook may give an object."""
+    from ggnb._formats.load import evaluations
 
     if not isinstance(source, str | os.PathLike):
         return source
     traces = evaluations(source, weights=weights)
-    if isinstance(traces, gg.Recording):
-        return traces
-    return first_of(traces) if args.notebook else traces[0]
+    return traces if isinstance(traces, gg.Recording) or len(traces) > 1 else traces[0]
+
+
+def _shown(source: Any) -> Any:
+    """Of a log, a widget starts from one evaluation."""
+    if isinstance(source, Evaluations) and not isinstance(source, gg.Recording):
+        return source.first()
+    return source
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from ggnb._core.layout import Four as Four, Layout as Layout, four as four, trim
 from ggnb._core.provenance import Provenance as Provenance
 from ggnb._core.report import Finding as Finding, Report as Report, Table as Table
 from ggnb._core.stats import Stats as Stats
-from ggnb._core.store import Corners as Corners, Store as Store
+from ggnb._core.store import Corners as Corners, Gap as Gap, Store as Store
 from ggnb._core.strided import Strided as Strided, as_bytes as as_bytes
 from ggnb._core.tensor import LEAF as LEAF, Tensor as Tensor
 from ggnb._core.trace import Trace as Trace

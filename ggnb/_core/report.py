@@ -1,15 +1,30 @@
 """What `check`, `audit` and `compare` return."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ggnb._core.errors import Error, printable
+from ggnb._core.store import Gap
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.words import counted
 
-_SHOWN = 10
+Verdict = Literal["ok", "findings", "incomplete"]
+
+_FINDINGS_SHOWN, _REASONS_SHOWN, _NOTES_SHOWN = 10, 5, 10
+_LINE = 88  # columns, after a line's label. A longer sentence stays whole, so that grep finds it.
+
+
+class Caption(NamedTuple):
+    """A finding as displays give it: the parts of its first line, and then what follows."""
+
+    title: str  # "Wrong RoPE base"
+    places: Sequence[str]  # "Qcur-0 and Kcur-0 (ROPE)", "layers 0–29"
+    seen: str
+    fixes: Sequence[str] = ()
 
 
 class Site(NamedTuple):
@@ -17,11 +32,16 @@ class Site(NamedTuple):
 
     trace: Trace | None = None
     expected: Callable[[], Array] | None = None
+    caption: Caption | None = None
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault, at the node or weight responsible for it."""
+    """One fault, at the node or weight responsible for it.
+
+    `layer` is the lowest layer that has it in its first evaluation; None outside the layers.
+    `count` is how often it was seen: once for each tensor that has it, in each evaluation.
+    """
 
     node: str
     index: int
@@ -31,10 +51,16 @@ class Finding:
     message: str
     fix: str | None = None
     _: KW_ONLY
+    layer: int | None = None
+    count: int = 1
     about: Site = field(default_factory=Site, repr=False, compare=False)
 
     def __str__(self) -> str:
-        return printable(f"{self.message} {self.fix}" if self.fix else self.message)
+        title, places, seen, fixes = caption_of(self)
+        lines = [" · ".join([title, *places])]
+        lines += _labelled("Seen", _by_sentences(seen))
+        lines += _labelled("Fix", fixes)
+        return "\n".join(map(printable, lines))
 
 
 class Unchecked(NamedTuple):
@@ -59,11 +85,12 @@ class Overview(NamedTuple):
     trace: Trace | None = None
     errors: Mapping[int, float] = {}  # NMSE by tensor index
     reference: Callable[[int], Array | None] | None = None  # the other side of a tensor
+    gaps: Sequence[Gap] = ()  # why it is not complete; the report's notes begin with them
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Report:
-    """Findings, root cause first, with how much was and was not checked."""
+    """Findings, root cause first, with how much was and was not checked. True only if `ok`."""
 
     checked: int
     findings: Sequence[Finding] = ()
@@ -73,9 +100,20 @@ class Report:
     about: Overview = field(default_factory=Overview)
 
     @property
+    def verdict(self) -> Verdict:
+        """It is "findings" if there is one; else "incomplete", with notes on why, or "ok"."""
+        if self.findings:
+            return "findings"
+        if self.about.gaps or not self.checked:
+            return "incomplete"
+        return "ok"
+
+    @property
     def ok(self) -> bool:
-        """Something was checked, and nothing was found."""
-        return self.checked > 0 and not self.findings
+        return self.verdict == "ok"
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def raise_if_failed(self, *, strict: bool = False) -> None:
         """Raise a `gg.Error` unless `ok`; with `strict`, also if anything is unchecked."""
@@ -84,28 +122,67 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        fields = ("node", "index", "evaluation", "op", "kind", "message", "fix")
+        fields = ("node", "index", "evaluation", "op", "kind", "message", "fix", "layer", "count")
         return {
             "ok": self.ok,
+            "verdict": self.verdict,
             "checked": self.checked,
             "unchecked": [entry._asdict() for entry in self.unchecked],
             "findings": [{key: getattr(f, key) for key in fields} for f in self.findings],
+            "notes": list(self.notes),
         }
 
     def __repr__(self) -> str:
-        count = len(self.findings)
-        verdict = counted(count, "finding") if count else "ok"
-        if not count and not self.checked:
-            verdict = "nothing could be checked"
+        verdict = counted(len(self.findings), "finding") if self.findings else self.verdict
         totals = f"{self.checked} checked, {len(self.unchecked)} unchecked"
         lines = [f"{self.about.title}: {verdict} ({totals})"]
-        lines += [f"{n}. {finding}" for n, finding in enumerate(self.findings[:_SHOWN], 1)]
-        if count > _SHOWN:
-            lines.append(f"… and {count - _SHOWN} more findings")
-        reasons: dict[str, list[Unchecked]] = {}
-        for entry in self.unchecked:
-            reasons.setdefault(entry.reason, []).append(entry)
-        for reason, (first, *rest) in list(reasons.items())[:_SHOWN]:
-            more = f" and {len(rest)} more" if rest else ""
-            lines.append(f"Unchecked: {first.node} ({first.op}){more}: {reason}")
-        return "\n".join(map(printable, (*lines, *self.notes)))
+        for number, finding in enumerate(self.findings[:_FINDINGS_SHOWN], 1):
+            lines += f"{number}. {finding}".split("\n")
+        lines += _more(len(self.findings) - _FINDINGS_SHOWN, "more finding")
+        lines += map(str, self.about.gaps)
+        lines += _folded(self.unchecked)
+        notes = remarks(self)
+        lines += notes[:_NOTES_SHOWN] + _more(len(notes) - _NOTES_SHOWN, "more note")
+        return "\n".join(map(printable, lines))
+
+
+def caption_of(finding: Finding) -> Caption:
+    """A finding that no tool made has only its fields to go by."""
+    fixes = [finding.fix] if finding.fix else []
+    return finding.about.caption or Caption(finding.kind, [finding.node], finding.message, fixes)
+
+
+def remarks(report: Report) -> list[str]:
+    """The notes that are not about a gap."""
+    gaps = set(map(str, report.about.gaps))
+    return [note for note in report.notes if note not in gaps]
+
+
+def _by_sentences(text: str) -> list[str]:
+    lines: list[str] = []
+    for sentence in re.split(r"(?<=\.) ", text):
+        if lines and len(lines[-1]) + len(sentence) < _LINE:
+            lines[-1] += f" {sentence}"
+        else:
+            lines.append(sentence)
+    return lines
+
+
+def _labelled(label: str, lines: Sequence[str]) -> Iterator[str]:
+    for line in lines:
+        yield f"   {label:<7}{line}"
+        label = ""
+
+
+def _more(count: int, noun: str) -> list[str]:
+    return [f"… and {counted(count, noun)}"] if count > 0 else []
+
+
+def _folded(unchecked: Sequence[Unchecked]) -> Iterator[str]:
+    """One line for each of the commonest reasons."""
+    counts = Counter(entry.reason for entry in unchecked)
+    first = {entry.reason: entry for entry in reversed(unchecked)}
+    for reason, count in counts.most_common(_REASONS_SHOWN):
+        more = f" and {count - 1} more" if count > 1 else ""
+        yield f"Unchecked: {first[reason].node} ({first[reason].op}){more}: {reason}"
+    yield from _more(len(counts) - _REASONS_SHOWN, "more reason")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ggnb._core.stats import Stats
 from ggnb._core.strided import Strided
@@ -17,6 +18,16 @@ class Corners:
     values: Array
     sum: float | None  # as printed
     sum_is_whole: bool | None  # False if it covers only the printed values; None if not known
+
+
+class Gap(NamedTuple):
+    """Something that keeps a report from being "ok"."""
+
+    missing: str  # a clause without its full stop: "the file is cut off"
+    remedy: str  # whole sentences on how to get it checked
+
+    def __str__(self) -> str:
+        return f"Incomplete: {self.missing}. {self.remedy}".rstrip()
 
 
 class Store:
@@ -69,6 +80,14 @@ class Store:
     def why_missing(self, tensor: Tensor) -> str:
         """Completes "… has no values: "."""
         return "the graph has not been run"
+
+    def is_left_out(self, tensor: Tensor) -> bool:
+        """Whether a tensor that has no values lacks them by the user's choice, as with `keep=`."""
+        return False
+
+    def losses(self) -> Sequence[Gap]:
+        """What should be here, and is missing by accident."""
+        return ()
 
     def strided(self, tensor: Tensor) -> Strided:
         return Strided(self.buffer(tensor.owner), tensor.layout)

@@ -31,7 +31,7 @@ def runs(numbers: Iterable[int]) -> list[range]:
     return found
 
 
-def ranges(numbers: Iterable[int]) -> str:
+def ranges(numbers: Iterable[int], to: str = " to ") -> str:
     """As in "0 to 3, 7 and 9"."""
-    parts = ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else run for run in runs(numbers))
+    parts = ([f"{run[0]}{to}{run[-1]}"] if len(run) > 2 else run for run in runs(numbers))
     return listed((part for some in parts for part in some), 6)

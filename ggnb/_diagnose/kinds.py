@@ -54,3 +54,35 @@ class CompareKind(StrEnum):
 
 
 Kind = CheckKind | AuditKind | CompareKind
+
+# For the kinds whose own spelling would not do as a title.
+_TITLES: dict[Kind, str] = {
+    CheckKind.F16_OVERFLOW: "Overflow of f16",
+    CheckKind.Q8_1_OVERFLOW: "Overflow of q8_1",
+    CheckKind.NOT_FINITE: "NaN or Inf",
+    CompareKind.INPUT: "Wrong input",
+    CompareKind.HYPERPARAMETER: "Wrong hyperparameter",
+    CompareKind.WEIGHT: "Wrong weight",
+    CompareKind.WEIGHT_SCALE: "Scaled weight",
+    CompareKind.WEIGHT_OFFSET: "Shifted weight",
+    CompareKind.WEIGHT_ORDER: "Weight in the wrong order",
+    CompareKind.WEIGHT_SWAP: "Swapped weights",
+    CompareKind.WEIGHT_MISSING: "Missing weight",
+    CompareKind.PARAMETER: "Wrong parameter",
+    CompareKind.OP: "Wrong op",
+    CompareKind.MASK: "Wrong mask",
+    CompareKind.ROPE_FACTORS: "Wrong RoPE factors",
+    CompareKind.OPERANDS: "Wrong operands",
+    CompareKind.BROADCAST: "Wrong broadcast",
+    CompareKind.AXES: "Wrong axes",
+    CompareKind.STRUCTURE: "Different computation",
+    CompareKind.SHAPE: "Wrong shape",
+    CompareKind.DIFFERENCE: "Different values",
+    CompareKind.UNEXPLAINED: "Unexplained difference",
+}
+
+
+def title_of(kind: Kind) -> str:
+    """What heads a finding of this kind, unless its Fault has a more exact title."""
+    words = kind.value.replace("-", " ")
+    return _TITLES.get(kind, words[0].upper() + words[1:])

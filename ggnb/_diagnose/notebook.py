@@ -85,9 +85,10 @@ def text(
     )
     parts = (f"{p.start}:{p.stop}" if isinstance(p, slice) else str(p) for p in test.region)
     region = f"[np.s_[{', '.join(parts)}] if AGAIN.exists() else ...]" if test.region else ""
+    quoted = str(finding).replace("\n", "\n    ")  # indented, all of it is code to Markdown
     code: dict[str, Any] = {"cell_type": "code", "execution_count": None, "outputs": []}
     cells: list[dict[str, Any]] = [
-        {"cell_type": "markdown", "source": _INTRODUCTION.format(finding=finding)},
+        {"cell_type": "markdown", "source": _INTRODUCTION.format(finding=quoted)},
         {**code, "source": load},
         {**code, "source": test.criterion.value.format(region=region, limit=test.limit)},
     ]

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ggnb._core import Error, Graph, Tensor, Trace, Value, label_of
+from ggnb._core import Error, Gap, Graph, Tensor, Trace, Value, label_of
 from ggnb._core.evaluations import Evaluations, is_warmup
+from ggnb._formats.ggtrace import Recording
 from ggnb._formats.load import load
 
 
@@ -50,7 +51,17 @@ class Subject:
         notes = [*overall, *self.first.about.notes]
         if left_out := len(self.source) - len(self):
             notes.append(f"Warm-up evaluations left out: {left_out}.")
+        if isinstance(self.source, Recording) and (selection := self.source.about.selection()):
+            notes.append(selection)
         return list(dict.fromkeys(notes))
+
+    @property
+    def losses(self) -> list[Gap]:
+        """What the source lacks by accident. `Ledger.skip` finds the same of each other trace."""
+        if self.focus:
+            return []
+        overall = self.source.about.losses() if isinstance(self.source, Recording) else []
+        return [*overall, *self.first.store.losses()]
 
 
 def subject_of(tool: str, obj: Any) -> Subject:

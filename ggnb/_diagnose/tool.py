@@ -1,12 +1,12 @@
 """What check, audit and compare have in common: they take a run one evaluation at a time."""
 
 import copy
-import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from ggnb._core import Report, Trace
 from ggnb._core.progress import progress
+from ggnb._diagnose.findings import amended
 from ggnb._diagnose.subject import Subject
 
 
@@ -31,8 +31,7 @@ def applied(tool: Tool, subject: Subject) -> Report:
         traces = progress(traces, "evaluations", len(subject.source))
     for trace in in_turn(traces):
         tool.feed(trace)
-    report = tool.report()
-    return dataclasses.replace(report, notes=list(dict.fromkeys([*report.notes, *subject.notes])))
+    return amended(tool.report(), subject.losses, subject.notes)
 
 
 def in_turn(traces: Iterable[Trace]) -> Iterator[Trace]:

@@ -18,6 +18,7 @@ _SMALL = 16  # a graph of up to this many tensors leaves room for its result
 _READ = 2**25  # a larger plane is drawn in part
 _SIGNED = ("#173f8a", "#3f7fc9", "#a5c8e8", "#f8f8f6", "#f9c690", "#e57a2e", "#9c2f0c")
 _NAN, _ABOVE, _BELOW = "#101014", "#c218b8", "#aeb4bf"
+_VERDICTS = {"ok": GOOD, "findings": BAD, "incomplete": "#8a5a00"}
 
 
 def picture(obj: Any, trace: Trace, selected: int | None) -> bytes:
@@ -25,7 +26,7 @@ def picture(obj: Any, trace: Trace, selected: int | None) -> bytes:
     if isinstance(obj, Value) and selected is not None:
         return _tensor(trace[selected], 620).png()
     first, *rest = repr(obj).splitlines()[:14]
-    verdict = (GOOD if obj.ok else BAD) if isinstance(obj, Report) else ACCENT
+    verdict = _VERDICTS[obj.verdict] if isinstance(obj, Report) else ACCENT
     lines = [(first.removeprefix("<").removesuffix(">"), verdict), *((r, TEXT) for r in rest)]
     if not len(trace) or (isinstance(obj, Report) and selected is None):
         return paragraphs(lines, _WIDTH).png()

@@ -76,7 +76,8 @@ def measure(session: Session, name: str, start: int, seconds: float) -> tuple[Ar
     """A number or NaN for each tensor from `start` on, as time allows, and where to go on from."""
     function, trace = session.metric(name), session.trace
     everything = name == "own" or not trace.graph.nodes
-    stop = len(trace) if everything or (name == "error" and session.report) else session.measured
+    reported = name == "error" and session.report is not None
+    stop = len(trace) if everything or reported else session.measured
     deadline = time.monotonic() + seconds
     numbers = []
     for index in range(start, stop):
@@ -154,7 +155,7 @@ def colour(session: Session, name: str) -> None:
 @_handler
 def row(session: Session, index: int) -> None:
     """Select the tensor that a row of one of the report's tables is about."""
-    session.open_in(session.report.about.trace if session.report else None, index)
+    session.open_in(None if session.report is None else session.report.about.trace, index)
 
 
 @_handler

@@ -6,7 +6,19 @@ from typing import Any
 
 from ggnb._backends.run import run
 from ggnb._backends.watching import quietly
-from ggnb._core import Array, Bytes, Corners, Error, Stats, Store, Strided, Tensor, Trace, Value
+from ggnb._core import (
+    Array,
+    Bytes,
+    Corners,
+    Error,
+    Gap,
+    Stats,
+    Store,
+    Strided,
+    Tensor,
+    Trace,
+    Value,
+)
 from ggnb._core.graph import Graph, with_values
 from ggnb._widgets.metrics import unexpected
 
@@ -126,3 +138,9 @@ class _Until(Store):
         if self._later(tensor):
             return "stepping has not reached it yet"
         return self.base.why_missing(tensor)
+
+    def is_left_out(self, tensor: Tensor) -> bool:
+        return self._later(tensor) or self.base.is_left_out(tensor)
+
+    def losses(self) -> Sequence[Gap]:
+        return self.base.losses()

@@ -57,7 +57,7 @@ def write_page(obj: Any, path: str | os.PathLike[str]) -> None:
             report = check(obj)
         except Error as error:
             ledger = Ledger("check")
-            ledger.notes.append(str(error))
+            ledger.incomplete("check failed", str(error))
             report = ledger.report()
         session.report = report
         if report.findings:
@@ -68,7 +68,7 @@ def write_page(obj: Any, path: str | os.PathLike[str]) -> None:
     page = _PAGE.format(
         policy=f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'",
         title=html.escape(f"{contents['state']['title']} · ggnb"),
-        text=html.escape(repr(session.report or obj)),
+        text=html.escape(repr(obj if session.report is None else session.report)),
         style=asset("style.css"),
         contents=_packed(json.dumps(contents, separators=(",", ":")).encode()),
         numbers=_packed(numbers.astype("<f4").tobytes()),
@@ -84,7 +84,7 @@ def _packed(data: bytes) -> str:
 
 def _contents(session: Session) -> tuple[Json, Array]:
     trace = session.trace
-    findings = session.report.findings if session.report else ()
+    findings = () if session.report is None else session.report.findings
     single = isinstance(session.obj, Value)
     tensors, previews, at = [], [np.zeros(0, np.float32)], 0
     cells = _MOST_CELLS if single else min(_MOST_CELLS, max(4, _CELLS // max(len(trace), 1)))

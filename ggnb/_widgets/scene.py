@@ -11,6 +11,7 @@ import numpy as np
 from ggnb._analysis.topology import source_indices
 from ggnb._analysis.weights import is_weight
 from ggnb._core import Finding, Graph, Report, Table, Tensor, Value, per_graph, printable, trimmed
+from ggnb._core.report import caption_of, remarks
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.groups import tree
 from ggnb._widgets import metrics
@@ -74,7 +75,7 @@ def _role(tensor: Tensor) -> str:
 def state(session: Session) -> Json:
     """All that can change while the graph stays the same."""
     trace, source, recording = session.trace, session.source, session.recording
-    nodes = trace.graph.nodes
+    nodes, report = trace.graph.nodes, session.report
     offered = {
         "error": session.reference,
         "time": any(trace.store.seconds(node) for node in nodes[:200]),
@@ -99,9 +100,9 @@ def state(session: Session) -> Json:
         "position": session.position,
         "breakpoints": session.breakpoints,
         "edits": len(session.edits),
-        "report": _report(session.report) if session.report else None,
+        "report": None if report is None else _report(report),
         "finding": session.finding,
-        "flagged": [f.index for f in findings_in(session.report, source)] if session.report else [],
+        "flagged": [] if report is None else [f.index for f in findings_in(report, source)],
     }
 
 
@@ -115,19 +116,26 @@ def _report(report: Report) -> Json:
     tables = [*report.tables.values(), Table("Unchecked", left_out)]
     return {
         "title": printable(report.about.title),
+        "verdict": report.verdict,
+        "gaps": [list(map(printable, gap)) for gap in report.about.gaps],
         "checked": report.checked,
         "unchecked": len(report.unchecked),
         "count": len(report.findings),
         "findings": [_finding(finding) for finding in report.findings[:_ROWS]],
-        "notes": [printable(note) for note in report.notes],
+        "notes": [printable(note) for note in remarks(report)],
         "tables": [_table(table) for table in tables if table.rows],
     }
 
 
 def _finding(f: Finding) -> Json:
-    texts = {"node": f.node, "op": f.op, "kind": f.kind, "message": f.message, "fix": f.fix or ""}
-    place = {"index": f.index, "evaluation": f.evaluation}
-    return {key: printable(text) for key, text in texts.items()} | place
+    title, places, seen, fixes = caption_of(f)
+    return {
+        "index": f.index,
+        "title": printable(title),
+        "places": list(map(printable, places)),
+        "seen": printable(seen),
+        "fixes": list(map(printable, fixes)),
+    }
 
 
 def _table(table: Table) -> Json:

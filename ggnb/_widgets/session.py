@@ -61,7 +61,7 @@ class Session:
             self._move(-1)
         if isinstance(obj, Value):
             self.selected = obj.index
-        if self.report and self.report.findings:
+        if self.report is not None and self.report.findings:
             self.open_finding(0)
 
     def load(self, trace: Trace) -> None:
@@ -135,7 +135,7 @@ class Session:
     def colour(self) -> str:
         if self._colour is not None:
             return str(self._colour)
-        reported = self.report and self.report.about.errors
+        reported = self.report is not None and self.report.about.errors
         if self.edits or self.given_reference is not None or reported:
             return "error"
         nodes = self.trace.graph.nodes
@@ -184,8 +184,8 @@ class Session:
     def _other_side(self) -> Any:
         """The user's reference, or else the values before the edits, or else the report's."""
         report = self.report
-        if report and not (report.about.errors or any(f.about.expected for f in report.findings)):
-            report = None
+        if report is not None and not report.about.errors:
+            report = report if any(f.about.expected for f in report.findings) else None
         choices = (self.given_reference, self._unedited, report)
         return next((choice for choice in choices if choice is not None), None)
 

@@ -31,6 +31,7 @@ export function reportPane(app: App): HTMLElement {
     fill(
       element,
       div("gg-report-head", verdict(report), tabs("gg-tabs", choices, tab, pick)),
+      ...report.gaps.map(gap),
       tab && rows,
     );
     mark();
@@ -56,19 +57,22 @@ export function reportPane(app: App): HTMLElement {
 }
 
 function verdict(report: Report): HTMLElement {
-  const good = !report.count && report.checked > 0;
-  const text = report.count
-    ? plural(report.count, "finding")
-    : good
-      ? "No findings"
-      : "Nothing could be checked";
+  const [style, text] = {
+    ok: ["gg-good", "No findings"],
+    findings: ["gg-bad", plural(report.count, "finding")],
+    incomplete: ["gg-warn", "Incomplete"],
+  }[report.verdict];
   const totals = `${report.title} · ${count(report.checked)} checked, ${count(report.unchecked)} unchecked`;
   return div(
     "gg-verdict",
-    span(good ? "gg-good" : "gg-bad", icon(good ? "check" : "alert"), text),
+    span(style, icon(report.verdict === "ok" ? "check" : "alert"), text),
     h("span", { class: "gg-muted", title: totals }, totals),
   );
 }
+
+/** What is missing stays in sight, whichever tab is open. */
+const gap = ([missing, remedy]: [string, string]) =>
+  h("p", { class: "gg-gap" }, h("b", {}, `Incomplete: ${missing}.`), ` ${remedy}`);
 
 function row(
   data: Record<string, number>,
@@ -90,32 +94,19 @@ function row(
 }
 
 function findings(app: App, report: Report): HTMLElement {
-  const several = new Set(report.findings.map((finding) => finding.evaluation)).size > 1;
-  const body = report.findings.map((finding, number) =>
+  const line = (label: string, ...texts: HTMLElement[]) =>
+    texts.length > 0 && div("gg-finding-line", span("gg-muted", label), h("div", {}, ...texts));
+  const body = report.findings.map(({ title, places, seen, fixes }, number) =>
     row(
       { "data-number": number },
       () => app.command("finding", { number }),
       h("td", { class: "gg-muted" }, `${number + 1}`),
       h(
         "td",
-        { class: "gg-finding-node" },
-        h("b", {}, finding.node),
-        div(
-          "gg-muted",
-          [
-            finding.op !== "NONE" && finding.op,
-            finding.kind,
-            several && `evaluation ${finding.evaluation}`,
-          ]
-            .filter(Boolean)
-            .join(" · "),
-        ),
-      ),
-      h(
-        "td",
         { class: "gg-finding-text" },
-        finding.message,
-        finding.fix && div("gg-fix", finding.fix),
+        h("div", {}, h("b", {}, title), ...places.map((place) => ` · ${place}`)),
+        line("Seen", h("div", {}, seen)),
+        line("Fix", ...fixes.map((fix) => div("gg-fix", fix))),
       ),
     ),
   );

@@ -42,13 +42,11 @@ export interface Structure {
 }
 
 export interface Finding {
-  node: string;
-  op: string;
-  kind: string;
-  message: string;
-  fix: string;
   index: number;
-  evaluation: number | null;
+  title: string;
+  places: string[];
+  seen: string;
+  fixes: string[];
 }
 
 export interface Table {
@@ -61,6 +59,8 @@ export interface Table {
 
 export interface Report {
   title: string;
+  verdict: "ok" | "findings" | "incomplete";
+  gaps: [missing: string, remedy: string][];
   checked: number;
   unchecked: number;
   count: number;

@@ -43,7 +43,7 @@ def decode():
 def test_a_clean_file_exits_0(cli, tmp_path, tool):
     status, out, _ = cli(tool, saved(tmp_path / "a.ggtrace"), "--json", "--strict")
     assert status == 0
-    assert json.loads(out) == {"ok": True, "checked": 3, "unchecked": [], "findings": []}
+    assert json.loads(out) == {"ok": True, "verdict": "ok", "checked": 3, "unchecked": [], "findings": [], "notes": ANY}
 
 
 def test_a_finding_exits_1_and_can_be_saved(cli, tmp_path):

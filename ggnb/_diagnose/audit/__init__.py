@@ -23,6 +23,10 @@ from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
 
 _NO_MATCH = "none"
+_REMEDY = (
+    "audit needs each node's inputs and result: record whole layers, without keep= or mode=. "
+    "Ops that ggnb does not know can be compared with another run."
+)
 
 
 def audit(obj: Any, *, backend: str = "reference") -> Report:
@@ -58,6 +62,7 @@ class Audit:
     def __init__(self, title: str, focus: Value | None = None, backend: str = "reference") -> None:
         self.focus, self.backend = focus, backend
         self.ledger = Ledger(f"audit of {title}")
+        self.ledger.remedy = _REMEDY
         self.counts: Counter[tuple[str, str]] = Counter()  # of nodes, by op and label
         self.largest: dict[tuple[str, str], float] = {}  # their NMSE
         self.simulated = False  # whether any such arithmetic matched
@@ -87,7 +92,7 @@ class Audit:
             alone, result = isolate(trace, node), trace.store.strided(node)
             best = self._best(alone, result, Setting.of(evaluation.provenance, node))
         except Error as error:
-            self.ledger.skip(trace, node, str(error))
+            self.ledger.skip(trace, node, str(error), by_choice=_is_left_out(trace, node))
             return
         label = best.arithmetic.label if best.ok else _NO_MATCH
         self.ledger.checked += 1
@@ -166,6 +171,14 @@ class Audit:
             yield "Simulated arithmetics follow ggml's source, and have met no such hardware yet."
         if not trace.graph.nodes:
             yield "Nothing here was computed. To look for bad weights, use check."
+
+
+def _is_left_out(trace: Trace, node: Tensor) -> bool:
+    """Whether the user chose not to keep its result, or one of its inputs."""
+    needed = filter(None, (node, *node.reads))
+    return any(
+        not trace.store.has(t) and trace.store.is_left_out(t) for t in needed if not t.is_leaf
+    )
 
 
 def _distance(attempt: Fit) -> tuple[int, float, float]:

@@ -32,7 +32,7 @@ class Check:
     """The `Tool` behind `check`. With `focus`, it looks only at what that was computed from."""
 
     def __init__(self, title: str, focus: Value | None = None) -> None:
-        self.ledger, self.focus = CheckLedger(f"check of {title}"), focus
+        self.ledger, self.focus = CheckLedger(f"check of {title}", focus), focus
         self.first: Trace | None = None  # which is shown if nothing is found
 
     def feed(self, trace: Trace) -> None:

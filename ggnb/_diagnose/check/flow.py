@@ -104,12 +104,14 @@ class Flow:
 
     def _count(self, tensor: Tensor, seen: Seen | None, what: str) -> None:
         if seen is None:
-            reason = f"it has no values: {self.trace.store.why_missing(tensor)}"
-            if tensor.layout.type.id < 0 and self.trace.store.has(tensor.owner):
+            store = self.trace.store
+            reason = f"it has no values: {store.why_missing(tensor)}"
+            if tensor.layout.type.id < 0 and store.has(tensor.owner):
                 reason = f"ggnb cannot decode the element type {tensor.type}"
-            self.ledger.skip(self.trace, tensor, reason)
+            by_choice = not store.has(tensor.owner) and store.is_left_out(tensor)
+            self.ledger.skip(self.trace, tensor, reason, by_choice=by_choice)
             return
-        self.ledger.checked += 1
+        self.ledger.count(self.trace, tensor)
         if not seen.sure:
             self.ledger.notes.append(
                 "Some tensors are known only by the corners that were printed."

@@ -4,15 +4,17 @@ import contextlib
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from ggnb._analysis.identity import keys
-from ggnb._core import Array, Error, Finding, Tensor, counted
+from ggnb._analysis.topology import working
+from ggnb._core import Array, Error, Finding, Gap, Tensor, Trace, Value, counted
 from ggnb._diagnose.check.evidence import Seen
 from ggnb._diagnose.check.headroom import Headroom
-from ggnb._diagnose.findings import Fault, Ledger, Rank
+from ggnb._diagnose.findings import Fault, Ledger, Rank, under_half
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.kinds import CheckKind
 
@@ -76,7 +78,7 @@ class Cause(Fault):
 class CheckLedger(Ledger):
     """Ranks what broke the run, in its order; then bad weights that it did not use; then risks."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, focus: Value | None = None) -> None:
         super().__init__(title)
         self.headroom = Headroom()
         self.weights: dict[Any, Seen | None] = {}
@@ -85,7 +87,37 @@ class CheckLedger(Ledger):
         # The last to reach an output, which the program may feed to a later evaluation.
         self.escaping: Cause | None = None
         self.escaped: Cause | None = None
+        self.focus = focus.tensor.owner if focus else None  # the one tensor that was asked about
         self._clock = itertools.count()
+        # A run's weights are counted apart, so that they cannot make up for its nodes.
+        self._weights_checked = 0
+        self._weights_missed: Counter[str] = Counter()
+
+    def _is_apart(self, trace: Trace, tensor: Tensor) -> bool:
+        return tensor.is_leaf and tensor is not self.focus and bool(working(trace.graph))
+
+    def count(self, trace: Trace, tensor: Tensor) -> None:
+        """Enter a tensor as checked."""
+        if self._is_apart(trace, tensor):
+            self._weights_checked += 1
+        else:
+            self.checked += 1
+
+    def miss(self, trace: Trace, tensor: Tensor, reason: str) -> None:
+        if self._is_apart(trace, tensor):
+            self._weights_missed[reason] += 1
+        else:
+            super().miss(trace, tensor, reason)
+
+    def total(self) -> int:
+        return super().total() + self._weights_checked
+
+    def shortfall(self) -> Gap | None:
+        if self._weights_checked and not self.checked:
+            return Gap("a run was asked about, but only its weights could be checked", self.remedy)
+        remedy = "Name the model that was recorded with --weights, or check that file by itself."
+        weights = under_half(self._weights_checked, self._weights_missed, "weight", remedy)
+        return super().shortfall() or weights
 
     def enter(self, cause: Cause) -> Cause:
         """Gives the cause itself, or the earlier one that it repeats."""

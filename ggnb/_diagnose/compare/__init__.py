@@ -10,10 +10,10 @@ import numpy as np
 
 from ggnb._analysis.tokens import history
 from ggnb._capture.transformers import Pretrained
-from ggnb._core import LEAF, Error, Provenance, Report, Store, Tensor, Trace, Value, graph_of
+from ggnb._core import LEAF, Error, Gap, Provenance, Report, Store, Tensor, Trace, Value, graph_of
 from ggnb._core.encode import stored
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs, torch
-from ggnb._diagnose.findings import Ledger
+from ggnb._diagnose.findings import Ledger, amended
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
@@ -27,6 +27,17 @@ class Side(Enum):
     MODEL = auto()
     LOG = auto()
     ARRAYS = auto()
+
+
+# By the kind of reference: how to get more of it compared.
+_REMEDIES = {
+    Side.RUN: "Record both runs in full, on the same input, or match their nodes with pairs=.",
+    Side.TORCH: "Run the reference on the run's own input, as gg.from_transformers(name, like=run) "
+    "does, or match nodes and modules with pairs=.",
+    Side.MODEL: "Check that both are the same model, or match their tensors with pairs=.",
+    Side.LOG: "Print both logs in full, on the same input, or record both runs with gg.record.",
+    Side.ARRAYS: "Name each array as its node is named, or match them with pairs=.",
+}
 
 
 def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Report:
@@ -45,8 +56,14 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
         raise Error(f"compare: pairs is a dict by tensor name, but got {type(pairs).__name__}.")
     mine, theirs = _subject(obj), _subject(ref)
     ledger = Ledger(f"compare of {mine.title} with {theirs.title}")
+    ledger.remedy = _REMEDIES[_side(theirs.first)]
+    ledger.lose(mine.losses)
     with np.errstate(all="ignore"):
         shown = _compare(ledger, mine, theirs, pairs or {})
+    # The reference may have lost its end after all that was needed of it.
+    if ledger.missed or (not theirs.focus and theirs.first.store.losses()):
+        for missing, remedy in theirs.losses:
+            ledger.incomplete(f"in the reference, {missing}", remedy)
     ledger.notes += mine.notes
     ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
     return ledger.report(*shown)
@@ -83,7 +100,11 @@ class Comparison:
                 reference = reference.like(self.collected)
             self._report = compare(self.collected, reference)
         unchecked = [*self._report.unchecked, *self.rest.unchecked]
-        return dataclasses.replace(self._report, unchecked=unchecked)
+        report = dataclasses.replace(self._report, unchecked=unchecked)
+        if self.rest.unchecked and report.checked < len(unchecked):
+            missing = f"only the first {_COLLECTED} evaluations were compared"
+            return amended(report, [Gap(missing, "Keep the recording, and use compare on it.")])
+        return report
 
 
 def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> Shown:

@@ -57,6 +57,8 @@ def _explained(replay: Replay, miss: Miss, change: Change) -> Mismatch:
     culprits = sorted(change.culprits, key=lambda tensor: _rank(replay, tensor))
     fault = Mismatch(replay.trace, change.kind, culprits, text, change.fix, patch=change.patch)
     fault.rank = _rank(replay, culprits[0])
+    if change.setting:
+        fault.title = change.setting.title(culprits[0].op)
     if change.setting and change.setting.patchable:
         name, _, new = change.setting
         fault.patch = parameter_patch(replay.trace, culprits, {name: new})

@@ -44,6 +44,12 @@ _PARAMETERS = {
     (NORM.name, "eps"): ("attention.layer_norm_epsilon",),
     (GROUP_NORM.name, "eps"): ("attention.group_norm_epsilon",),
 }
+_CALLED = {  # in a finding's title, where a setting's own name would not do
+    (ROPE.name, "freq_base"): "RoPE base",
+    (ROPE.name, "freq_scale"): "RoPE scale",
+    (ROPE.name, "n_dims"): "RoPE width",
+    (ROPE.name, "mode"): "RoPE mode",
+}
 
 
 class Setting(NamedTuple):
@@ -56,6 +62,10 @@ class Setting(NamedTuple):
     @property
     def patchable(self) -> bool:
         return self.name not in (WINDOW, SOFT_CAP)
+
+    def title(self, op: str) -> str:
+        """Of the finding that a node of this op has it wrong."""
+        return f"Wrong {_CALLED.get((op, self.name), self.name)}"
 
 
 class Entry(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ggnb._analysis.layers import unnumbered
-from ggnb._core import Tensor, Trace, listed
+from ggnb._core import Tensor, Trace
 from ggnb._diagnose.findings import Fault
 
 # By name, glob or index: new parameters, or Python source for new values.
@@ -28,15 +28,19 @@ class Mismatch(Fault):
             self.patch = {} if hides else self.patch | repeat.patch
 
     def message(self) -> str:
-        subject = listed(dict.fromkeys(map(self.trace.graph.index.name, self.culprits)))
-        if not self.culprits[0].is_leaf:
-            subject += f" ({self.culprits[0].op})"
+        subject = self.subject()
         if elsewhere := self.elsewhere():
             subject += f", and {elsewhere}"
         return f"{subject}: {self.text}."
 
+    def seen(self) -> str:
+        return self.text
+
     def advice(self) -> str | None:
-        return " ".join(filter(None, (self.fix, _what_if(self.patch)))) or None
+        return " ".join(self.fixes()) or None
+
+    def fixes(self) -> list[str]:
+        return list(filter(None, (self.fix, _what_if(self.patch))))
 
 
 def parameter_patch(trace: Trace, nodes: Sequence[Tensor], change: Mapping[str, Any]) -> Patch:

@@ -84,3 +84,6 @@ class Outline(Store):
 
     def why_missing(self, tensor: Tensor) -> str:
         return self.reasons.get(tensor, self._lack)
+
+    def is_left_out(self, tensor: Tensor) -> bool:
+        return tensor.is_leaf and bool(self.nodes)  # whoever prints a run leaves out its weights

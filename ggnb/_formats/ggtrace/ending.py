@@ -4,10 +4,11 @@ import signal
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ggnb._core import Graph
+from ggnb._core import Gap, Graph
 from ggnb._formats.ggtrace.plain import expect, natural, text
 
 _ASKED_TO_STOP = ("SIGINT", "SIGTERM", "SIGHUP", "SIGPIPE")
+_SIZE_LIMIT = "the size limit was reached"  # the format's value of "stopped" for `max_size`
 
 
 class Interruption(NamedTuple):
@@ -16,6 +17,7 @@ class Interruption(NamedTuple):
     nodes: tuple[int, ...]
     cause: str
     crashed: bool  # False if the program was asked to stop, or only its recording ended
+    intended: bool = False  # by its user, with Ctrl-C or `max_size`, or by the program itself
 
     def describe(self, graph: Graph) -> str:
         labels = [
@@ -26,6 +28,11 @@ class Interruption(NamedTuple):
         if len(self.nodes) == 1:
             return f"{self.cause} while {labels[0]} was running"
         return f"{self.cause} while one of the nodes from {labels[0]} to {labels[1]} was running"
+
+
+def cut_short(cause: str) -> Gap:
+    remedy = "Record a run that comes to its end, or ask about one whole evaluation (--evaluation)."
+    return Gap(f"the recording is cut short, because {cause}", remedy)
 
 
 def signal_name(returncode: int) -> str | None:
@@ -58,6 +65,15 @@ class Ending(NamedTuple):
         return Ending(**{key: read(said[key]) for key, read in readers.items() if key in said})
 
     @property
+    def at_size_limit(self) -> bool:
+        return self.stopped == _SIZE_LIMIT
+
+    @property
+    def on_request(self) -> bool:
+        """Whether the program ended because it was told to."""
+        return self.asked or self.signal in _ASKED_TO_STOP
+
+    @property
     def outcome(self) -> str:
         """Completes "The program …"."""
         if self.signal:
@@ -69,10 +85,10 @@ class Ending(NamedTuple):
         """For an evaluation that ggml ended with `status`, or that never ended."""
         if status is not None:
             cause = f"ggml failed with status {status}" if status < 0 else "the program aborted it"
-            return Interruption(nodes, cause, status < 0)
+            return Interruption(nodes, cause, crashed=status < 0, intended=status > 0)
         if self.stopped:
-            return Interruption(nodes, self.stopped, False)
+            return Interruption(nodes, self.stopped, crashed=False, intended=self.at_size_limit)
         if self.returncode is None:
-            return Interruption(nodes, "the file ends", False)
-        crashed = self.returncode != 0 and not self.asked and self.signal not in _ASKED_TO_STOP
-        return Interruption(nodes, f"the program {self.outcome}", crashed)
+            return Interruption(nodes, "the file ends", crashed=False)
+        crashed = self.returncode != 0 and not self.on_request
+        return Interruption(nodes, f"the program {self.outcome}", crashed, self.on_request)

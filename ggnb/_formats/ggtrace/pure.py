@@ -60,6 +60,8 @@ class PureTable(Table):
             params = params if opaque else known
         if "missing" in entry:
             self.reasons[index] = text(entry["missing"])
+            if entry.get("left_out"):
+                self.left_out.add(index)
         file, line = entry.get("origin", (None, None))
         tensor = Tensor(
             op,

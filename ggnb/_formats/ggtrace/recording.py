@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ggnb._core import Error, Provenance, Trace, printable
+from ggnb._core import Error, Gap, Provenance, Trace, printable
 from ggnb._core.evaluations import Evaluations
 from ggnb._core.graph import detached
-from ggnb._core.words import plural
+from ggnb._core.words import counted, plural
 from ggnb._formats import gguf
-from ggnb._formats.ggtrace.ending import Ending, Interruption
+from ggnb._formats.ggtrace.ending import Ending, Interruption, cut_short
 from ggnb._formats.ggtrace.plain import decode, natural, text
 from ggnb._formats.ggtrace.pure import PureTable
 from ggnb._formats.ggtrace.reader import Reader
@@ -128,6 +128,31 @@ class TraceFile:
             last = (str(error),)
         return notes + [f"Evaluation {self.count - 1}: {n}" for n in last if n not in said]
 
+    def losses(self) -> list[Gap]:
+        """What an accident took from the end of the recording."""
+        ending = self.ending
+        if ending.stopped and not ending.at_size_limit:
+            return [cut_short(ending.stopped)]
+        if ending.signal and not ending.on_request:
+            return [cut_short(f"the program {ending.outcome}")]
+        if ending.returncode is None and self.info.get("command") and not ending.at_size_limit:
+            return [cut_short("the file ends")]
+        return []
+
+    def selection(self) -> str | None:
+        """A note on the evaluations that the user chose to record, if there may have been more."""
+        if self.info.get("sampled"):
+            return "Only the evaluations that were chosen are recorded (--evaluations)."
+        first = self.info.get("first")
+        if isinstance(first, int) and first <= sum(not self.warmup(n) for n in range(self.count)):
+            return f"Recording stopped after {counted(first, 'evaluation')} (--evaluations)."
+        return None
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether the user chose not to record the whole run."""
+        return self.ending.at_size_limit or self.ending.on_request or bool(self.selection())
+
     def _fields(self, number: int) -> EvalFields:
         return self.reader.fields(self.reader.evaluation(number, self.count))
 
@@ -149,7 +174,8 @@ class TraceFile:
             store.not_kept = "only the structure of the graph was recorded"
         if saved := details.get("interruption"):
             nodes = tuple(natural(index, table.nodes) for index in saved["nodes"])
-            store.interruption = Interruption(nodes, text(saved["cause"]), bool(saved["crashed"]))
+            crashed, intended = bool(saved["crashed"]), bool(saved.get("intended"))
+            store.interruption = Interruption(nodes, text(saved["cause"]), crashed, intended)
         elif store.status != 0:
             running = store.running() if isinstance(table, RecordedTable) else ()
             store.interruption = self.ending.interruption(running, store.status)

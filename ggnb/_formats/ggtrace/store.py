@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core import Array, Bytes, Corners, Error, Stats, Store, Tensor, Trace
+from ggnb._core import Array, Bytes, Corners, Error, Gap, Stats, Store, Tensor, Trace
 from ggnb._formats.ggtrace import sparse
-from ggnb._formats.ggtrace.ending import Interruption
+from ggnb._formats.ggtrace.ending import Interruption, cut_short
 from ggnb._formats.ggtrace.plain import decode, expect, natural
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.records import MAX_HOLES, PATCH, PIECE, SECONDS, STATS, VALU, Header
@@ -19,6 +20,12 @@ from ggnb.ops import _traits as traits
 
 _BUFFERS_KEPT, _BYTES_KEPT = 12, 2**27  # of those that had to be put together
 _PATCHES_REPLAYED = 8  # after this many, it is cheaper to copy an earlier version than to go on
+_FIND_WEIGHTS = "Put the model beside the recording, or name it with --weights."
+
+
+class _Absence(NamedTuple):
+    reason: str
+    by_choice: bool = False
 
 
 def interruption(trace: Trace) -> Interruption | None:
@@ -43,7 +50,7 @@ class FileStore(Store):
         self.files = [Model.of(entry) for entry in table.content.get("files", ())]
         self.stored = dict(self._references())
         used = dict.fromkeys(stored.model for stored in self.stored.values())
-        lost = [model for model in used if models.find(model) is None]
+        self._lost = lost = [model for model in used if models.find(model) is None]
         # These may be untrue on another machine, so they are not saved.
         self.local_notes = [f"Weights are missing: {models.why_missing(m)}." for m in lost]
         self._known = self._find_known(lost)
@@ -214,27 +221,48 @@ class FileStore(Store):
             )
 
     def why_missing(self, tensor: Tensor) -> str:
+        return self._absence(tensor).reason
+
+    def is_left_out(self, tensor: Tensor) -> bool:
+        return self._absence(tensor).by_choice
+
+    def _absence(self, tensor: Tensor) -> _Absence:
         owner = tensor.owner
         while owner in self.values and owner.over:
             owner = owner.over
-        index, reasons = self.graph.index.of[owner], self.table.reasons
-        if reason := reasons.get(self.graph.index.of[tensor]) or reasons.get(index):
-            return reason
+        index = self.graph.index.of[owner]
+        for at in (self.graph.index.of[tensor], index):
+            if reason := self.table.reasons.get(at):
+                return _Absence(reason, by_choice=at in self.table.left_out)
         if owner in self.stored:
-            return self.models.why_missing(self.stored[owner].model)
+            return _Absence(self.models.why_missing(self.stored[owner].model))
         if "skipped" in owner.flags:
-            return "ggml was told to skip it"
+            return _Absence("ggml was told to skip it", by_choice=True)
         if owner.is_leaf and self.values and self.status is not None and not self.gaps:
-            return "no computed node reads it, or its backend does not give it back"
+            return _Absence("no computed node reads it, or its backend does not give it back")
         if owner in self.seen or (self.seen and not self.values):
-            return "the flight recorder keeps only statistics, until it meets a NaN or Inf"
+            reason = "the flight recorder keeps only statistics, until it meets a NaN or Inf"
+            return _Absence(reason, by_choice=not self.gaps)
         if not owner.is_leaf and not self.table.entries[index].get("kept"):
-            return self.not_kept
+            return _Absence(self.not_kept, by_choice=True)
         if self.gaps:
-            return "that part of the file is damaged"
+            return _Absence("that part of the file is damaged")
         if self.interruption:
-            return self.interruption.describe(self.graph)
-        return "ggml did not compute it" if self.values else self.not_kept
+            return _Absence(self.interruption.describe(self.graph), self.interruption.intended)
+        if self.values:
+            return _Absence("ggml did not compute it")
+        return _Absence(self.not_kept, by_choice=True)
+
+    def losses(self) -> Sequence[Gap]:
+        found = [
+            Gap(f"the weights are missing: {self.models.why_missing(model)}", _FIND_WEIGHTS)
+            for model in self._lost
+        ]
+        if self.gaps:
+            found.append(Gap("part of the file is damaged", "Copy or record it again."))
+        if self.interruption and not self.interruption.intended:
+            found.append(cut_short(self.interruption.cause))
+        return found
 
     def running(self) -> tuple[int, ...]:
         """The nodes after the last that is known to have finished, up to the next stop."""

@@ -31,6 +31,7 @@ class Table(ABC):
         self.tensors: dict[int, Tensor] = {}  # by index, each after all that it depends on
         self.size = len(self.entries)
         self.reasons: dict[int, str] = {}  # why a tensor has no values, where the table knows
+        self.left_out: set[int] = set()  # those of them that lack values by the user's choice
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         for index in range(len(self.entries)):
             if index not in self.tensors:

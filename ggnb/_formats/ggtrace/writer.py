@@ -103,6 +103,8 @@ class _Writer:
                 entry["stored"] = [models.index(stored.model), stored.offset, stored.crc]
             elif tensor.owner not in referred and not store.has(tensor.owner):
                 entry["missing"] = store.why_missing(tensor)
+                if store.is_left_out(tensor):
+                    entry["left_out"] = True
         payload = _limited(content)
         if (key := hashlib.sha256(payload).digest()) not in self._written:
             try:  # better to refuse now than to replace a file with one that will not open

@@ -92,7 +92,7 @@ def test_repeats_in_every_layer_are_one_finding_with_a_patch():
     trace = gg.run(graph(1e-6))
     (finding,) = gg.compare(trace, gg.run(graph(1e-5))).findings
     assert (finding.kind, finding.node) == ("parameter", "norm-0")
-    assert str(finding).startswith("norm-0 (RMS_NORM), and 2 more layers: eps is 1e-6, but")
+    assert finding.message.startswith("norm-0 (RMS_NORM), and 2 more layers: eps is 1e-6, but")
     assert finding.fix.count("{'eps': 1e-05}") == 3
 
 

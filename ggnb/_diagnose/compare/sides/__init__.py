@@ -1,9 +1,10 @@
 """The kinds of reference. Each prepares the two sides, and enters what comes of it in a Ledger."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ggnb._core import Array, Trace, Value
+from ggnb._formats.ggtrace import Recording, interruption
 
 Chosen = Mapping[Any, Any]  # the user's `pairs=`
 
@@ -14,6 +15,17 @@ class Shown(NamedTuple):
     trace: Trace
     errors: Mapping[int, float] | None = None
     reference: Callable[[int], Array | None] | None = None
+
+
+def is_unrecorded(mine: Sequence[Trace], theirs: Sequence[Trace], number: int) -> bool:
+    """Whether the user chose not to record all of this evaluation, in either run."""
+    if number >= len(theirs):
+        recording = theirs[-1].about.recording
+        if not isinstance(recording, Recording):
+            return False
+        return recording.about.is_limited and theirs[-1].evaluation == len(recording) - 1
+    ends = interruption(mine[number]), interruption(theirs[number])
+    return any(end is not None and end.intended for end in ends)
 
 
 def row(value: Value, partner: str, error: float) -> dict[str, Any]:

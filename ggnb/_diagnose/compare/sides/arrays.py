@@ -29,7 +29,9 @@ def against_arrays(
         logged = any(not value.complete for value in (*others, *(m.mine for m in matches)))
     if fault:
         ledger.add(fault.kind, fault)
-    values.count(ledger, mine, matches, everything=not (focus and pairs))
+    unpaired = {value.name for value, other in pairs.items() if other is None}
+    asked = [] if focus and pairs else [other for other in others if other.name not in unpaired]
+    values.count(ledger, mine, matches, asked, everything=not (focus and pairs))
     return values.conclude(ledger, mine, matches, "a log" if logged else "bare arrays")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from ggnb._analysis.layers import unnumbered
-from ggnb._analysis.topology import computed
+from ggnb._analysis.topology import computed, working
 from ggnb._core import Array, Table, Tensor, Trace, Value, listed
 from ggnb._diagnose.compare import config
 from ggnb._diagnose.compare.mismatch import Mismatch
@@ -22,6 +22,7 @@ from ggnb._diagnose.findings import Fault, Ledger, Rank
 from ggnb._diagnose.kinds import CompareKind as Kind
 
 _CONVENTION = "it differs as in every layer, which the graph may expect; compare a run to find out"
+_RUN_IT = "Compare with a run of the reference: --hf, gg.from_transformers or another recording."
 _MISSING, _MISORDERED, _KEYS = (-3.0,), (-2.0,), (math.inf,)  # other weights rank by minus error
 
 
@@ -32,13 +33,17 @@ def against_file(ledger: Ledger, mine: Trace, theirs: Trace, chosen: Chosen) -> 
     for pair in undecided:
         ledger.skip(mine, pair.weight.tensor, _CONVENTION)
     comparable = set(_weights(mine))
+    unpaired = {name for name, partner in pairing.given.items() if partner is None}
     for value in (value for value in mine if value not in pairing.pairs):
         if value in comparable:
-            ledger.skip(mine, value.tensor, "it has no partner in the reference")
+            reason, by_choice = "it has no partner in the reference", value.name in unpaired
+            ledger.skip(mine, value.tensor, reason, by_choice=by_choice)
         elif not mine.graph.nodes:
             ledger.skip(mine, value.tensor, "it has no values that ggnb can read")
     for node in computed(mine.graph):
         ledger.skip(mine, node, "the reference holds only weights")
+    if working(mine.graph):
+        ledger.incomplete("a run was asked about, but the reference holds only weights", _RUN_IT)
     _compare_keys(ledger, mine, theirs)
     _find_missing(ledger, pairing)
     if worst := pairing.worst_first():

@@ -106,6 +106,7 @@ class Graphs:
         near = nodes[:2] if first is not None and second == [first] else nodes[:1]
         kind = Kind.OP if settings[0].name == "op" else Kind.PARAMETER
         fault = Mismatch(trace, kind, near, text, fix, rank=(index[nodes[0]],), repeats=list(nodes))
+        fault.title = settings[0].title(op)
         fault.patch = parameter_patch(trace, nodes, {name: new for name, _, new in settings})
         self.ledger.add((op, settings), fault)
 

@@ -7,9 +7,10 @@ from ggnb._core import Tensor, Trace
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.mismatch import Mismatch
 from ggnb._diagnose.compare.numbers import error_text
-from ggnb._diagnose.compare.sides import Chosen, Shown, values
+from ggnb._diagnose.compare.sides import Chosen, Shown, is_unrecorded, values
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.kinds import CompareKind as Kind
+from ggnb._formats.dumps.outline import Outline
 from ggnb.ops import _traits as traits
 from ggnb.ops._copies import CPY
 from ggnb.ops._unary import GELU, SILU
@@ -28,20 +29,27 @@ def against_log(
             why = (
                 "the logs have parted" if ledger.faults else "the reference has no such evaluation"
             )
-            ledger.cover(a, (), why)
+            by_choice = _is_log(theirs[0]) or is_unrecorded(mine, theirs, number)
+            ledger.cover(a, (), why, by_choice=by_choice)
             continue
         b = theirs[number]
         given = {a[k].tensor: None if v is None else b[v].tensor for k, v in chosen.items()}
         pairs = matching.paired(a.graph, b.graph, given)
         found = (values.matched(a[n], b[pairs[n]]) for n in topology.working(a.graph) if n in pairs)
         matches = list(filter(None, found))
-        values.count(ledger, a, matches, everything=True)
+        log = b if _is_log(b) else a  # it asks only about what it holds
+        asked = filter(values.is_known, (log[node] for node in topology.working(log.graph)))
+        values.count(ledger, a, matches, asked, everything=True)
         if fault := _other_input(a, b) or _parting(a, matches):
             ledger.add(fault.kind, fault)
         if fault or shown is None:
             shown = a, matches
     assert shown is not None
     return values.conclude(ledger, *shown, "a log")
+
+
+def _is_log(trace: Trace) -> bool:
+    return isinstance(trace.store, Outline)
 
 
 def _other_input(a: Trace, b: Trace) -> Mismatch | None:

@@ -9,7 +9,6 @@ Neither is a finding by its size. A finding is a differing input or weight, a se
 something else from the same values, or a node that `audit` flags.
 """
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,9 +25,9 @@ from ggnb._diagnose.compare import inputs
 from ggnb._diagnose.compare.buffers import Buffer, values_of
 from ggnb._diagnose.compare.numbers import error_text, rounded
 from ggnb._diagnose.compare.replay import Replay, Segment
-from ggnb._diagnose.compare.sides import Chosen, Shown, files, row
+from ggnb._diagnose.compare.sides import Chosen, Shown, files, is_unrecorded, row
 from ggnb._diagnose.compare.sides.graphs import Graphs
-from ggnb._diagnose.findings import Ledger
+from ggnb._diagnose.findings import Ledger, in_reference
 from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb.ops import _traits as traits
 
@@ -60,15 +59,19 @@ def against_run(
         done = None if reason else runs.compare(a, theirs[number], more=number + 1 < len(mine))
         if number >= skip:
             covered = topology.with_views(a.graph, done.covered if done else ())
-            ledger.cover(a, covered, reason or "it has no partner with values in the other run")
+            why = reason or "it has no partner with values in the other run"
+            ledger.cover(a, covered, why, by_choice=is_unrecorded(mine, theirs, number))
             if done:
                 compared.append(done._replace(rows=[], pairs={}) if compared else done)
     if runs.differ:  # whether an error of a node's own is more than rounding is for audit to say
-        for finding in audit([done.mine for done in compared]).findings:
+        audited = audit([done.mine for done in compared])
+        for finding in audited.findings:
             ledger.adopt(finding, (finding.index,))
+        for missing, remedy in audited.about.gaps:
+            if (missing, remedy) not in ledger.gaps:
+                ledger.incomplete(f"the runs differ, and in the audit of that, {missing}", remedy)
         for finding in audit([done.theirs for done in compared]).findings:
-            message = f"In the reference, {finding.message}"
-            ledger.adopt(dataclasses.replace(finding, message=message), (finding.index,))
+            ledger.adopt(in_reference(finding), (finding.index,))
     shown = compared[0] if compared else _Compared(mine[skip], theirs[skip], {}, [], set())
     if shown.rows:
         ledger.notes.append(_summary(shown.rows))

@@ -22,8 +22,6 @@ from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb.ops._arithmetic import ADD, MUL
 
-_PERCENT = 100
-
 
 def against_torch(
     ledger: Ledger, traces: Sequence[Trace], earlier: Sequence[Trace], ref: Trace, chosen: Chosen
@@ -200,10 +198,9 @@ def _listed_weights(pairing: Pairing) -> list[Value]:
 
 def _notes(ledger: Ledger, run: Run, trace: Trace, replayed: bool) -> Iterator[str]:
     if ledger.checked:
-        share = _PERCENT * ledger.checked // (ledger.checked + len(ledger.unchecked))
         weights = counted(len(_listed_weights(run.pairing)), "weight")
         paired = f"Paired {len(run.pairing.pairs)} of {weights}"
-        yield f"{paired}; replays cover {share}% of the computed nodes."
+        yield f"{paired}; replays cover {ledger.percent}% of the computed nodes."
     if replayed and (unused := [n for n in run.pairing.unused() if n in run.reference.users]):
         yield f"No weight could be paired with the reference's {listed(unused)}."
     for key, pair in run.pairs.items():

@@ -1,7 +1,7 @@
 """Values side by side, where nothing can be replayed: whole, or as a log's corners and sums."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,15 +52,36 @@ def fits(mine: Value, theirs: Value) -> bool:
     return size == theirs.tensor.layout.size or (size == mine.ne[0] == theirs.ne[0])
 
 
-def count(ledger: Ledger, trace: Trace, matches: Sequence[Match], *, everything: bool) -> None:
-    """Enter what was compared and, if `everything` was asked about, what was not."""
+def count(
+    ledger: Ledger,
+    trace: Trace,
+    matches: Sequence[Match],
+    asked: Iterable[Value],
+    *,
+    everything: bool,
+) -> None:
+    """Enter what was compared and, if `everything` is to be accounted for, what was not.
+
+    asked: the values, of either side, that should have been compared. Only they can be missed.
+    """
     compared = {match.mine.tensor for match in matches}
+    ledger.checked += len(compared)
     for tensor in computed(trace.graph) or trace.graph.leaves:
+        if tensor in compared:
+            continue
         if tensor.op in traits.VIEW and tensor.src and tensor.src[0] in compared:
             compared.add(tensor)
-        elif everything and tensor not in compared:
-            ledger.skip(trace, tensor, "the two sides do not both have values for it")
-    ledger.checked += len(compared)
+            ledger.trivial += 1
+        elif everything:
+            ledger.skip(
+                trace, tensor, "the two sides do not both have values for it", by_choice=True
+            )
+    found = {value for match in matches for value in (match.mine, match.theirs)}
+    for value in asked:
+        if value not in found:
+            ledger.miss(
+                value.trace, value.tensor, "it has no partner with values on the other side"
+            )
 
 
 def conclude(ledger: Ledger, trace: Trace, matches: Sequence[Match], source: str) -> Shown:
