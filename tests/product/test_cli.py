@@ -12,7 +12,7 @@ from ggnb._cli import main
 from support import models, needs, recordings
 
 GGNB = [sys.executable, "-m", "ggnb"]
-FINDING_KEYS = ["node", "index", "evaluation", "op", "kind", "message", "fix"]
+FINDING_KEYS = ["node", "index", "evaluation", "op", "kind", "message", "fix", "layer", "count"]
 
 
 @pytest.fixture
@@ -43,7 +43,9 @@ def decode():
 def test_a_clean_file_exits_0(cli, tmp_path, tool):
     status, out, _ = cli(tool, saved(tmp_path / "a.ggtrace"), "--json", "--strict")
     assert status == 0
-    assert json.loads(out) == {"ok": True, "verdict": "ok", "checked": 3, "unchecked": [], "findings": [], "notes": ANY}
+    notes = list(getattr(gg, tool)(tmp_path / "a.ggtrace").notes)
+    counts = {"checked": 3, "unchecked": [], "findings": []}
+    assert json.loads(out) == {"ok": True, "verdict": "ok", **counts, "notes": notes}
 
 
 def test_a_finding_exits_1_and_can_be_saved(cli, tmp_path):

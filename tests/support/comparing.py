@@ -26,7 +26,7 @@ def only_finding(report, node, *words):
     (finding,) = report.findings
     assert finding.node == node, report
     for word in words:
-        assert word in str(finding), report
+        assert word in f"{finding.message} {finding.fix}", report
     return finding
 
 

@@ -245,6 +245,10 @@ class FileStore(Store):
             return _Absence(reason, by_choice=not self.gaps)
         if not owner.is_leaf and not self.table.entries[index].get("kept"):
             return _Absence(self.not_kept, by_choice=True)
+        return self._unfinished()
+
+    def _unfinished(self) -> _Absence:
+        """Why values that were to be kept are not here."""
         if self.gaps:
             return _Absence("that part of the file is damaged")
         if self.interruption:
