@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ggnb._diagnose.audit import audit
     from ggnb._diagnose.check import check
     from ggnb._diagnose.compare import compare
+    from ggnb._diagnose.diagnose import diagnose
     from ggnb._diagnose.snapshot import assert_snapshot
     from ggnb._formats.ggtrace import Recording
     from ggnb._formats.load import load
@@ -42,6 +43,7 @@ _LAZY = {
     "backward": "ops._backward",
     "check": "_diagnose.check",
     "compare": "_diagnose.compare",
+    "diagnose": "_diagnose.diagnose",
     "from_torch": "_capture.torch",
     "from_transformers": "_capture.transformers",
     "load": "_formats.load",
@@ -68,6 +70,7 @@ __all__ = [
     "backward",
     "check",
     "compare",
+    "diagnose",
     "from_torch",
     "from_transformers",
     "load",

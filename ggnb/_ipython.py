@@ -58,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     description = (
         "Each command gives its result, so `run = %ggnb load run.ggtrace` keeps it. "
         "`%ggnb COMMAND --help` lists its options. $name and {expression} are filled in. "
-        f"For {', '.join(_TAKE_EXPRESSIONS)}, FILE may be a Python expression."
+        f"For {', '.join(_TAKE_EXPRESSIONS)}, FILE may be a Python expression, "
+        "and for diagnose a variable."
     )
     return build_parser(_Parser(prog="%ggnb", description=description))
 
@@ -72,6 +73,9 @@ def _magic(shell: Any, line: str) -> Any:
     if words[0] in _TAKE_EXPRESSIONS:
         args.file = _subject(shell, args.file)
         args.reference = _subject(shell, args.reference) if args.reference else None
+    if words[0] == "diagnose":  # its FILE or --against may be a variable
+        args.file = shell.user_ns.get(args.file, args.file)
+        args.reference = shell.user_ns.get(args.reference, args.reference)
     return commands.run(args)
 
 

@@ -106,6 +106,11 @@ class Program:
             if self.ended.wait(_PATIENCE):
                 return
 
+    def kill(self) -> None:
+        self.asked = True
+        self.process.kill()
+        self.ended.wait(_PATIENCE)
+
     @contextlib.contextmanager
     def receiving_signals(self) -> Iterator[None]:
         """Within this, the program decides what Ctrl-C and a request to end mean."""
@@ -118,14 +123,8 @@ class Program:
                 later.daemon = True
                 later.start()
 
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, forward) for number in numbers if main}
-        try:
+        with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), forward):
             yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
     def has_ggml_inside(self) -> bool:
         """Whether the executable holds ggml's own code, and names no shared ggml."""
@@ -133,6 +132,18 @@ class Program:
             content = file.read(2**28)
             return b"GGML_ASSERT" in content and b"libggml" not in content
         return False
+
+
+@contextlib.contextmanager
+def handling(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Within this, these signals go to `handler`. Only the main thread can arrange that."""
+    main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if main}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 def _cause(error: Exception, program: str) -> str:

@@ -6,7 +6,7 @@ import os
 import platform
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ggnb._capture import record_options
 from ggnb._capture.launch import GRACE, OUTPUTS, Program, library
@@ -110,30 +110,38 @@ class NothingRecorded(Error):
     returncode: int | None
 
 
+class LiveFile(TraceFile):
+    def __init__(self, recording: Recording, reader: Reader, program: Program) -> None:
+        super().__init__(recording, reader)
+        self.program = program
+
+
 class LiveRecording(Recording):
     """A Recording, with the program that makes it."""
+
+    about: LiveFile
 
     def __init__(
         self, reader: Reader, program: Program, draft: guard.Draft, claim: contextlib.ExitStack
     ) -> None:
         self.path = draft.target
-        self.about = TraceFile(self, reader)
-        self._program, self._draft, self._claim = program, draft, claim
+        self.about = LiveFile(self, reader, program)
+        self._draft, self._claim = draft, claim
         self._last_note: dict[str, Any] = {}  # kept here too, in case the disk has no room for it
         program.follow(self._finish)
 
     @property
     def running(self) -> bool:
-        return not self._program.ended.is_set()
+        return not self.about.program.ended.is_set()
 
     @property
     def stdout(self) -> str | None:
         """What the program has printed so far; None unless its output is captured."""
-        return self._program.text("stdout")
+        return self.about.program.text("stdout")
 
     @property
     def stderr(self) -> str | None:
-        return self._program.text("stderr")
+        return self.about.program.text("stderr")
 
     def refresh(self) -> bool:
         ended, grown = not self.running, super().refresh()
@@ -144,7 +152,7 @@ class LiveRecording(Recording):
 
     def wait(self, timeout: float | None = None) -> "LiveRecording":
         """Wait until the program ends or `timeout` seconds pass, and then `refresh`."""
-        ended = self._program.ended.wait(timeout)
+        ended = self.about.program.ended.wait(timeout)
         self.refresh()
         if ended and not self:
             error = NothingRecorded(f"record: nothing was recorded. {self._why_nothing()}")
@@ -154,24 +162,26 @@ class LiveRecording(Recording):
 
     def stop(self) -> "LiveRecording":
         """End the program as Ctrl-C would, or by force if that does not do."""
-        self._program.stop()
+        self.about.program.stop()
         return self.wait()
 
     def _finish(self, code: int) -> None:
-        note = {"returncode": code, "signal": signal_name(code), "asked": self._program.asked}
+        note = {"returncode": code, "signal": signal_name(code), "asked": self.about.program.asked}
         self._last_note = note
         try:
             with self._claim:
-                _append_note(self._draft, note)
+                draft = self._draft
+                if append_note(draft.file, draft.target.name, note) and draft.path.exists():
+                    draft.path.replace(draft.target)  # it was killed just before the renaming
         except Error as error:
             cause = error.__cause__.strerror if isinstance(error.__cause__, OSError) else error
             note["stopped"] = f"writing failed ({cause})"
 
     def _why_nothing(self) -> str:
-        name = self._program.name
+        name = self.about.program.name
         if self.about.ending.stopped:
             return f"The recorder had to stop: {self.about.ending.stopped}."
-        if self._program.has_ggml_inside():
+        if self.about.program.has_ggml_inside():
             return f"{name} has ggml linked in statically, where no preload reaches it. {_REBUILD}"
         if self.returncode:
             last = [line for line in (self.stderr or "").splitlines() if line.strip()][-8:]
@@ -184,14 +194,13 @@ class LiveRecording(Recording):
         )
 
 
-def _append_note(draft: guard.Draft, note: Mapping[str, Any]) -> None:
-    file = draft.file
+def append_note(file: BinaryIO, name: str, note: Mapping[str, Any]) -> int:
+    """Gives the number of evaluations."""
     file.seek(0)
     with contextlib.suppress(OSError):  # where a file system has no locks, do without
         os.lockf(file.fileno(), os.F_LOCK, 0)  # the program's children may still be recording
-    reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), draft.target.name)
-    if reader.count() and draft.path.exists():  # it was killed just before the renaming
-        draft.path.replace(draft.target)
+    reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), name)
     file.truncate(file.seek(reader.end))
     Appender(file, reader.last).append(b"NOTE", as_json(note))
     file.flush()  # before `reader` goes: closing any descriptor of the file gives up the lock
+    return reader.count()

@@ -42,6 +42,8 @@ def _run(args: Namespace) -> int:
     report = commands.run(args)
     if report is None:
         return _OK
+    if report.about.own_fault:
+        return _OUR_FAULT
     if report.findings or (args.strict and report.checked and report.unchecked):
         return _FINDINGS
     return _OK if report.ok else _UNUSABLE

@@ -28,15 +28,26 @@ def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
         args.run = commands.version
     elif "run" not in args:
         parser.error("choose a command")
-    elif args.run in (commands.record, commands.diagnose) and not args.program:
+    elif args.run is commands.record and not args.program:
         args.parser.error("give the program to run after --")
-    elif args.run is commands.dot and bool(args.file) == bool(args.program):
+    elif args.run in (commands.dot, commands.diagnose) and bool(args.file) == bool(args.program):
         args.parser.error("give either FILE, or the program to run after --")
+    elif args.run is commands.diagnose:
+        _check_diagnose(args)
     elif args.run is commands.compare and bool(args.reference) == bool(args.hf):
         args.parser.error("give either REFERENCE or --hf NAME")
     elif args.program and "--" not in (args.parser.usage or ""):
         args.parser.error("this command runs no program, so nothing may follow --")
     return args
+
+
+def _check_diagnose(args: argparse.Namespace) -> None:
+    if args.file and args.out:
+        args.parser.error("-o keeps a program's recording, but FILE is one already")
+    if args.program and args.weights:
+        args.parser.error("--weights goes with FILE; a program's own weights are found")
+    if args.reference and args.hf:
+        args.parser.error("give either --against FILE or --hf NAME")
 
 
 def build_parser(in_notebook: Parser | None = None) -> Parser:
@@ -113,18 +124,18 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
     sub.add_argument("reference", nargs="?", metavar="REFERENCE", help="another run, model or log")
     _add_reference(sub)
 
-    sub = command(
-        "diagnose", commands.diagnose, "record, check, audit and compare", "[options] -- CMD…"
-    )
+    usage = "[--hf NAME | --against FILE] [options] (FILE | -- CMD…)"
+    sub = command("diagnose", commands.diagnose, "record, check, audit and compare", usage)
+    _add_file(sub, nargs="?")
     _add_report(sub)
     _add_reference(sub)
+    sub.add_argument("--against", dest="reference", metavar="FILE", help="a run to compare with")
     sub.add_argument("-o", "--out", help="keep the recording in this file")
     sub.add_argument(
         "--evaluations",
         type=_evaluations,
-        default=8,
         metavar="N",
-        help="how many to record, not counting warm-ups (default: 8), or which, as in 3-5",
+        help="how many, not counting warm-ups, or which, as in 3-5; by default, all",
     )
     return parser
 

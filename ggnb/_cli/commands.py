@@ -133,14 +133,14 @@ def compare(args: Namespace) -> gg.Report:
 
 
 def diagnose(args: Namespace) -> gg.Report:
-    from ggnb._diagnose.findings import combined
+    from ggnb._diagnose.diagnose import Diagnosis
 
-    with _scratch_file() as scratch:
-        run = _recorded(args, out=args.out or scratch, evaluations=args.evaluations)
-        reports = {"check": gg.check(run), "audit": gg.audit(run)}
-        if args.hf:
-            reports["compare"] = gg.compare(run, _transformers(run, args))
-        return combined(f"diagnosis of {Path(args.program[0]).name}", reports)
+    diagnosis = Diagnosis(args.hf, args.reference, args.prompt, args.trust_remote_code)
+    with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
+        if not args.program:
+            return diagnosis.of_run(_opened(args.file, args.weights), args.evaluations)
+        output = "capture" if args.notebook else "stderr"
+        return diagnosis.of_command(args.program, args.out, args.evaluations, output)
 
 
 def _recorded(args: Namespace, **options: Any) -> "gg.Recording":

@@ -16,6 +16,9 @@ class Source(Protocol):
 
     def warmup(self, number: int) -> bool: ...
 
+    def holds(self, number: int) -> bool:
+        """False if the evaluation's space was given back."""
+
     def notes(self) -> list[str]:
         """What a reader must know of the evaluations as a whole."""
 
@@ -32,7 +35,8 @@ class Evaluations(Sequence[Trace]):
 
     def first(self) -> Trace:
         """The first evaluation that is not a warm-up, or the last if the program got no further."""
-        return self[next((n for n in range(len(self)) if not self.about.warmup(n)), -1)]
+        held = filter(self.about.holds, range(len(self)))
+        return self[next((n for n in held if not self.about.warmup(n)), -1)]
 
     def __iter__(self) -> Iterator[Trace]:
         return map(self._trace, range(len(self)))

@@ -1,7 +1,6 @@
 """What `check`, `audit` and `compare` return."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,6 +9,7 @@ from ggnb._core.errors import Error, printable
 from ggnb._core.store import Gap
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
+from ggnb._core.unchecked import Unchecked as Unchecked, by_reason, tallied
 from ggnb._core.words import counted
 
 Verdict = Literal["ok", "findings", "incomplete"]
@@ -63,14 +63,6 @@ class Finding:
         return "\n".join(map(printable, lines))
 
 
-class Unchecked(NamedTuple):
-    """A node that could not be judged."""
-
-    node: str
-    op: str
-    reason: str
-
-
 class Table(NamedTuple):
     """Supporting detail. Each row maps column names to plain values; "index" names a tensor."""
 
@@ -86,6 +78,7 @@ class Overview(NamedTuple):
     errors: Mapping[int, float] = {}  # NMSE by tensor index
     reference: Callable[[int], Array | None] | None = None  # the other side of a tensor
     gaps: Sequence[Gap] = ()  # why it is not complete; the report's notes begin with them
+    own_fault: bool = False  # one of those is an exception of ggnb's own
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -127,7 +120,7 @@ class Report:
             "ok": self.ok,
             "verdict": self.verdict,
             "checked": self.checked,
-            "unchecked": [entry._asdict() for entry in self.unchecked],
+            "unchecked": [_as_dict(*entry) for entry in tallied(self.unchecked)],
             "findings": [{key: getattr(f, key) for key in fields} for f in self.findings],
             "notes": list(self.notes),
         }
@@ -158,6 +151,10 @@ def remarks(report: Report) -> list[str]:
     return [note for note in report.notes if note not in gaps]
 
 
+def _as_dict(entry: Unchecked, count: int) -> dict[str, Any]:
+    return entry._asdict() if count == 1 else {**entry._asdict(), "count": count}
+
+
 def _by_sentences(text: str) -> list[str]:
     lines: list[str] = []
     for sentence in re.split(r"(?<=\.) ", text):
@@ -180,9 +177,8 @@ def _more(count: int, noun: str) -> list[str]:
 
 def _folded(unchecked: Sequence[Unchecked]) -> Iterator[str]:
     """One line for each of the commonest reasons."""
-    counts = Counter(entry.reason for entry in unchecked)
-    first = {entry.reason: entry for entry in reversed(unchecked)}
-    for reason, count in counts.most_common(_REASONS_SHOWN):
+    counts = by_reason(unchecked)
+    for first, count in counts.most_common(_REASONS_SHOWN):
         more = f" and {count - 1} more" if count > 1 else ""
-        yield f"Unchecked: {first[reason].node} ({first[reason].op}){more}: {reason}"
+        yield f"Unchecked: {first.node} ({first.op}){more}: {first.reason}"
     yield from _more(len(counts) - _REASONS_SHOWN, "more reason")

@@ -20,6 +20,7 @@ from ggnb._core.report import (
     caption_of,
     remarks,
 )
+from ggnb._core.unchecked import Tally, tallied
 from ggnb._core.words import counted, listed, plural, ranges
 from ggnb._diagnose.kinds import Kind, title_of
 from ggnb.ops import _traits as traits
@@ -49,7 +50,8 @@ class Fault:
     rank: Rank | None = None  # by default, when it takes effect
     expected: Callable[[], Array] | None = None  # what the first culprit should hold
     repeats: list[Tensor] = field(default_factory=list)  # elsewhere in the same evaluation
-    later: set[Hashable] = field(default_factory=set)  # the other evaluations that have it
+    later: int = field(default=0, init=False)  # how many other evaluations have it
+    _last: Hashable = field(default=None, init=False)  # the latest of those
     _recurrences: int = field(default=0, init=False)  # how many tensors have it in those
     _latest: set[int] = field(default_factory=set, init=False)  # which, in the last of them
 
@@ -60,9 +62,9 @@ class Fault:
             return
         number = repeat.trace.evaluation
         evaluation = repeat.trace if number is None else number
-        if evaluation not in self.later:
-            self.later.add(evaluation)
-            self._latest = set()
+        if evaluation != self._last:
+            self.later += 1
+            self._last, self._latest = evaluation, set()
         indices = {repeat.trace.graph.index.of[t] for t in (*repeat.culprits, *repeat.repeats)}
         new = (indices or {-1}) - self._latest
         self._latest |= new
@@ -83,7 +85,7 @@ class Fault:
         return counted(len(more), "more layer") + which
 
     def _so_too(self) -> str:
-        later = counted(len(self.later), "later evaluation") if self.later else None
+        later = counted(self.later, "later evaluation") if self.later else None
         repeats = listed(filter(None, (self.elsewhere(), later)))
         return f" So too in {repeats}." if repeats else ""
 
@@ -121,7 +123,7 @@ class Fault:
             where.append(f"{plural('layer', len(within))} {ranges(within, to='–')}")
         if self.later:
             start = f", from {self.trace.evaluation} on" if self.trace.evaluation else ""
-            where.append(counted(1 + len(self.later), "evaluation") + start)
+            where.append(counted(1 + self.later, "evaluation") + start)
         elif self.trace.evaluation and self.culprits:
             where.append(f"evaluation {self.trace.evaluation}")
         title = self.title or title_of(self.kind)
@@ -155,7 +157,7 @@ class Ledger:
         self.remedy = _RECORD_IN_FULL  # what to do if that is too much
         self.gaps: list[Gap] = []
         self.trivial = 0  # views and the like, which count as checked only if something else was
-        self.unchecked: list[Unchecked] = []
+        self.unchecked = Tally()
         self.notes: list[str] = []
         self.tables: dict[str, Table] = {}
         self.faults: dict[Hashable, Fault] = {}
@@ -251,7 +253,7 @@ class Ledger:
         return Report(
             checked=self.total(),
             findings=[finding for finding, _ in sorted(ranked, key=lambda entry: entry[1])],
-            unchecked=list(self.unchecked),
+            unchecked=self.unchecked.copy(),
             notes=list(dict.fromkeys([*map(str, gaps), *self.notes])),
             tables=dict(self.tables),
             about=Overview(self.title, trace, errors or {}, reference, gaps),
@@ -299,11 +301,12 @@ def combined(title: str, reports: Mapping[str, Report]) -> Report:
     merged = heapq.merge(*(report.findings for report in reports.values()), key=moment)
     for place, finding in enumerate(merged):
         ledger.adopt(finding, (place,))
-    ledger.checked = max(report.checked for report in reports.values())
-    totals = ", ".join(f"{tool} {report.checked}" for tool, report in reports.items())
-    ledger.notes.append(f"Checked by each tool: {totals}.")
+    ledger.checked = max((report.checked for report in reports.values()), default=0)
+    if totals := ", ".join(f"{tool} {report.checked}" for tool, report in reports.items()):
+        ledger.notes.append(f"Checked by each tool: {totals}.")
     for tool, report in reports.items():
-        ledger.unchecked += [u._replace(reason=f"{tool}: {u.reason}") for u in report.unchecked]
+        for entry, count in tallied(report.unchecked):
+            ledger.unchecked.append(entry._replace(reason=f"{tool}: {entry.reason}"), count)
         ledger.notes += remarks(report)
         for gap in report.about.gaps:
             tools = [name for name, other in reports.items() if gap in other.about.gaps]

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, SupportsIndex
 
-from ggnb._core import Error, Gap, Graph, Tensor, Trace, Value, label_of
+from ggnb._core import Error, Gap, Graph, Tensor, Trace, Value, counted, label_of
 from ggnb._core.evaluations import Evaluations, is_warmup
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.load import load
@@ -19,6 +19,9 @@ class Subject:
     source: Sequence[Trace]
     numbers: Sequence[int]
     focus: Value | None = None  # the one tensor that was asked about
+    warmups: Sequence[int] = ()  # which are fed to a tool, but not asked about
+    released: int = 0  # how many evaluations before these are gone from the file
+    is_choice: bool = False  # whether the user left some out
 
     def __iter__(self) -> Iterator[Trace]:
         return (self.source[number] for number in self.numbers)
@@ -26,15 +29,36 @@ class Subject:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def visit(self) -> Iterator[int]:
+        """The numbers of the warm-ups too. Each step gives back the memory of the ones before."""
+        for step, number in enumerate(sorted([*self.warmups, *self.numbers])):
+            if step and isinstance(self.source, Recording):
+                self.source.about.forget_before(number)
+            yield number
+
     def with_warmups(self) -> Iterator[Trace]:
-        """All of `source`. A warm-up that was not asked about is passed over if it is damaged."""
-        asked = set(self.numbers)
-        for number in range(len(self.source)):
-            if number in asked:
+        """A warm-up is passed over if it is damaged, since it was not asked about."""
+        for number in self.visit():
+            if number not in self.warmups:
                 yield self.source[number]
                 continue
             with contextlib.suppress(Error):
                 yield self.source[number]
+
+    def only(self, evaluations: int | Iterable[int]) -> "Subject":
+        """The first so many, or those with these numbers."""
+        if isinstance(evaluations, Iterable):
+            wanted = set(evaluations)
+            numbers = [number for number in self.numbers if number in wanted]
+        elif isinstance(evaluations, SupportsIndex):
+            numbers = list(self.numbers[: max(evaluations, 0)])
+        else:
+            raise Error(f"evaluations is a count, or a list of numbers, but got {evaluations!r}.")
+        if not numbers:
+            held = f"{self.numbers[0]} to {self.numbers[-1]}"
+            raise Error(f"{self.title} has none of these evaluations, but {held}.")
+        warmups = [number for number in self.warmups if number < numbers[-1]]
+        return replace(self, numbers=numbers, warmups=warmups, is_choice=len(numbers) < len(self))
 
     @property
     def first(self) -> Trace:
@@ -49,8 +73,10 @@ class Subject:
         """What a reader of the report must know of the source."""
         overall = self.source.about.notes() if isinstance(self.source, Evaluations) else []
         notes = [*overall, *self.first.about.notes]
-        if left_out := len(self.source) - len(self):
-            notes.append(f"Warm-up evaluations left out: {left_out}.")
+        if self.warmups:
+            notes.append(f"Warm-up evaluations left out: {len(self.warmups)}.")
+        if self.is_choice:
+            notes.append(f"Only {counted(len(self), 'evaluation')} judged (--evaluations).")
         if isinstance(self.source, Recording) and (selection := self.source.about.selection()):
             notes.append(selection)
         return list(dict.fromkeys(notes))
@@ -61,6 +87,9 @@ class Subject:
         if self.focus:
             return []
         overall = self.source.about.losses() if isinstance(self.source, Recording) else []
+        if self.released and not self.is_choice:
+            missing = f"the file has lost its first {self.released:,} evaluations"
+            overall.append(Gap(missing, "diagnose had judged them. With -o, it keeps them too."))
         return [*overall, *self.first.store.losses()]
 
 
@@ -84,8 +113,13 @@ def subject_of(tool: str, obj: Any) -> Subject:
         )
     if not len(obj):
         raise Error(f"{tool}: the recording holds no evaluation.")
-    everything = range(len(obj))
-    return Subject(obj, [n for n in everything if not is_warmup(obj, n)] or everything)
+    released = min(obj.about.ending.released, len(obj) - 1) if isinstance(obj, Recording) else 0
+    everything = range(released, len(obj))
+    warmups = {number for number in everything if is_warmup(obj, number)}
+    if len(warmups) == len(everything):
+        return Subject(obj, everything, released=released)
+    numbers = [number for number in everything if number not in warmups]
+    return Subject(obj, numbers, warmups=sorted(warmups), released=released)
 
 
 def _are_traces(items: Sequence[Any]) -> bool:

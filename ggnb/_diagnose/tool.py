@@ -27,8 +27,8 @@ class Tool(Protocol):
 def applied(tool: Tool, subject: Subject) -> Report:
     """A tool's report on the whole of a subject."""
     traces = subject.with_warmups()
-    if len(subject.source) > 1:
-        traces = progress(traces, "evaluations", len(subject.source))
+    if len(subject) > 1:
+        traces = progress(traces, "evaluations", len(subject) + len(subject.warmups))
     for trace in in_turn(traces):
         tool.feed(trace)
     return amended(tool.report(), subject.losses, subject.notes)

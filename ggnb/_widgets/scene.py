@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ggnb._analysis.topology import source_indices
 from ggnb._analysis.weights import is_weight
 from ggnb._core import Finding, Graph, Report, Table, Tensor, Value, per_graph, printable, trimmed
 from ggnb._core.report import caption_of, remarks
+from ggnb._core.unchecked import by_reason
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.groups import tree
 from ggnb._widgets import metrics
@@ -107,11 +107,9 @@ def state(session: Session) -> Json:
 
 
 def _report(report: Report) -> Json:
-    unchecked = Counter(entry.reason for entry in report.unchecked)
-    first = {entry.reason: entry for entry in reversed(report.unchecked)}
     left_out = [
-        {"first node": first[reason].node, "op": first[reason].op, "nodes": n, "reason": reason}
-        for reason, n in unchecked.items()
+        {"first node": first.node, "op": first.op, "nodes": count, "reason": first.reason}
+        for first, count in by_reason(report.unchecked).items()
     ]
     tables = [*report.tables.values(), Table("Unchecked", left_out)]
     return {

@@ -34,9 +34,9 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
       spill_(session.options) {
   select(table_, session.options);
   if (watching_ || keeping_) find_uses();
-  const uint64_t graph = session.graph_record(table_.describe(session.weights, find_weights()));
+  const std::string graph = table_.describe(session.weights, find_weights());
   const std::string details = Json().open('{').field("ordinal", ordinal).close('}').text();
-  record_ = session.file.begin_evaluation(graph, warmup, details);
+  record_ = session.begin_evaluation(graph, warmup, details);
   for (int i = 0; i < table_.size(); ++i) {
     // The allocator lends any other leaf's memory to earlier nodes, so it is saved at first use.
     const Tensor* tensor = table_[i].tensor;

@@ -13,6 +13,7 @@ namespace ggnb {
 namespace {
 
 constexpr uint64_t kAlignment = 16;
+constexpr uint64_t kLasting = 1;
 constexpr uint64_t kRoomForNotes = 512;  // below the size limit, to say why the file ends
 
 uint64_t end_of(const Header& header) {
@@ -25,25 +26,30 @@ bool is(const Header& header, const char* kind) { return std::memcmp(header.kind
 
 }  // namespace
 
-// While one of these lives, this process alone appends. A forked child does not inherit the lock.
-class File::Turn {
- public:
-  explicit Turn(File& file) : file_(file) {
+// A forked child does not inherit the lock.
+File::Turn::Turn(File& file) : file_(file) {
+  if (file.turns_ == 0) {
     file.open();
     lock(F_WRLCK);
-    file.catch_up(lseek(file.fd_, 0, SEEK_END));
+    try {
+      file.catch_up(lseek(file.fd_, 0, SEEK_END));
+    } catch (...) {
+      lock(F_UNLCK);
+      throw;
+    }
   }
-  ~Turn() { lock(F_UNLCK); }
+  ++file.turns_;
+}
 
- private:
-  void lock(short type) {
-    struct flock whole = {};
-    whole.l_type = type;
-    while (fcntl(file_.fd_, F_SETLKW, &whole) < 0 && errno == EINTR) continue;
-  }
+File::Turn::~Turn() {
+  if (--file_.turns_ == 0) lock(F_UNLCK);
+}
 
-  File& file_;
-};
+void File::Turn::lock(short type) {
+  struct flock whole = {};
+  whole.l_type = type;
+  while (fcntl(file_.fd_, F_SETLKW, &whole) < 0 && errno == EINTR) continue;
+}
 
 // A program may close descriptors that it does not know, and open another file under the number.
 // The path may by now name a later recording. So the file is told by its inode each time.
@@ -64,11 +70,28 @@ void File::open() {
 // Reads what other processes have appended, and drops a record that one of them died writing.
 void File::catch_up(uint64_t size) {
   Header header;
-  while (end_ < size && read_at(fd_, &header, sizeof header, end_) && header.offset == end_ &&
-         header.header_crc == checksum(header) && end_of(header) <= size) {
-    count(header);
+  while (end_ < size) {
+    if (read_at(fd_, &header, sizeof header, end_) && header.offset == end_ &&
+        header.header_crc == checksum(header) && end_of(header) <= size) {
+      count(header);
+    } else if (!skip_released()) {
+      std::ignore = ftruncate(fd_, end_);
+      return;
+    }
   }
-  if (end_ < size) std::ignore = ftruncate(fd_, end_);
+}
+
+// Whether the next record is unreadable because the follower has given its space back. The follower
+// says so before it does it.
+bool File::skip_released() {
+  if (!options_.is_temporary()) return false;
+  const std::optional<Pace> pace = read_pace(options_);
+  if (!pace) throw std::runtime_error(kFollowerGone);
+  if (pace->resume.bytes <= end_) return false;
+  end_ = pace->resume.bytes;
+  evaluations_.resize(pace->resume.evaluations);  // a link to one that was skipped is 0
+  last_note_ = pace->resume_last_note;
+  return true;
 }
 
 void File::count(const Header& header) {
@@ -78,7 +101,7 @@ void File::count(const Header& header) {
 }
 
 uint64_t File::write(const char* kind, std::vector<Span> payload, uint64_t evaluation,
-                     uint32_t tensor) {
+                     uint32_t tensor, uint64_t flags) {
   Header header = {};
   std::memcpy(header.kind, kind, 4);
   header.tensor = tensor;
@@ -86,6 +109,7 @@ uint64_t File::write(const char* kind, std::vector<Span> payload, uint64_t evalu
   header.evaluation = evaluation;
   header.last_evaluation = evaluations_.empty() ? 0 : evaluations_.back();
   header.last_note = last_note_;
+  header.flags = flags;
   for (const Span& part : payload) {
     header.length += part.size;
     header.payload_crc = crc32(part.data, part.size, header.payload_crc);
@@ -108,6 +132,16 @@ uint64_t File::append(const char* kind, const std::vector<Span>& payload, uint64
   return write(kind, payload, evaluation, tensor);
 }
 
+uint64_t File::append_lasting(Span bytes) {
+  Turn turn(*this);
+  return write("DATA", {bytes}, 0, 0, kLasting);
+}
+
+Extent File::extent() {
+  Turn turn(*this);
+  return {end_, evaluations_.size()};
+}
+
 uint64_t File::begin_evaluation(uint64_t graph, bool warmup, const std::string& details) {
   Turn turn(*this);
   const uint64_t number = evaluations_.size();
@@ -121,12 +155,13 @@ uint64_t File::begin_evaluation(uint64_t graph, bool warmup, const std::string& 
 
 bool File::holds(uint64_t record, uint64_t skip, Span bytes) {
   scratch_.resize(bytes.size);
-  return read_at(fd_, scratch_.data(), bytes.size, record + sizeof(Header) + skip) &&
+  return reaches(record) &&
+         read_at(fd_, scratch_.data(), bytes.size, record + sizeof(Header) + skip) &&
          std::memcmp(scratch_.data(), bytes.data, bytes.size) == 0;
 }
 
 uint64_t File::number_of(uint64_t offset) const {
-  return std::lower_bound(evaluations_.begin(), evaluations_.end(), offset) - evaluations_.begin();
+  return std::find(evaluations_.begin(), evaluations_.end(), offset) - evaluations_.begin();
 }
 
 }  // namespace ggnb

@@ -53,6 +53,8 @@ Options Options::from_environment() {
   Options options;
   options.path = text("GGNB_RECORD_PATH");
   options.draft = text("GGNB_RECORD_DRAFT");
+  options.pace = text("GGNB_RECORD_PACE");
+  options.reach = number("GGNB_RECORD_REACH");
   options.inode = number("GGNB_RECORD_INODE");
   options.max_size = number("GGNB_RECORD_MAX_SIZE");
   options.first = number("GGNB_RECORD_FIRST");

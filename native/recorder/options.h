@@ -20,13 +20,17 @@ bool contains(const std::vector<Progression>& numbers, uint64_t number);
 struct Options {
   std::string path;   // empty if this process is not to be recorded
   std::string draft;  // the file's name until it holds an evaluation
+  std::string pace;   // the follower's file, if the recording is judged while it grows
   uint64_t inode = 0;
+  uint64_t reach = UINT64_MAX;  // how far back a record may refer, if the follower drops the rest
   uint64_t max_size = UINT64_MAX;
   uint64_t first = UINT64_MAX;  // how many evaluations to record, besides warm-ups
   Mode mode = Mode::kFull;
   bool embed_weights = false;
   std::optional<std::vector<std::string>> keep;
   std::optional<std::vector<Progression>> layers, evaluations;
+
+  bool is_temporary() const { return reach != UINT64_MAX; }
 
   static Options from_environment();
 };

@@ -33,6 +33,18 @@ void Session::stop(const char* reason) {
   }
 }
 
+bool Session::await_follower(const Api& api) {
+  if (options.pace.empty()) return true;
+  Extent extent;
+  if (!attempt(api, [&] { extent = file.extent(); })) return false;
+  const Follower follower = ggnb::await_follower(options, extent);
+  if (follower == Follower::kGone && options.is_temporary()) {
+    attempt(api, [&] { stop(kFollowerGone); });  // or the file would grow for nobody
+    return false;
+  }
+  return follower != Follower::kClosed;
+}
+
 std::optional<uint64_t> Session::admit(bool warmup) {
   const uint64_t number = evaluations_++, before = number - warmups_;
   warmups_ += warmup;
@@ -41,9 +53,15 @@ std::optional<uint64_t> Session::admit(bool warmup) {
   return number;
 }
 
+uint64_t Session::begin_evaluation(const std::string& graph, bool warmup,
+                                   const std::string& details) {
+  File::Turn turn(file);  // or another process might put the graph out of reach meanwhile
+  return file.begin_evaluation(graph_record(graph), warmup, details);
+}
+
 uint64_t Session::graph_record(const std::string& payload) {
   for (const auto& [recent, record] : recent_graphs_) {
-    if (recent == payload) return record;
+    if (file.reaches(record) && recent == payload) return record;
   }
   recent_graphs_.emplace_front(payload, file.append("GRPH", {payload}));
   if (recent_graphs_.size() > kRecentGraphs) recent_graphs_.pop_back();

@@ -38,12 +38,16 @@ class Session {
     }
   }
 
+  // Waits while whoever judges the recording is behind, without the lock, so that other threads
+  // finish their evaluations. Says whether another is wanted.
+  bool await_follower(const Api& api);
+
   // The rest is for use within `attempt`.
 
   // Counts an evaluation, and gives its number in this process if it is to be recorded.
   std::optional<uint64_t> admit(bool warmup);
-  // The GRPH record with this payload. Token after token, a model's graph stays the same.
-  uint64_t graph_record(const std::string& payload);
+  // Writes an EVAL record, and gives its offset. `graph` is the payload of its GRPH.
+  uint64_t begin_evaluation(const std::string& graph, bool warmup, const std::string& details);
 
   const Options options = Options::from_environment();
   File file{options};
@@ -55,6 +59,8 @@ class Session {
  private:
   Session();
   void stop(const char* reason);
+  // The GRPH record with this payload. Token after token, a model's graph stays the same.
+  uint64_t graph_record(const std::string& payload);
 
   std::recursive_mutex mutex_;
   std::atomic<bool> active_{!options.path.empty()};

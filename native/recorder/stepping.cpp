@@ -20,7 +20,7 @@ thread_local int depth = 0;
 class Call {
  public:
   explicit Call(const Api& api) : api_(api) {
-    if (depth++ > 0 || !session_.active()) return;
+    if (depth++ > 0 || !session_.active() || !session_.await_follower(api)) return;
     warmup_ = is_warmup();
     session_.attempt(api, [&] { ordinal_ = session_.admit(warmup_); });
   }

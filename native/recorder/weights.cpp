@@ -47,7 +47,7 @@ void Weights::setting(const Api& api, const Tensor* tensor, Span bytes) {
   }
   Constant constant = {match(tensor, bytes.size, crc32(bytes.data, bytes.size)), 0};
   if (!constant.reference || options_.embed_weights) {
-    constant.record = file_.append("DATA", {bytes});
+    constant.record = file_.append_lasting(bytes);
   }
   constants_[place_of(tensor)] = constant;
 }
@@ -101,7 +101,7 @@ uint64_t Weights::embed(Memory& memory, const Tensor* root) {
   auto known = constants_.find(place_of(root));
   if (known == constants_.end()) return 0;
   if (!known->second.record && memory.can_read(root)) {
-    known->second.record = file_.append("DATA", {memory.read(root, memory.whole(root))});
+    known->second.record = file_.append_lasting(memory.read(root, memory.whole(root)));
   }
   return known->second.record;
 }
@@ -124,7 +124,7 @@ void Weights::describe(size_t index, Json& json) {
     read_at(Descriptor(open(model.path.c_str(), O_RDONLY | O_CLOEXEC)).fd, header.data(),
             header.size(), 0);
     model.header_crc = crc32(header.data(), header.size());
-    if (options_.embed_weights) model.header_record = file_.append("DATA", {header});
+    if (options_.embed_weights) model.header_record = file_.append_lasting(header);
   }
   json.open('{').field("path", model.path).field("size", model.size);
   json.field("header_size", model.header_size).field("header_crc", *model.header_crc);

@@ -288,11 +288,14 @@ WRITES = re.compile(
 )
 # These write to what the guard gave them, to memory, or to a temporary folder.
 HARMLESS = {
+    "_capture/follow.py": ["rmtree(self._folder", "self.recording.path.open('r+b')"],
     "_capture/launch.py": ["symlink_to(path)"],
+    "_capture/pace.py": ["path.open('xb'", "self.path.unlink("],
     "_capture/record.py": ["draft.path.replace(", "file.truncate("],
     "_cli/__init__.py": ["os.devnull"],
     "_diagnose/snapshot.py": ["savez_compressed(file"],
     "_formats/arrays.py": ["ZipFile(file", "archive.open("],
+    "_formats/ggtrace/space.py": ["self._recording.path.open('r+b')"],
     "_render/canvas.py": ["save(out"],
 }
 

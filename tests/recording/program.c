@@ -190,6 +190,33 @@ static void overflow(void) {
   }
 }
 
+// Like a generation: an embedded weight, and a cache that gains a row each time. The argument is
+// "evaluations,the one that overflows,whether to wait for ever afterwards".
+static void stream(void) {
+  int count, bad, server;
+  sscanf(argument, "%d,%d,%d", &count, &bad, &server);
+  Context *weights = context(true), *ctx = context(false);
+  Tensor* w = leaf(weights, "w", GGML_TYPE_F32, 8, 8);
+  ggml_backend_buffer_set_usage(
+      ggml_backend_alloc_ctx_tensors_from_buft(weights, ggml_backend_cpu_buffer_type()),
+      GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+  ramp(w, -1, 0.03125f);
+  Tensor* cache = ramp(leaf(ctx, "cache", GGML_TYPE_F32, 8, 1 << 13), 1, 1e-5f);
+  Tensor *x = leaf(ctx, "x", GGML_TYPE_F32, 8, 1), *row = leaf(ctx, "row", GGML_TYPE_I64, 1, 1);
+  Tensor* written = ggml_set_rows(ctx, cache, ggml_mul_mat(ctx, w, x), row);
+  Tensor* factor = leaf(ctx, "factor", GGML_TYPE_F32, 1, 1);
+  Tensor* sum = ggml_set_name(ggml_add(ctx, written, factor), "sum");
+  Graph* graph = graph_of(ctx, ggml_neg(ctx, ggml_set_name(ggml_sqr(ctx, sum), "square")));
+  for (int i = 0; i < count; ++i) {
+    ramp(x, i % 7, 0.5f), ramp(factor, i == bad ? 1e30f : 1, 0);
+    put(row, (int64_t[]){i % cache->ne[1]});
+    compute(graph);
+    dprintf(1, "%d\n", i);
+  }
+  dprintf(1, "done\n");
+  if (server) pause();
+}
+
 // A fused RMS_NORM and MUL never writes the norm's own result.
 static void fusion(void) {
   Context* ctx = context(false);
@@ -313,7 +340,7 @@ int main(int count, char** words) {
                    {"announced", announced}, {"crowd", crowd},       {"daemon", daemon_like},
                    {"overflow", overflow},   {"fusion", fusion},     {"training", training},
                    {"tampering", tampering}, {"repacked", repacked}, {"devices", devices},
-                   {"callback", callback}};
+                   {"callback", callback},   {"stream", stream}};
   if (count > 2) argument = words[2];
   for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; ++i) {
     if (!strcmp(words[1], scenarios[i].name)) return scenarios[i].run(), 0;

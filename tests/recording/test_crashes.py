@@ -67,7 +67,7 @@ def killed(recording, ready, delay):
         assert recording.running, recording.stderr
         time.sleep(0.0005)
     time.sleep(delay)
-    recording._program.process.kill()
+    recording.about.program.process.kill()
     return recording.wait()
 
 

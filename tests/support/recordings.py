@@ -19,6 +19,12 @@ def completion_command(model, prompt=models.PROMPT, *, release="b9222", flags=()
     return [program, "-m", str(model), "-p", prompt, *fixed, *flags]
 
 
+def shifting_command(model, tokens, context):
+    """Generates more tokens than fit. b9222 would round the context up to 256."""
+    flags = ["-n", str(tokens), "-c", str(context), "--ignore-eos"]
+    return completion_command(model, release="b6191", flags=flags)
+
+
 @functools.cache
 def smollm2(kind="Q8_0", prompt=models.PROMPT, release="b9222", flags=()):
     """SmolLM2 on `prompt`. `.first()` is the prompt's evaluation."""

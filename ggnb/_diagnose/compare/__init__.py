@@ -12,6 +12,7 @@ from ggnb._analysis.tokens import history
 from ggnb._capture.transformers import Pretrained
 from ggnb._core import LEAF, Error, Gap, Provenance, Report, Store, Tensor, Trace, Value, graph_of
 from ggnb._core.encode import stored
+from ggnb._core.unchecked import Tally
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs, torch
 from ggnb._diagnose.findings import Ledger, amended
 from ggnb._diagnose.subject import Subject, subject_of
@@ -99,8 +100,9 @@ class Comparison:
             if isinstance(reference, Pretrained):
                 reference = reference.like(self.collected)
             self._report = compare(self.collected, reference)
-        unchecked = [*self._report.unchecked, *self.rest.unchecked]
-        report = dataclasses.replace(self._report, unchecked=unchecked)
+        unchecked = Tally(self._report.unchecked)
+        unchecked.extend(self.rest.unchecked)
+        report = dataclasses.replace(self._report, unchecked=unchecked.copy())
         if self.rest.unchecked and report.checked < len(unchecked):
             missing = f"only the first {_COLLECTED} evaluations were compared"
             return amended(report, [Gap(missing, "Keep the recording, and use compare on it.")])

@@ -61,6 +61,9 @@ class Log(Evaluations):
     def notes(self) -> list[str]:
         return self._notes
 
+    def holds(self, number: int) -> bool:
+        return True
+
     def warmup(self, number: int) -> bool:
         """Only a log with stderr in it tells. A warm-up has at most two tokens."""
         entry = self._entries[self._starts[number]]

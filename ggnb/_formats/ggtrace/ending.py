@@ -51,6 +51,8 @@ class Ending(NamedTuple):
     asked: bool = False  # whether its user told it to stop
     stopped: str | None = None  # why the recorder gave up before the program ended
     caught: int | None = None  # the evaluation whose values the flight recorder kept
+    released: int = 0  # the evaluations before this one are gone from the file
+    spared: tuple[int, ...] = ()  # but for these
 
     @staticmethod
     def of(notes: Iterable[Mapping[str, Any]]) -> "Ending":
@@ -60,9 +62,14 @@ class Ending(NamedTuple):
             "asked": bool,
             "stopped": text,
             "caught": natural,
+            "released": natural,
+            "spared": lambda numbers: tuple(map(natural, numbers)),
         }
         said = {key: value for note in notes for key, value in note.items() if value is not None}
         return Ending(**{key: read(said[key]) for key, read in readers.items() if key in said})
+
+    def is_released(self, number: int) -> bool:
+        return number < self.released and number not in self.spared
 
     @property
     def at_size_limit(self) -> bool:

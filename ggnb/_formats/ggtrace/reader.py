@@ -6,9 +6,10 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ggnb._formats.kinds import GGTRACE_MAGIC
 from ggnb._formats.mapped import open_regular, unreadable
 
 _FIRST_WINDOW, _WINDOW = 2**12, 2**20  # bytes searched for a header at a time
+_VERIFIED_KEPT = 2**15  # records; enough that embedded weights are seldom verified again
 
 # What code that trusts the shape of a record's JSON raises when it has another.
 _MALFORMED = (
@@ -38,7 +40,8 @@ class Reader:
     def __init__(self, path: Path, name: str) -> None:
         self.name = printable(name)
         self.last: Header | None = None  # the last whole record
-        self._map: Bytes = np.empty(0, np.uint8)
+        self._map: mmap.mmap | None = None
+        self._payloads: WeakValueDictionary[int, Bytes] = WeakValueDictionary()
         self._verified: set[int] = set()
         self._evaluations: dict[int, Header] = {}
         self._scanned = 0  # how far `_evaluations` is complete
@@ -150,17 +153,33 @@ class Reader:
         """The payload of a DATA record, mapped. Its checksum is verified on first use."""
         self.check_unchanged()
         header = self.header(offset, b"DATA")
-        if len(self._map) < header.end:
+        if self._map is None or len(self._map) < header.end:
             try:
-                mapping = mmap.mmap(self._descriptor, self.end, access=mmap.ACCESS_READ)
+                self._map = mmap.mmap(self._descriptor, self.end, access=mmap.ACCESS_READ)
             except OSError as error:
                 raise unreadable(self.name, error) from error
-            self._map = np.frombuffer(mapping, np.uint8)
-        payload = self._map[header.start : header.start + header.length]
+        if (payload := self._payloads.get(offset)) is None:
+            # Every view of this array has it as its base, so it lives as long as any of them.
+            payload = np.frombuffer(self._map, np.uint8, header.length, header.start)
+            self._payloads[offset] = payload
         if offset not in self._verified:
             self._verify(header, payload)
             self._verified.add(offset)
         return payload
+
+    def in_use(self) -> list[range]:
+        """The bytes of the DATA records that some array shows."""
+        return [range(at, at + HEADER.size + len(data)) for at, data in self._payloads.items()]
+
+    def forget_before(self, number: int, kept: Container[int]) -> None:
+        """Give back the memory that reading has taken. Mapped pages count as resident."""
+        if len(self._verified) > _VERIFIED_KEPT:
+            self._verified.clear()
+        if not self._scanned:  # or they would have to be searched for again
+            known = self._evaluations.items()
+            self._evaluations = {n: header for n, header in known if n >= number or n in kept}
+        if self._map is not None:
+            self._map.madvise(mmap.MADV_DONTNEED)
 
     def _verify(self, header: Header, payload: Any) -> None:
         if zlib.crc32(payload) != header.payload_crc:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ggnb._core import Error, Gap, Provenance, Trace, printable
 from ggnb._core.evaluations import Evaluations
@@ -87,7 +87,9 @@ class TraceFile:
         self._table = functools.lru_cache(_KEPT)(functools.partial(_read_table, reader))
         self._keys: dict[Model, dict[str, Any]] = {}
         self._traces: WeakValueDictionary[int, Trace] = WeakValueDictionary()
-        self._recent: deque[Trace] = deque(maxlen=_KEPT)
+        self.recent: deque[Trace] = deque(maxlen=_KEPT)
+        self.stores: WeakKeyDictionary[FileStore, int] = WeakKeyDictionary()  # with their numbers
+        self.released: dict[str, Any] = {}  # for the last NOTE, while space is being given back
         self.read_ending()
         if self._models.given:
             self._models.check_given(self._all_models())
@@ -96,20 +98,39 @@ class TraceFile:
         """An evaluation that was unfinished is built anew when it is next asked for."""
         self.count = self.reader.count()
         with self.reader.parsing("a note"):
-            self.ending = Ending.of([*more_notes, *self.reader.notes()])
+            self.ending = Ending.of([*more_notes, *self.reader.notes(), self.released])
         for number, trace in list(self._traces.items()):
             if isinstance(trace.store, FileStore) and trace.store.status is None:
                 del self._traces[number]
 
+    def forget_before(self, number: int) -> None:
+        """Give back the memory that reading the earlier evaluations has taken."""
+        for store, its_number in self.stores.items():
+            if its_number < number:
+                store.forget()
+        self.reader.forget_before(number, {*self.stores.values(), *self.ending.spared})
+
+    def released_before(self, number: int, spared: Iterable[int]) -> None:
+        self.released = {"released": number, "spared": sorted({n for n in spared if n < number})}
+        self.ending = self.ending._replace(released=number, spared=tuple(self.released["spared"]))
+
+    def holds(self, number: int) -> bool:
+        return not self.ending.is_released(number)
+
     def trace(self, number: int) -> Trace:
+        if not self.holds(number):
+            raise Error(
+                f"Evaluation {number} is gone from {self.title}: diagnose gave its space back once "
+                "it had been judged. With -o, or out=, it keeps the whole recording."
+            )
         if (trace := self._traces.get(number)) is None:
             with self.reader.parsing(f"evaluation {number}"):
                 trace = self._traces[number] = self._build(number)
-            self._recent.append(trace)
+            self.recent.append(trace)
         return trace
 
     def warmup(self, number: int) -> bool:
-        return bool(self._fields(number).flags & WARMUP)
+        return self.holds(number) and bool(self._fields(number).flags & WARMUP)
 
     def notes(self, said: Sequence[str] = ()) -> list[str]:
         """Of the last evaluation's notes, those that were `said` already are left out."""
@@ -158,7 +179,7 @@ class TraceFile:
 
     def _all_models(self) -> Iterator[Model]:
         seen = set()
-        for number in range(self.count):
+        for number in filter(self.holds, range(self.count)):
             if (offset := self._fields(number).graph) not in seen:
                 seen.add(offset)
                 content = self.reader.json(self.reader.header(offset, b"GRPH"))
@@ -170,6 +191,7 @@ class TraceFile:
         details = self.reader.json(header, EVAL.size)
         table = self._table(self._fields(number).graph)
         store = FileStore(self.reader, header, table, self._models)
+        self.stores[store] = number
         if self.info.get("mode") == "structure":
             store.not_kept = "only the structure of the graph was recorded"
         if saved := details.get("interruption"):

@@ -13,7 +13,8 @@ VERSION = 1
 START = struct.Struct("<8sII")  # the magic, the version, and the checksum of the two
 ALIGNMENT = 16
 
-HEADER = struct.Struct("<4sI5Q8xII")
+HEADER = struct.Struct("<4sI6QII")
+LASTING = 1  # in a header's flags
 EVAL = struct.Struct("<4Q")  # EvalFields
 WARMUP = 1
 VALU = struct.Struct("<Q")  # its flags; pieces follow
@@ -42,6 +43,7 @@ class Header(NamedTuple):
     evaluation: int  # the offset of the EVAL that this record is part of, or 0
     last_evaluation: int  # the offset of the latest EVAL before this record, or 0
     last_note: int
+    flags: int
     payload_crc: int
 
     @property
@@ -98,7 +100,7 @@ class Appender:
             crc = zlib.crc32(part, crc)
         links = (last.latest(b"EVAL"), last.latest(b"NOTE")) if last else (0, 0)
         offset, length = last.end if last else START.size, sum(map(len, parts))
-        self._last = Header(kind, tensor, offset, length, evaluation, *links, crc)
+        self._last = Header(kind, tensor, offset, length, evaluation, *links, 0, crc)
         for part in (self._last.pack(), *parts, bytes(-length % ALIGNMENT)):
             self._file.write(part)
         return offset

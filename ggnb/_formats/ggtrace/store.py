@@ -38,6 +38,8 @@ class FileStore(Store):
         super().__init__()
         self.reader, self.table, self.models = reader, table, models
         self.graph = table.graph()
+        self._start, self._end = evaluation, reader.end
+        self._extents: list[range] | None = None
         self.interruption: Interruption | None = None
         self.not_kept = "keep= or layers= left it out of the recording"
         self.status: int | None = None  # ggml's, once the evaluation has ended
@@ -65,6 +67,7 @@ class FileStore(Store):
                 continue
             if header.kind == b"DONE":
                 self.status = expect(self.reader.json(header)["status"], int)
+                self._end = header.end
                 break
             if header.kind not in (b"VALU", b"SEEN", b"CORN"):
                 continue
@@ -93,6 +96,22 @@ class FileStore(Store):
                 if whole or (tensor.op not in traits.SCATTER and _fills(tensor)):
                     known.add(tensor)
         return known
+
+    def extents(self) -> list[range]:
+        """The bytes of the file that this evaluation needs."""
+        if self._extents is None:
+            reader, start = self.reader, self._start
+            leaves = [tensor for tensor in self.values if tensor.is_leaf]  # only they share bytes
+            shared = {at for leaf in leaves for at in self._pieces(leaf)[1]["record"].tolist()}
+            headers = [reader.header(at, b"DATA") for at in shared if at < start.offset]
+            headers.append(reader.header(reader.fields(start).graph, b"GRPH"))
+            self._extents = [range(header.offset, header.end) for header in headers]
+            self._extents.append(range(start.offset, self._end))
+        return self._extents
+
+    def forget(self) -> None:
+        """Give back the memory of the buffers that were put together."""
+        self._built = {}
 
     def has(self, owner: Tensor) -> bool:
         return owner in self._known
