@@ -56,6 +56,12 @@ def complete(model: Path, prompt: str, tokens: int = 1) -> list[str]:
     return [sys.executable, str(program), "-m", str(model), "-p", prompt, "-n", str(tokens)]
 
 
+def resume(model: Path, prompt: str, state: Path) -> list[str]:
+    """The command line that saves `prompt`'s cache in `state`, or goes on from what that holds."""
+    program = Path(__file__).with_name("resume.py")
+    return [sys.executable, str(program), "-m", str(model), "-p", prompt, "--state", str(state)]
+
+
 def scratch() -> Path:
     """A new folder that is removed when Python exits."""
     folder = Path(tempfile.mkdtemp(prefix="ggnb-course-"))

@@ -94,20 +94,28 @@ class Pool(NamedTuple):
 
 @per_graph
 def pools(graph: Graph) -> Sequence[Pool]:
-    """Attention is left out where its keys are in no cache, or its mask is no leaf."""
+    """A cache that is read under several masks belongs to the first."""
     found: dict[Tensor, Pool] = {}
+    taken: set[Tensor] = set()
     for node in (node for node in topology.working(graph) if node.op in traits.ATTENTION):
-        mask, operands = topology.leaf_behind(node, mask_slot(node) or 0), _operands(graph, node)
+        mask, operands = _given_mask(node), _operands(graph, node)
         caches = [_attended(reader, slot, _queries(node)) for reader, slot in operands]
-        if mask is None or not caches or not (keys := caches[0]):
+        if mask is None or not caches or not (keys := caches[0]) or keys.leaf in taken:
             continue
         view, cell = _source(*operands[0]).layout, keys.leaf.layout.end // keys.count
         fits = view.ne[1::2] == mask.ne[::3] and view.nb[1] == cell and mask.ne[2] == 1
         if fits and view.type == keys.leaf.layout.type:
             pool = found.setdefault(mask, Pool((), node, mask, view.offset // cell))
-            new = {c.leaf: c for c in (*pool.caches, *caches) if c and c.count == keys.count}
-            found[mask] = pool._replace(caches=tuple(new.values()))
+            new = {c.leaf: c for c in caches if c and c.count == keys.count}
+            found[mask] = pool._replace(caches=(*pool.caches, *new.values()))
+            taken.update(new)
     return list(found.values())
+
+
+def unfollowed(graph: Graph) -> list[Tensor]:
+    """The caches that are in no pool and no recurrent state, such as a sparse attention's index."""
+    followed = {c.leaf for some in (*(p.caches for p in pools(graph)), states(graph)) for c in some}
+    return [leaf for leaf in topology.caches(graph) if leaf not in followed]
 
 
 @per_graph
@@ -161,6 +169,22 @@ def _upstream(owner: Tensor | None) -> Iterator[Tensor]:
             weight = topology.leaf_behind(node, 0) if node.op in traits.PRODUCT else None
             if node.op not in traits.ATTENTION and not (weight and "input" not in weight.flags):
                 stack += [node.reads[slot] for slot in topology.read_slots(node)]
+
+
+def _given_mask(attention: Tensor) -> Tensor | None:
+    """The mask that the program gave. Sparse attention hides more cells by a mask made from it."""
+    slot = mask_slot(attention) or 0
+    if slot >= len(attention.src) or (mask := attention.src[slot]) is None:
+        return None
+    if leaf := topology.leaf_behind(attention, slot):
+        return leaf
+    owners = [attention.reads[slot]]
+    while owners and (owner := owners.pop(0)):
+        if "input" in owner.flags and owner.ne == mask.ne and not owner.layout.type.integer:
+            return owner
+        if owner.op in traits.CARRIES_MASK:
+            owners += [x for x in topology.inputs_of(owner) if x.layout.size == mask.layout.size]
+    return None
 
 
 def _queries(attention: Tensor) -> int:

@@ -4,8 +4,9 @@ How a program cuts tokens into batches, slots and cells is an accident of the ru
 values depend on the context alone.
 """
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,8 +17,7 @@ from ggnb._analysis.caches import Cache, Pool
 from ggnb._analysis.memory import Change, Memory, Token, hashed, hashes_of
 from ggnb._analysis.restored import identified
 from ggnb._analysis.tokens import token_ids, token_positions
-from ggnb._core import Array, Tensor, Trace
-from ggnb._core.evaluations import is_warmup
+from ggnb._core import Array, Error, Tensor, Trace
 
 
 @dataclass(eq=False)
@@ -28,6 +28,7 @@ class Sight:
     memory: Memory  # as this evaluation leaves it, until the next one is followed
     cells: Array  # where each token is written
     seen: list[Array]  # the cells that each sees
+    replaced: dict[int, Token] = field(default_factory=dict)  # what those cells held before
     changes: list[Change] = field(default_factory=list)
     restored: list[int] = field(default_factory=list)  # seen, and written by no evaluation
     identifiable: bool = True  # whether their tokens follow from their values
@@ -45,7 +46,7 @@ class State(NamedTuple):
 
 @dataclass(eq=False)
 class Batch:
-    """One evaluation's tokens, by row. A shift has none."""
+    """One evaluation's tokens, by row. A shift has none, nor has a warm-up."""
 
     trace: Trace
     tokens: list[Token] = field(default_factory=list)
@@ -81,13 +82,15 @@ class Contexts:
         recording, number = trace.about.recording, trace.evaluation
         if recording is not None and number is not None:
             for earlier in range(self._next, number):
-                if not is_warmup(recording, earlier):
+                with contextlib.suppress(Error):  # its cells are then taken for restored ones
                     self._follow(recording[earlier])
             self._next = number + 1
         return self._follow(trace)
 
     def _follow(self, trace: Trace) -> Batch:
         batch, graph = Batch(trace), trace.graph
+        if trace.warmup:
+            return batch
         for node, leaf in caches.shifts(graph):
             self._shift(trace, node, leaf)
         ids: Sequence[int | None] | None = token_ids(trace)
@@ -138,8 +141,8 @@ class Contexts:
         if cells is None or not trace.store.has(pool.mask) or (ids and len(ids) != len(cells)):
             return None
         sight = Sight(pool, self._memory(pool.caches), cells.clip(min=0), pool.seen(trace.store))
-        for cell in sight.cells.tolist():
-            sight.memory.tokens.pop(cell, None)
+        held = sight.memory.tokens
+        sight.replaced = {cell: held.pop(cell) for cell in {*sight.cells.tolist()} & held.keys()}
         old = np.setdiff1d(np.concatenate(sight.seen), sight.cells)
         now = hashes_of(trace, pool.caches, old, after=False)
         sight.changes = list(sight.memory.revisit(trace, pool.caches, old, now))
@@ -256,12 +259,3 @@ def _latest(memory: Memory, cells: Array, position: int | None) -> Token | None:
             if at != position or rivals[0].id is None:  # an image's tokens may share a position
                 return min(rivals[::-1], key=lambda token: token.continued)
     return None
-
-
-def sequence_ends(traces: Iterable[Trace]) -> list[Token]:
-    """The last token of each sequence in a run, in the order in which the sequences began."""
-    contexts, ends = Contexts(), {}
-    for trace in (trace for trace in traces if not trace.warmup):
-        for token in sorted(contexts.follow(trace).tokens, key=lambda token: token.position):
-            ends[token.sequence] = token
-    return [ends[number] for number in sorted(ends)]

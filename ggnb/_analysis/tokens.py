@@ -1,5 +1,6 @@
 """Which leaf is the tokens, and which axis; token sequences from evaluation to evaluation."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,10 +47,10 @@ def token_leaf(graph: Graph) -> Tensor | None:
 
 
 def position_leaf(graph: Graph) -> Tensor | None:
-    """The positions that RoPE is given, or failing that the leaf that llama.cpp names so."""
-    given = (n.reads[1] for n in graph.nodes if n.op in traits.ROTATION and len(n.reads) > 1)
+    """The positions that most RoPEs are given, or failing that the leaf that llama.cpp names so."""
+    given = Counter(n.reads[1] for n in graph.nodes if n.op in traits.ROTATION and len(n.reads) > 1)
     named = (leaf for leaf in graph.leaves if leaf.name == "inp_pos")
-    return next((leaf for leaf in (*given, *named) if leaf and leaf.is_leaf), None)
+    return next((t for t in (*dict(given.most_common()), *named) if t and t.is_leaf), None)
 
 
 def token_ids(trace: Trace) -> list[int] | None:

@@ -16,6 +16,17 @@ class CheckKind(StrEnum):
     UNDEFINED_RESULT = "undefined result"
     NOT_FINITE = "not finite"
     CRASH = "crash"
+    CHANGED_CELL = "changed cell"
+    EMPTY_CELL = "empty cell"
+    MISPLACED_WRITE = "misplaced write"
+    OTHER_SEQUENCE = "other sequence"
+    FUTURE_TOKEN = "future token"
+    MISSING_CONTEXT = "missing context"
+    REPEATED_TOKEN = "repeated token"
+    WRONG_SHIFT = "wrong shift"
+    WRONG_RESTORE = "wrong restore"
+    WRONG_STATE = "wrong state"
+    INCONSISTENT_VALUES = "inconsistent values"
 
 
 class AuditKind(StrEnum):
@@ -60,6 +71,15 @@ _TITLES: dict[Kind, str] = {
     CheckKind.F16_OVERFLOW: "Overflow of f16",
     CheckKind.Q8_1_OVERFLOW: "Overflow of q8_1",
     CheckKind.NOT_FINITE: "NaN or Inf",
+    CheckKind.CHANGED_CELL: "A cache cell changed",
+    CheckKind.EMPTY_CELL: "An empty cell is seen",
+    CheckKind.OTHER_SEQUENCE: "Another sequence is seen",
+    CheckKind.FUTURE_TOKEN: "A later token is seen",
+    CheckKind.REPEATED_TOKEN: "A token is fed twice",
+    CheckKind.WRONG_SHIFT: "Wrong context shift",
+    CheckKind.WRONG_RESTORE: "Cache restored wrongly",
+    CheckKind.WRONG_STATE: "Wrong recurrent state",
+    CheckKind.INCONSISTENT_VALUES: "Same context, other values",
     CompareKind.INPUT: "Wrong input",
     CompareKind.HYPERPARAMETER: "Wrong hyperparameter",
     CompareKind.WEIGHT: "Wrong weight",

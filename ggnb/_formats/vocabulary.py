@@ -23,7 +23,20 @@ def token_texts(trace: Trace) -> list[str] | None:
 
 
 def texts_of(metadata: Mapping[str, Any], ids: Sequence[int]) -> list[str] | None:
-    """The text of each id in a GGUF's or a model folder's vocabulary; "<id>" if it has none."""
+    """The text of each id by itself."""
+    pieces = pieces_of(metadata, ids)
+    return None if pieces is None else [piece.decode(errors="backslashreplace") for piece in pieces]
+
+
+def text_of(metadata: Mapping[str, Any], ids: Sequence[int | None]) -> str | None:
+    """The text of all of them, in which a character may take several tokens."""
+    pieces = pieces_of(metadata, ids)
+    return None if pieces is None else b"".join(pieces).decode(errors="backslashreplace")
+
+
+def pieces_of(metadata: Mapping[str, Any], given: Sequence[int | None]) -> list[bytes] | None:
+    """The bytes of each id in a GGUF's or a model folder's vocabulary; "<id>" if it has none."""
+    ids = [-1 if id is None else id for id in given]
     tokens = metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list):
         pieces = [tokens[id] if 0 <= id < len(tokens) else None for id in ids]
@@ -34,8 +47,8 @@ def texts_of(metadata: Mapping[str, Any], ids: Sequence[int]) -> list[str] | Non
     else:
         return None
     return [
-        _text(piece, byte_level) if isinstance(piece, str) else f"<{id}>"
-        for id, piece in zip(ids, pieces, strict=True)
+        _bytes(piece, byte_level) if isinstance(piece, str) else f"<{id}>".encode()
+        for id, piece in zip(given, pieces, strict=True)
     ]
 
 
@@ -50,14 +63,14 @@ def tokenize(weights: Trace, text: str) -> list[int]:
     return list(tokenizer.encode(text).ids)
 
 
-def _text(piece: str, byte_level: bool) -> str:
+def _bytes(piece: str, byte_level: bool) -> bytes:
     if byte_level:
         if not all(character in _BYTE_OF for character in piece):
-            return piece  # an added token, which is stored as it reads
-        return bytes(map(_BYTE_OF.__getitem__, piece)).decode(errors="backslashreplace")
+            return piece.encode(errors="replace")  # an added token, which is stored as it reads
+        return bytes(map(_BYTE_OF.__getitem__, piece))
     if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-        return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
-    return piece.replace("▁", " ")
+        return bytes.fromhex(byte[1])
+    return piece.replace("▁", " ").encode(errors="replace")
 
 
 def _tokenizer(metadata: Mapping[str, Any]) -> Any:

@@ -40,13 +40,13 @@ def tiny(name, flash_attention=True):
 
 
 def _record(command, name):
-    recording = gg.record(command, out=Path(tempfile.mkdtemp(dir=_folder()), f"{name}.ggtrace"))
+    recording = gg.record(command, out=Path(tempfile.mkdtemp(dir=folder()), f"{name}.ggtrace"))
     assert recording.returncode == 0, recording.stderr
     return recording
 
 
 @functools.cache
-def _folder():
+def folder():
     folder = tempfile.mkdtemp(prefix="ggnb-recordings-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

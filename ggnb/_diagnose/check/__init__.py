@@ -9,6 +9,7 @@ from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
 from ggnb._diagnose.check.flow import Flow
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
+from ggnb._diagnose.check.run import RunChecks
 from ggnb._diagnose.kinds import CheckKind
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
@@ -16,7 +17,8 @@ from ggnb._formats.ggtrace import interruption
 
 
 def check(obj: Any) -> Report:
-    """Find where NaN and Inf are born, bad weights, fully masked rows and indices out of range.
+    """Find where NaN and Inf are born, bad weights, fully masked rows and indices out of range;
+    and across a run, faults in what its tokens see through the caches.
 
     obj: a Recording, a Trace, a Value (with all that it was computed from), or the path of a
     recording, a model or a log.
@@ -33,9 +35,13 @@ class Check:
 
     def __init__(self, title: str, focus: Value | None = None) -> None:
         self.ledger, self.focus = CheckLedger(f"check of {title}", focus), focus
+        self.run = RunChecks(self.ledger)
         self.first: Trace | None = None  # which is shown if nothing is found
 
     def feed(self, trace: Trace) -> None:
+        if self.focus is None:
+            with np.errstate(all="ignore"):
+                self.run.feed(trace)
         if trace.warmup:
             return
         if self.first is None:

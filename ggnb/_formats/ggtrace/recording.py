@@ -25,6 +25,7 @@ from ggnb._formats.ggtrace.versioning import RecordedTable
 from ggnb._formats.ggtrace.weights import Model, Models
 from ggnb._formats.guard import PathLike
 from ggnb._formats.metadata import Metadata
+from ggnb._formats.sequences import TokenSequence, sequences_of
 
 _KEPT = 4  # how many traces and graphs are kept for their next use
 
@@ -56,6 +57,10 @@ class Recording(Evaluations):
     def returncode(self) -> int | None:
         """The program's exit status, or minus the signal that ended it; None if not known."""
         return self.about.ending.returncode
+
+    def sequences(self) -> list[TokenSequence]:
+        """What the model saw: each sequence of tokens, with restored ones and shared prefixes."""
+        return sequences_of(self)
 
     def refresh(self) -> bool:
         """Take in what has been appended since the file was opened, and say if there was any."""

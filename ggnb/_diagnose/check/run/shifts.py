@@ -1,0 +1,114 @@
+"""A context shift turns each layer's K as the RoPE that wrote it would have."""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ggnb._analysis import caches
+from ggnb._analysis.contexts import Batch, key_of
+from ggnb._analysis.measures import nmse
+from ggnb._core import Array, Error, Strided, Tensor, Trace, listed
+from ggnb._diagnose.check.ledger import Cause
+from ggnb._diagnose.isolate import Isolated, dense
+from ggnb._diagnose.kinds import CheckKind as Kind
+from ggnb._diagnose.wording import number
+
+_SAME_TURN = 1e-10  # NMSE; two spellings of one rotation agree to f32's 1e-14
+_DISTANCES = np.array([0, 1, -1000], np.int32)  # the far one shows the slowest frequencies
+_SECTIONS = 4  # a multimodal RoPE takes so many positions for a token, which are alike for text
+
+
+class Rotation(NamedTuple):
+    """A RoPE apart from its graph."""
+
+    node: Isolated  # on a head of ones at each of `_DISTANCES`
+    pool: Hashable
+    name: str  # of the cache
+
+    def turned(self) -> Array:
+        return self.node.compute(rounding="none").numpy()[0, :, 0].astype(float)
+
+
+class Shifts:
+    def __init__(self) -> None:
+        self._writers: dict[Hashable, Rotation | None] = {}  # by cache; None if it is not turned
+
+    def judge(self, batch: Batch) -> Iterator[Cause]:
+        trace = batch.trace
+        for pool in caches.pools(trace.graph):
+            for cache in (c for c in pool.caches if key_of(c.leaf) not in self._writers):
+                node, first = caches.rotation_of(cache), key_of(pool.caches[0].leaf)
+                if node is None or _is_known(trace, node):
+                    found = _rotation(trace, node, first, cache.leaf) if node else None
+                    self._writers[key_of(cache.leaf)] = found
+        shifted = {key_of(leaf): (node, leaf) for node, leaf in caches.shifts(trace.graph)}
+        for key in (key for key in shifted if key in self._writers):
+            yield from _compared(trace, *shifted[key], self._writers[key])
+        pools = {w.pool for key, w in self._writers.items() if w and key in shifted}
+        left = [
+            w.name for k, w in self._writers.items() if w and w.pool in pools and k not in shifted
+        ]
+        if left:
+            text = f"The shift leaves out {listed(left)}, whose keys keep their old positions."
+            node, _ = next(iter(shifted.values()))
+            yield Cause(
+                trace, Kind.WRONG_SHIFT, [node], text, "Shift every layer.", root="left out"
+            )
+
+
+def _is_known(trace: Trace, node: Tensor) -> bool:
+    factors = node.reads[2] if len(node.reads) > 2 else None
+    return not node.opaque and (factors is None or trace.store.has(factors))
+
+
+def _rotation(trace: Trace, node: Tensor, pool: Hashable, leaf: Tensor) -> Rotation:
+    positions = node.src[1].layout.size // node.ne[2] if node.src[1] else 1
+    factors: Strided | None = trace.store.operand(node, 2)
+    ones = np.ones((1, len(_DISTANCES), 1, node.ne[0]), np.float32)
+    operands = [dense(ones), dense(np.tile(_DISTANCES, min(positions, _SECTIONS)))]
+    copied = dense(factors.numpy().copy()) if factors else None  # it outlives the evaluation
+    return Rotation(Isolated(node.op, node.params, (*operands, copied)), pool, leaf.name)
+
+
+def _compared(trace: Trace, node: Tensor, leaf: Tensor, writer: Rotation | None) -> Iterator[Cause]:
+    label, name = trace.graph.index.label(node), trace.graph.index.name(leaf)
+    if writer is None:
+        text = (
+            f"{label} turns {name} in a context shift, but no RoPE turned what was written there."
+        )
+        yield Cause(trace, Kind.WRONG_SHIFT, [node], text, "Leave it as it is.", root="unturned")
+        return
+    if not _is_known(trace, node):
+        return
+    shift = _rotation(trace, node, None, leaf)
+    try:
+        wanted, done = writer.turned(), shift.turned()
+    except Error:
+        return
+    # The keys already have the writer's magnitude, which a distance of 0 shows.
+    size = min(wanted.shape[1], done.shape[1])
+    gain, right = done[0, 0], (wanted / wanted[0])[:, :size]
+    if nmse(done[:, :size], right) <= _SAME_TURN:
+        return
+    differences = list(_differences(shift.node, writer.node))
+    if nmse((done / done[0])[:, :size], right) <= _SAME_TURN or not differences:
+        differences = [("attn_factor", f"it also multiplies them by {number(gain)}")]
+    text = f"{label} turns the keys in {name} for a context shift, but "
+    text += f"{'; '.join(words for _, words in differences)}."
+    fix = "Give the shift's RoPE the parameters of that layer's own, without scaling K again."
+    root = tuple(parameter for parameter, _ in differences)
+    yield Cause(trace, Kind.WRONG_SHIFT, [node], text, fix, root=root)
+
+
+def _differences(shift: Isolated, writer: Isolated) -> Iterator[tuple[str, str]]:
+    for name, value in shift.params.items():
+        if name not in ("attn_factor", "sections") and value != writer.params.get(name):
+            old, new = (
+                number(v, 7) if isinstance(v, float) else repr(v)
+                for v in (writer.params.get(name), value)
+            )
+            yield name, f"its {name} is {new}, and they were written with {old}"
+    mine, theirs = (x.numpy().tolist() if x else None for x in (shift.get(2), writer.get(2)))
+    if mine != theirs:
+        yield "factors", "its frequency factors are not those that they were written with"
