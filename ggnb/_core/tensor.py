@@ -12,7 +12,7 @@ Operand `i` is the layout of `src[i]` over the buffer of `reads[i]`. That is `sr
 a recorded program wrote to that memory between making the source and using it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -113,6 +113,9 @@ class Tensor:
 
     def __neg__(self) -> "Tensor":
         return OPERATORS["*"](self, -1.0)
+
+
+Sources = Sequence[Tensor | None]  # by slot
 
 
 def dependencies(tensor: Tensor) -> Iterator[Tensor]:

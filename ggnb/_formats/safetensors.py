@@ -6,21 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ggnb._core import Error, printable
+from ggnb._core.types import dtype_named
 from ggnb._formats.kinds import Kind, kind_of
 from ggnb._formats.leaves import MAX_RANK, Leaves
 from ggnb._formats.mapped import MappedFile, Region
 
 MAX_JSON = 2**26  # bytes
 
-_NUMPY_DTYPES = {
-    "BOOL": "?",
-    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
-    **{f"{k}{bits}": f"<{k.lower()}{bits // 8}" for k in "IU" for bits in (8, 16, 32, 64)},
-}
-_ML_DTYPES = {
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
@@ -79,21 +77,13 @@ def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) ->
             region = file.region(start + begin, end - begin, what)
         case _:
             raise Error(f"{file.name} is damaged: {what} lacks a valid dtype, shape or offsets.")
-    if (dtype := _dtype(kind)) is None:
+    if kind not in _DTYPES:
         leaves.add_undecodable(name, printable(kind[:32].lower()), shape)
         return
+    dtype = dtype_named(_DTYPES[kind])
     if (need := math.prod(shape) * dtype.itemsize) != region.size:
         raise Error(
             f"{file.name} is damaged: {what} is {kind} of shape {tuple(shape)}, "
             f"which takes {need} bytes, but it has {region.size}."
         )
     leaves.add_array(name, dtype, shape, lambda: region().view(dtype))
-
-
-def _dtype(kind: str) -> np.dtype[Any] | None:
-    if kind in _ML_DTYPES:
-        import ml_dtypes  # slow to import
-
-        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES[kind]))
-        return dtype
-    return np.dtype(_NUMPY_DTYPES[kind]) if kind in _NUMPY_DTYPES else None

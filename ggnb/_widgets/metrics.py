@@ -10,12 +10,12 @@ import numpy as np
 from ggnb._analysis import masks
 from ggnb._analysis.topology import source_indices
 from ggnb._core import Error, Graph, Tensor, suggestion
+from ggnb._core.types import F16_MAX
 from ggnb._core.value import Value, stats_of
 
 Metric = Callable[[Value], float | None]
 
 NAMES = ("op", "largest", "headroom", "nonfinite", "error", "time", "backend")
-_F16_MAX = 65504.0
 
 
 def _counts(value: Value) -> tuple[int, int] | None:
@@ -63,7 +63,7 @@ def largest(value: Value) -> float | None:
 def headroom(value: Value) -> float | None:
     """The factor by which the values could grow before they overflow f16."""
     peak = largest(value)
-    return _F16_MAX / peak if peak else None
+    return F16_MAX / peak if peak else None
 
 
 def seconds(value: Value) -> float | None:

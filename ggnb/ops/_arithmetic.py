@@ -8,39 +8,34 @@ from typing import Any
 
 from ggnb._core import TYPES, Layout, four
 from ggnb._core.tensor import OPERATORS, Tensor
+from ggnb.ops import _rules as rules
+from ggnb.ops._family import Domain, Namespace, Op, declare
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Domain, Op, declare
 from ggnb.ops._params import F32, Param, TypeName
 from ggnb.ops._repeat import repeat, summed_to
-from ggnb.ops._rules import (
-    axis_hint,
-    divides,
-    elementwise,
-    encodable,
-    floats,
-    need,
-    result,
-    weights,
-)
 from ggnb.ops._traits import BINARY, CARRIES_MASK, DIVISION, ELEMENTWISE, MOVE
+
+__all__ = ["add", "add1", "clamp", "div", "mul", "scale", "sub"]
+
+_BOUNDS = [Param("min", 0, F32), Param("max", 1, F32)]
+_NUMBER = Param("the other operand", None, F32)
 
 
 def _fits(b: Tensor, a: Tensor) -> bool:
-    return 0 in a.ne or divides(b.ne, a.ne)
+    return 0 in a.ne or rules.divides(b.ne, a.ne)
 
 
 def _broadcast_shape(a: Tensor, b: Tensor, *, type: str | None = None) -> Layout:
-    weights(a)
-    floats(b)
+    rules.weights(a)
+    rules.floats(b)
     if not _fits(b, a):
-        hint = axis_hint(b) if divides(four(b.shape), a.ne) else ""
+        hint = rules.axis_hint(b) if rules.divides(four(b.shape), a.ne) else ""
         hint = " Only the second operand is repeated." if _fits(a, b) else hint
-        need(False, "whole copies of the second operand must fill the first", a, b, hint=hint)
-    encodable(TYPES[type or a.type])
-    need(not TYPES[type or a.type].integer, f"the result cannot be {type}")
-    return result(type or a.type, *a.ne)
+        rules.need(False, "whole copies of the second operand must fill the first", a, b, hint=hint)
+    rules.encodable(TYPES[type or a.type])
+    rules.need(not TYPES[type or a.type].integer, f"the result cannot be {type}")
+    return rules.result(type or a.type, *a.ne)
 
 
 def _other_type(layout: Layout, src: Any) -> str | None:
@@ -95,7 +90,7 @@ def div(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _add1_shape(a: Tensor, b: Tensor) -> Layout:
-    need(b.layout.size == 1, "the second operand must be one number", b)
+    rules.need(b.layout.size == 1, "the second operand must be one number", b)
     return _broadcast_shape(a, b)
 
 
@@ -109,7 +104,7 @@ def add1(a: Tensor, b: Tensor) -> Tensor:
 
 SCALE = Op(
     "SCALE",
-    elementwise,
+    rules.elementwise,
     lambda xp, node, a, s, bias: a * s + bias if bias else a * s,
     params=[Param("s", 0, F32), Param("bias", 1, F32, 0.0)],
     gradient=lambda node, grad: [scale(grad, node.params["s"])],
@@ -122,9 +117,7 @@ def scale(a: Tensor, s: float, *, bias: float = 0.0) -> Tensor:
     return SCALE(a, s=s, bias=bias)
 
 
-@declare(
-    elementwise, params=[Param("min", 0, F32), Param("max", 1, F32)], traits=[MOVE, ELEMENTWISE]
-)
+@declare(rules.elementwise, params=_BOUNDS, traits=[MOVE, ELEMENTWISE])
 def CLAMP(xp: Namespace, node: Tensor, a: Any, *, min: float, max: float) -> Any:
     capped = xp.where(a < max, a, max)
     return xp.where(capped > min, capped, min)
@@ -133,9 +126,6 @@ def CLAMP(xp: Namespace, node: Tensor, a: Any, *, min: float, max: float) -> Any
 def clamp(a: Tensor, min: float, max: float) -> Tensor:
     """`a` limited to [min, max]. As in ggml, NaN becomes `max`."""
     return CLAMP(a, min=min, max=max)
-
-
-_NUMBER = Param("the other operand", None, F32)
 
 
 def _operate(op: Op, a: Any, b: Any) -> Tensor:
@@ -148,12 +138,10 @@ def _operate(op: Op, a: Any, b: Any) -> Tensor:
     if isinstance(a, numbers.Real) and op is SUB:
         return scale(b, -1, bias=_NUMBER.checked(a))
     a, b = (x if isinstance(x, Tensor) else tensor(x, type="f32") for x in (a, b))
-    if a.ne != b.ne and divides(a.ne, b.ne):
+    if a.ne != b.ne and rules.divides(a.ne, b.ne):
         return op(b, a) if op in (ADD, MUL) else op(repeat(a, b), b)
     return op(a, b)
 
 
-OPERATORS.update(
-    (symbol, functools.partial(_operate, op))
-    for symbol, op in {"+": ADD, "-": SUB, "*": MUL, "/": DIV}.items()
-)
+for symbol, op in {"+": ADD, "-": SUB, "*": MUL, "/": DIV}.items():
+    OPERATORS[symbol] = functools.partial(_operate, op)

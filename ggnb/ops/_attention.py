@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Layout, Tensor
+from ggnb.ops._family import Layout, Namespace, Packed, Tensor, declare
 from ggnb.ops._math import panels
 from ggnb.ops._matmul import PRECISION, grouped, ungrouped
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import declare
 from ggnb.ops._params import COUNT, F32, Param
 from ggnb.ops._rules import divides, floats, has_ne, indices, need, result, weights
 from ggnb.ops._softmax import SCALING, check_masking, mask_term, powers
 from ggnb.ops._traits import FLASH_ATTENTION
+
+__all__ = ["flash_attn_ext"]
 
 _SCORES = 2**24  # With more scores than this, the queries are taken in turns.
 _LOWEST = float(np.finfo(np.float32).min)

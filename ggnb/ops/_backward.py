@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from ggnb._core import Error, Tensor
-from ggnb._core.graph import Graph, in_order
+from ggnb._core import Error, Graph, Tensor, in_order
 from ggnb.ops._arithmetic import add
 from ggnb.ops._copies import dup, zeros
 from ggnb.ops._leaves import tensor

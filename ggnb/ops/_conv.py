@@ -7,27 +7,24 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ggnb._core import Layout, Tensor
+from ggnb.ops import _sliding as sliding
 from ggnb.ops._copies import cont
+from ggnb.ops._family import Layout, Namespace, Op, Packed, Tensor, building, declare
 from ggnb.ops._im2col import im2col, im2col_3d
 from ggnb.ops._matmul import mul_mat
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op, building, declare
 from ggnb.ops._params import COUNT, Int, Param
 from ggnb.ops._repeat import repeat
 from ggnb.ops._rules import floats, has_ne, need, result, typed
-from ggnb.ops._sliding import (
-    STRIDE,
-    Slide,
-    checked_places,
-    columns,
-    gathered,
-    scattered,
-    slide_params,
-    slides,
-)
+from ggnb.ops._sliding import STRIDE, Slide, checked_places, slide_params, slides
 from ggnb.ops._traits import CONVOLUTION
 from ggnb.ops._views import permute, reshape, reshaped
+
+__all__ = ["conv_1d", "conv_1d_dw", "conv_2d", "conv_2d_dw", "conv_3d"]
+__all__ += ["conv_2d_direct", "conv_2d_dw_direct", "conv_3d_direct"]
+__all__ += ["conv_transpose_1d", "conv_transpose_2d_p0"]
+
+_COUNTS = [Param("c", 9, COUNT), Param("n", 10, COUNT), Param("oc", 11, COUNT)]
+_STRIDE_ONLY = [Param("s0", 0, STRIDE), Param("p0", 1, Int(0, 0)), Param("d0", 2, Int(1, 1))]
 
 
 def _check_types(a: Tensor, b: Tensor) -> None:
@@ -36,7 +33,7 @@ def _check_types(a: Tensor, b: Tensor) -> None:
 
 
 def _convolved(xp: Namespace, a: Packed, x: Any, axes: Sequence[Slide], outputs: int) -> Any:
-    rows = columns(xp, x, axes)
+    rows = sliding.columns(xp, x, axes)
     batch, places, taps = rows.shape
     kernels = Packed(a.type, a.data.reshape(outputs, taps))
     return xp.weigh(rows.reshape(batch * places, taps), kernels).reshape(batch, places, outputs).mT
@@ -65,12 +62,7 @@ def _conv_3d_shape(a: Tensor, b: Tensor, *, c: int, n: int, oc: int, **p: int) -
     return result("f32", *checked_places(slides(a.ne[:3], p), b.ne, a, b), oc * n)
 
 
-@declare(
-    _conv_3d_shape,
-    params=[*slide_params(3), Param("c", 9, COUNT), Param("n", 10, COUNT), Param("oc", 11, COUNT)],
-    packed=(0,),
-    traits=[CONVOLUTION],
-)
+@declare(_conv_3d_shape, params=[*slide_params(3), *_COUNTS], packed=(0,), traits=[CONVOLUTION])
 def CONV_3D(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: int) -> Any:
     x = b.reshape(p["n"], p["c"], *b.shape[1:])
     return _convolved(xp, a, x, slides(a.data.shape[:0:-1], p), p["oc"])
@@ -94,7 +86,7 @@ def _depthwise_shape(a: Tensor, b: Tensor, **p: int) -> Layout:
 
 @declare(_depthwise_shape, params=slide_params(2), traits=[CONVOLUTION])
 def CONV_2D_DW(xp: Namespace, node: Tensor, a: Any, b: Any, **p: int) -> Any:
-    return (gathered(xp, b, slides(a.shape[:1:-1], p)) * a.reshape(len(a), 1, -1)).sum(-1)
+    return (sliding.gathered(xp, b, slides(a.shape[:1:-1], p)) * a.reshape(len(a), 1, -1)).sum(-1)
 
 
 def conv_2d_dw_direct(a: Tensor, b: Tensor, **geometry: int) -> Tensor:
@@ -118,7 +110,7 @@ def _transposed(xp: Namespace, node: Tensor, a: Packed, b: Any, rank: int, strid
     rows = b.reshape(batch, channels, -1).mT.reshape(-1, channels)
     windows = xp.weigh(rows, Packed(a.type, a.data.reshape(channels, -1).T))
     windows = windows.reshape(batch, -1, outputs, math.prod(taps)).swapaxes(1, 2)
-    return scattered(xp, windows, [Slide(k, stride) for k in taps], node.ne[:rank], places)
+    return sliding.scattered(xp, windows, [Slide(k, stride) for k in taps], node.ne[:rank], places)
 
 
 def _transpose_1d_shape(a: Tensor, b: Tensor, *, s0: int, **_: int) -> Layout:
@@ -126,14 +118,9 @@ def _transpose_1d_shape(a: Tensor, b: Tensor, *, s0: int, **_: int) -> Layout:
     return _transposed_shape(a, b, 1, s0)
 
 
-CONV_TRANSPOSE_1D = Op(
-    "CONV_TRANSPOSE_1D",
-    _transpose_1d_shape,
-    lambda xp, node, a, b, s0, **_: _transposed(xp, node, a, b, 1, s0),
-    params=[Param("s0", 0, STRIDE), Param("p0", 1, Int(0, 0)), Param("d0", 2, Int(1, 1))],
-    packed=(0,),
-    traits=[CONVOLUTION],
-)
+@declare(_transpose_1d_shape, params=_STRIDE_ONLY, packed=(0,), traits=[CONVOLUTION])
+def CONV_TRANSPOSE_1D(xp: Namespace, node: Tensor, a: Packed, b: Any, *, s0: int, **_: int) -> Any:
+    return _transposed(xp, node, a, b, 1, s0)
 
 
 def conv_transpose_1d(a: Tensor, b: Tensor, *, s0: int = 1, p0: int = 0, d0: int = 1) -> Tensor:
@@ -162,9 +149,8 @@ def _row_type(kernels: Tensor) -> str:
 
 def _through_rows(rows: Tensor, kernels: Tensor, outputs: int, places: int, batch: int) -> Tensor:
     """The product of im2col's rows and the kernels, with ne (places, batch, outputs)."""
-    product = mul_mat(
-        reshape(rows, (rows.ne[0], places * batch)), reshaped(kernels, (rows.ne[0], outputs))
-    )
+    taps = rows.ne[0]
+    product = mul_mat(reshape(rows, (taps, places * batch)), reshaped(kernels, (taps, outputs)))
     return reshape(product, (places, batch, outputs))
 
 

@@ -5,14 +5,17 @@ import math
 from typing import Any
 
 from ggnb._core import TYPES, Four, Layout, Tensor
+from ggnb.ops._family import Namespace, Op, Packed, building
 from ggnb.ops._leaves import tensor
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op, building
-from ggnb.ops._params import COUNT, LENGTHS, Param, TypeName
+from ggnb.ops._params import COUNT, LENGTHS, Ne, Param, TypeName
 from ggnb.ops._repeat import repeat
 from ggnb.ops._rules import encodable, floats, label, like, need, plain, typed
 from ggnb.ops._traits import CARRIES_MASK, COPY, MOVE
-from ggnb.ops._views import Ne, reshaped, same_size, view
+from ggnb.ops._views import reshaped, same_size, view
+
+__all__ = ["acc", "cast", "cont", "cpy", "dup", "set"]
+
+Step = int | None  # a stride in bytes; None for that of a contiguous tensor
 
 
 def converted(xp: Namespace, node: Tensor, a: Packed, b: Any = None, **_: Any) -> Any:
@@ -24,7 +27,8 @@ def _copy_gradient(node: Any, grad: Tensor) -> list[Tensor | None]:
     return [reshaped(grad, node.src[0]), None]
 
 
-DUP = Op("DUP", lambda a: like(a), converted, packed=(0,), gradient=_copy_gradient, traits=[COPY])
+_copy = functools.partial(Op, formula=converted, gradient=_copy_gradient, traits=[COPY])
+DUP = _copy("DUP", lambda a: like(a), packed=(0,))
 
 
 def dup(a: Tensor) -> Tensor:
@@ -41,16 +45,8 @@ def _new_ne(layout: Layout, src: Any) -> Four | None:
     return None if layout.ne == src[0].ne else layout.ne
 
 
-CONT = Op(
-    "CONT",
-    _cont_shape,
-    converted,
-    params=[Param("ne", None, LENGTHS, None, recover=_new_ne)],
-    packed=(0,),
-    gradient=_copy_gradient,
-    suffix="cont",
-    traits=[COPY],
-)
+_NEW_NE = Param("ne", None, LENGTHS, None, recover=_new_ne)
+CONT = _copy("CONT", _cont_shape, params=[_NEW_NE], packed=(0,), suffix="cont")
 
 
 def cont(a: Tensor, *, ne: Ne | None = None) -> Tensor:
@@ -71,17 +67,8 @@ def _cast_type(layout: Layout, src: Any) -> str | None:
     return None if len(src) > 1 else layout.type.name
 
 
-CPY = Op(
-    "CPY",
-    _cpy_shape,
-    converted,
-    params=[Param("type", None, TypeName(), None, recover=_cast_type)],
-    packed=(0, 1),
-    writes=1,
-    gradient=_copy_gradient,
-    suffix="copy",
-    traits=[COPY],
-)
+_CAST_TYPE = Param("type", None, TypeName(), None, recover=_cast_type)
+CPY = _copy("CPY", _cpy_shape, params=[_CAST_TYPE], packed=(0, 1), writes=1, suffix="copy")
 
 
 def cpy(a: Tensor, b: Tensor) -> Tensor:
@@ -142,33 +129,21 @@ SET = _windowed("SET", _set_shape, _write, partly_read=(0,), traits=[MOVE])
 ACC = _windowed("ACC", _acc_shape, _write, traits=[CARRIES_MASK])
 
 
-def _into(op: Op, a: Tensor, b: Tensor, nb: tuple[int | None, ...], offset: int) -> Tensor:
+def _into(op: Op, a: Tensor, b: Tensor, nb: tuple[Step, ...], offset: int) -> Tensor:
     with building(op.name.lower(), a, b):
         nb1, nb2, nb3 = (own if n is None else n for n, own in zip(nb, like(a).nb[1:], strict=True))
         return op(a, b, nb1=nb1, nb2=nb2, nb3=nb3, offset=offset)
 
 
 def set(
-    a: Tensor,
-    b: Tensor,
-    *,
-    nb1: int | None = None,
-    nb2: int | None = None,
-    nb3: int | None = None,
-    offset: int = 0,
+    a: Tensor, b: Tensor, *, nb1: Step = None, nb2: Step = None, nb3: Step = None, offset: int = 0
 ) -> Tensor:
     """A contiguous copy of `a` with `b` written at these byte strides, by default the copy's."""
     return _into(SET, a, b, (nb1, nb2, nb3), offset)
 
 
 def acc(
-    a: Tensor,
-    b: Tensor,
-    *,
-    nb1: int | None = None,
-    nb2: int | None = None,
-    nb3: int | None = None,
-    offset: int = 0,
+    a: Tensor, b: Tensor, *, nb1: Step = None, nb2: Step = None, nb3: Step = None, offset: int = 0
 ) -> Tensor:
     """As `set`, but `b` is added to what is there."""
     return _into(ACC, a, b, (nb1, nb2, nb3), offset)

@@ -5,24 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Tensor
 from ggnb._core.layout import MAX_ELEMENTS, Layout
+from ggnb.ops._family import Namespace, Packed, Tensor, declare
 from ggnb.ops._math import padded
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, declare
 from ggnb.ops._params import COUNT, F32, POSITIVE, Param
 from ggnb.ops._rules import elementwise, floats, has_ne, need, result
 from ggnb.ops._traits import CANCELS_RESULTS, MAKES_MASK, MOVE
 
-FILL = Op(
-    "FILL",
-    elementwise,
-    lambda xp, node, a, c: xp.full(node.ne[::-1], c, xp.float),
-    params=[Param("c", 0, F32)],
-    packed=(0,),
-    partly_read=(0,),
-    traits=[MOVE, MAKES_MASK],
-)
+__all__ = ["arange", "fill", "timestep_embedding"]
+
+_RANGE = [Param("start", 0, F32), Param("stop", 1, F32), Param("step", 2, F32)]
+_TIMESTEP = [Param("dim", 0, COUNT), Param("max_period", 1, POSITIVE)]
+_VALUE = Param("c", 0, F32)
+
+
+@declare(elementwise, params=[_VALUE], packed=(0,), partly_read=(0,), traits=[MOVE, MAKES_MASK])
+def FILL(xp: Namespace, node: Tensor, a: Packed, *, c: float) -> Any:
+    return xp.full(node.ne[::-1], c, xp.float)
 
 
 def fill(a: Tensor, c: float) -> Tensor:
@@ -37,13 +36,9 @@ def _arange_shape(*, start: float, stop: float, step: float) -> Layout:
     return result("f32", int(count))
 
 
-ARANGE = Op(
-    "ARANGE",
-    _arange_shape,
-    lambda xp, node, start, stop, step: start + step * xp.arange(node.ne[0], dtype=xp.float),
-    params=[Param(name, slot, F32) for slot, name in enumerate(("start", "stop", "step"))],
-    traits=[CANCELS_RESULTS],
-)
+@declare(_arange_shape, params=_RANGE, traits=[CANCELS_RESULTS])
+def ARANGE(xp: Namespace, node: Tensor, *, start: float, stop: float, step: float) -> Any:
+    return start + step * xp.arange(node.ne[0], dtype=xp.float)
 
 
 def arange(start: float, stop: float, step: float = 1.0) -> Tensor:
@@ -57,11 +52,7 @@ def _timestep_shape(timesteps: Tensor, *, dim: int, max_period: int) -> Layout:
     return result("f32", dim, timesteps.ne[0])
 
 
-@declare(
-    _timestep_shape,
-    params=[Param("dim", 0, COUNT), Param("max_period", 1, POSITIVE)],
-    traits=[CANCELS_RESULTS],
-)
+@declare(_timestep_shape, params=_TIMESTEP, traits=[CANCELS_RESULTS])
 def TIMESTEP_EMBEDDING(
     xp: Namespace, node: Tensor, timesteps: Any, *, dim: int, max_period: int
 ) -> Any:

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from ggnb._core import Layout, Tensor
 from ggnb.ops import _unary
+from ggnb.ops._family import Layout, Namespace, Op, Tensor
 from ggnb.ops._math import sigmoid
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op
 from ggnb.ops._params import BOOL, F32, Param
 from ggnb.ops._rearrange import concat, pad
 from ggnb.ops._rules import floats, like, result, same_ne, typed
 from ggnb.ops._traits import CANCELS_OPERANDS, F16_TABLE, GATED, OLD_F16_TABLE, Trait
 from ggnb.ops._views import view
+
+__all__ = ["geglu", "geglu_erf", "geglu_quick", "reglu", "swiglu", "swiglu_clamp", "swiglu_oai"]
 
 
 def _shape(a: Tensor, b: Tensor | None = None, **_: Any) -> Layout:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ggnb._core import Layout, Tensor
+from ggnb.ops._family import Layout, Namespace, Tensor, declare
 from ggnb.ops._math import sigmoid, softmax
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import declare
 from ggnb.ops._params import BOOL, F32, Int, Param
 from ggnb.ops._rules import floats, has_ne, result
+
+__all__ = ["dsv4_hc_comb", "dsv4_hc_post", "dsv4_hc_pre"]
 
 _STREAMS = 4  # the only number that ggml's DSV4_HC_COMB takes
 _MIXES = (2 + _STREAMS) * _STREAMS

@@ -5,27 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggnb._core import Four, Layout, Tensor, four, trimmed
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import declare
-from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param
+from ggnb.ops import _sliding as sliding
+from ggnb.ops._family import Namespace, Packed, declare
+from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Ne, Param
 from ggnb.ops._rules import floats, has_ne, need, result
-from ggnb.ops._sliding import (
-    EXTENT,
-    STRIDE,
-    Slide,
-    checked_places,
-    columns,
-    scattered,
-    slide_params,
-    slides,
-)
+from ggnb.ops._sliding import EXTENT, STRIDE, Slide, checked_places, slide_params, slides
 from ggnb.ops._traits import MOVE
-from ggnb.ops._views import Ne
+
+__all__ = ["col2im_1d", "im2col", "im2col_3d", "im2col_back"]
 
 _GEOMETRY = [*slide_params(2), Param("is_2D", 6, BOOL, True)]
-_DST_TYPE = Param(
-    "dst_type", None, Enum(f32=0, f16=1), "f16", recover=lambda layout, _: layout.type.name
-)
+_ROW_TYPES = Enum(f32=0, f16=1)
+_DST_TYPE = Param("dst_type", None, _ROW_TYPES, "f16", recover=lambda layout, _: layout.type.name)
+_PARAMS_2D = [*_GEOMETRY, _DST_TYPE]
+_PARAMS_3D = [*slide_params(3), Param("IC", 9, POSITIVE), _DST_TYPE]
+_OVERLAP = [Param("s0", 0, STRIDE), Param("oc", 1, POSITIVE), Param("p0", 2, EXTENT, 0)]
 
 
 def _rows_ne(kernel: Tensor, ne: Four, p: Mapping[str, Any]) -> Four:
@@ -48,16 +42,10 @@ def _im2col_gradient(node: Any, grad: Tensor) -> list[Tensor | None]:
     return [None, im2col_back(grad, *node.src, **geometry)]
 
 
-@declare(
-    _im2col_shape,
-    params=[*_GEOMETRY, _DST_TYPE],
-    packed=(0,),
-    gradient=_im2col_gradient,
-    traits=[MOVE],
-)
+@declare(_im2col_shape, params=_PARAMS_2D, packed=(0,), gradient=_im2col_gradient, traits=[MOVE])
 def IM2COL(xp: Namespace, node: Tensor, a: Packed, b: Any, **p: Any) -> Any:
     taps = a.data.shape[::-1][: 1 + p["is_2D"]]
-    return columns(xp, b if p["is_2D"] else b[0], slides(taps, p))
+    return sliding.columns(xp, b if p["is_2D"] else b[0], slides(taps, p))
 
 
 def im2col(
@@ -94,7 +82,7 @@ def IM2COL_BACK(
     rank = 1 + p["is_2D"]
     taps, places = kernel.data.shape[::-1][:rank], grad.shape[::-1][1 : rank + 1]
     windows = grad.reshape(ne[rank + 1], math.prod(places), ne[rank], math.prod(taps))
-    return scattered(xp, windows.swapaxes(1, 2), slides(taps, p), ne[:rank], places)
+    return sliding.scattered(xp, windows.swapaxes(1, 2), slides(taps, p), ne[:rank], places)
 
 
 def im2col_back(a: Tensor, b: Tensor, ne: Ne, **geometry: Any) -> Tensor:
@@ -109,14 +97,10 @@ def _im2col_3d_shape(a: Tensor, b: Tensor, *, IC: int, **p: Any) -> Layout:
     return result(p["dst_type"], math.prod(a.ne[:3]) * IC, width, height, depth * (b.ne[3] // IC))
 
 
-@declare(
-    _im2col_3d_shape,
-    params=[*slide_params(3), Param("IC", 9, POSITIVE), _DST_TYPE],
-    packed=(0,),
-    traits=[MOVE],
-)
+@declare(_im2col_3d_shape, params=_PARAMS_3D, packed=(0,), traits=[MOVE])
 def IM2COL_3D(xp: Namespace, node: Tensor, a: Packed, b: Any, *, IC: int, **p: Any) -> Any:
-    return columns(xp, b.reshape(len(b) // IC, IC, *b.shape[1:]), slides(a.data.shape[:0:-1], p))
+    x = b.reshape(len(b) // IC, IC, *b.shape[1:])
+    return sliding.columns(xp, x, slides(a.data.shape[:0:-1], p))
 
 
 def im2col_3d(a: Tensor, b: Tensor, *, IC: int, dst_type: str = "f16", **geometry: int) -> Tensor:
@@ -137,14 +121,11 @@ def _col2im_shape(a: Tensor, *, s0: int, oc: int, p0: int) -> Layout:
     return result(a.type, max(length, 0), oc)
 
 
-@declare(
-    _col2im_shape,
-    params=[Param("s0", 0, STRIDE), Param("oc", 1, POSITIVE), Param("p0", 2, EXTENT, 0)],
-)
+@declare(_col2im_shape, params=_OVERLAP)
 def COL2IM_1D(xp: Namespace, node: Tensor, a: Any, *, s0: int, oc: int, p0: int) -> Any:
     places, taps = a.shape[2], a.shape[3] // oc
     windows = a.reshape(places, oc, taps).swapaxes(0, 1)
-    return scattered(xp, windows, [Slide(taps, s0, p0)], node.ne[:1], [places])
+    return sliding.scattered(xp, windows, [Slide(taps, s0, p0)], node.ne[:1], [places])
 
 
 def col2im_1d(a: Tensor, *, s0: int = 1, oc: int, p0: int = 0) -> Tensor:

@@ -13,6 +13,8 @@ from ggnb.ops._op import building, caller
 from ggnb.ops._params import BOOL, RESULT_NE, Param
 from ggnb.ops._rules import encodable, floats
 
+__all__ = ["input", "tensor"]
+
 
 def input(name: str, *, ne: int | Sequence[int], type: str = "f32") -> Tensor:
     """A leaf whose values `gg.run` is given under `name`."""

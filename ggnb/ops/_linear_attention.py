@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ggnb._core import Layout, Tensor
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import declare
-from ggnb.ops._params import F32, POSITIVE, Param
-from ggnb.ops._recurrence import missing_snapshots, recur
+from ggnb.ops._family import Layout, Namespace, Tensor, declare
+from ggnb.ops._params import F32, Param
+from ggnb.ops._recurrence import SNAPSHOTS, missing_snapshots, recur
 from ggnb.ops._rules import divides, floats, has_ne, need, result, same_ne
+
+__all__ = ["gated_delta_net", "gated_linear_attn", "rwkv_wkv6", "rwkv_wkv7"]
 
 
 def _shape(state: Tensor, first: Tensor, *others: Tensor) -> Layout:
@@ -127,12 +127,7 @@ def _implicit_snapshots(params: Mapping[str, Any], layout: Layout, src: Any) -> 
     return {"K": params.get("K") or (1 if state.ne[:2] == (v.ne[0],) * 2 else state.ne[1])}
 
 
-@declare(
-    _delta_shape,
-    params=[Param("K", 0, POSITIVE, 1)],
-    unwritten=_delta_unwritten,
-    upgrade=_implicit_snapshots,
-)
+@declare(_delta_shape, params=[SNAPSHOTS], unwritten=_delta_unwritten, upgrade=_implicit_snapshots)
 def GATED_DELTA_NET(
     xp: Namespace, node: Tensor, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, *, K: int
 ) -> Any:

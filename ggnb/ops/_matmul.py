@@ -3,21 +3,23 @@
 import math
 from typing import Any
 
-from ggnb._core import Layout, Tensor
+from ggnb.ops._family import Layout, Namespace, Packed, Tensor, declare
 from ggnb.ops._math import panels, tiled
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import declare
 from ggnb.ops._params import Enum, Param
 from ggnb.ops._repeat import repeat_back
 from ggnb.ops._rules import axis_hint, divides, indices, need, result, weights
 from ggnb.ops._traits import PRODUCT, ROUTING, TENSOR_CORES
 from ggnb.ops._views import reshaped, transpose
 
+__all__ = ["mul_mat", "mul_mat_id", "out_prod"]
+
 _PANEL = 2**22  # how many weights OUT_PROD decodes at a time
 
 # Hints to ggml's backends. They are kept and shown, but do not change what ggnb computes.
+Hint = str | None
 PRECISION = Enum(f32=10, bf16=15, f16=20, q8=30, q4=40)
 _PRECISIONS = [Param("prec", 0, PRECISION, None), Param("src_prec", 3, PRECISION, None)]
+_HINTS = [*_PRECISIONS, Param("hint", 1, Enum(src0_is_hadamard=1), None)]
 
 
 def grouped(x: Any, batch: tuple[int, ...]) -> Any:
@@ -63,13 +65,7 @@ def _mul_mat_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     return [reshaped(total, a), out_prod(a, transpose(grad))]
 
 
-@declare(
-    _mul_mat_shape,
-    params=[*_PRECISIONS, Param("hint", 1, Enum(src0_is_hadamard=1), None)],
-    packed=(0,),
-    gradient=_mul_mat_gradient,
-    traits=[PRODUCT],
-)
+@declare(_mul_mat_shape, params=_HINTS, packed=(0,), gradient=_mul_mat_gradient, traits=[PRODUCT])
 def MUL_MAT(xp: Namespace, node: Tensor, a: Packed, b: Any, **_: Any) -> Any:
     if not b.size:
         return xp.zeros(node.ne[::-1], xp.float)
@@ -77,12 +73,7 @@ def MUL_MAT(xp: Namespace, node: Tensor, a: Packed, b: Any, **_: Any) -> Any:
 
 
 def mul_mat(
-    a: Tensor,
-    b: Tensor,
-    *,
-    prec: str | None = None,
-    src_prec: str | None = None,
-    hint: str | None = None,
+    a: Tensor, b: Tensor, *, prec: Hint = None, src_prec: Hint = None, hint: Hint = None
 ) -> Tensor:
     """Each row of `b` dotted with each row of `a`: (k, m) and (k, n) give (m, n), NumPy's b @ a.T.
 
@@ -134,7 +125,7 @@ def MUL_MAT_ID(xp: Namespace, node: Tensor, experts: Packed, b: Any, ids: Any, *
 
 
 def mul_mat_id(
-    experts: Tensor, b: Tensor, ids: Tensor, *, prec: str | None = None, src_prec: str | None = None
+    experts: Tensor, b: Tensor, ids: Tensor, *, prec: Hint = None, src_prec: Hint = None
 ) -> Tensor:
     """`mul_mat` of each row of `b` with the expert that `ids` names; −1 gives zeros.
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Layout, Tensor
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, declare
+from ggnb.ops._family import Layout, Namespace, Op, Tensor, declare
 from ggnb.ops._params import COUNT, Enum, Param
 from ggnb.ops._rules import elementwise, floats, has_ne, like, need, result
 from ggnb.ops._traits import DIVISION, MAKES_MASK, MOVE, TENSOR_CORES, Trait
+
+__all__ = ["diag", "diag_mask_inf", "diag_mask_zero", "solve_tri", "tri"]
 
 
 def _above(xp: Namespace, node: Tensor) -> Any:

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from ggnb._core import Tensor
 from ggnb.ops import _traits as traits
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, declare
+from ggnb.ops._family import Namespace, Op, Tensor, declare
 from ggnb.ops._params import F32, POSITIVE, Param
 from ggnb.ops._rules import elementwise, pairwise
 
+__all__ = ["group_norm", "l2_norm", "norm", "rms_norm", "rms_norm_back"]
+
 _EPS = [Param("eps", 0, F32)]
+_GROUPS_AND_EPS = [Param("n_groups", 0, POSITIVE), Param("eps", 1, F32)]
 
 
 def _rms_norm(xp: Namespace, node: Tensor, a: Any, *, eps: float) -> Any:
@@ -64,9 +65,7 @@ def l2_norm(a: Tensor, *, eps: float) -> Tensor:
     return L2_NORM(a, eps=eps)
 
 
-@declare(
-    elementwise, params=[Param("n_groups", 0, POSITIVE), Param("eps", 1, F32)], traits=[traits.NORM]
-)
+@declare(elementwise, params=_GROUPS_AND_EPS, traits=[traits.NORM])
 def GROUP_NORM(xp: Namespace, node: Tensor, a: Any, *, n_groups: int, eps: float) -> Any:
     batch, channels = a.shape[:2]
     size = -(-channels // n_groups)

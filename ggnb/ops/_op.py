@@ -52,7 +52,7 @@ class Op:
     shape: Callable[..., Layout]
     # `formula(xp, node, *operands, **params)` gives the result; see `_namespace.py`. Views have
     # none. It is not called for an empty result.
-    formula: Callable[..., Any] | None
+    formula: Callable[..., Any] | None = None
     _: KW_ONLY
     params: Sequence[Param] = ()
     traits: Sequence[Trait] = ()  # VIEW and WRITE follow from `formula` and `writes`
@@ -88,9 +88,8 @@ class Op:
     def slots(self) -> dict[str, bool]:
         """The name of each source slot, and whether it must be filled."""
         parameters = inspect.signature(self.shape).parameters.values()
-        return {
-            p.name: p.default is p.empty for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD
-        }
+        positional = (p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        return {p.name: p.default is p.empty for p in positional}
 
     def __call__(self, *sources: Tensor | None, **given: Any) -> Tensor:
         """Make a node."""
@@ -158,11 +157,8 @@ def variants(op: str) -> list[str]:
     """The other ops that take the same operands and parameters, and so can be mistaken for `op`."""
     if op not in OPS:
         return []
-    takes = {
-        name: ((o.like or o).shape, [p.name for p in o.params])
-        for name, o in OPS.items()
-        if o.formula
-    }
+    computed = (o for o in OPS.values() if o.formula)
+    takes = {o.name: ((o.like or o).shape, [p.name for p in o.params]) for o in computed}
     return [name for name in takes if name != op and takes[name] == takes.get(op)]
 
 

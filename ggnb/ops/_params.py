@@ -179,6 +179,7 @@ class Param:
 
 
 RESULT_NE = Param("ne", None, LENGTHS, recover=lambda layout, _: layout.ne)
+Ne = int | Sequence[int] | Tensor  # what constructors take for it
 
 
 def encode(op: "Op", params: Mapping[str, Any]) -> bytes:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Layout, Tensor
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, declare
+from ggnb.ops._family import Layout, Namespace, Op, Tensor, declare
 from ggnb.ops._params import Enum, Param
 from ggnb.ops._rules import floats, has_ne, need, result
 from ggnb.ops._sliding import EXTENT, Slide, checked_places, gathered, scattered, slides
+
+__all__ = ["pool_1d", "pool_2d", "pool_2d_back"]
 
 _LOWEST = float(np.finfo(np.float32).min)  # where ggml starts its search for a maximum
 
@@ -50,8 +50,6 @@ def _back_shape(a: Tensor, af: Tensor, **p: Any) -> Layout:
 
 _PARAMS_2D = _params("k0", "k1", "s0", "s1", "p0", "p1")
 
-POOL_1D = Op("POOL_1D", _shape, _pool, params=_params("k0", "s0", "p0"))
-
 
 @declare(_back_shape, params=_PARAMS_2D)
 def POOL_2D_BACK(xp: Namespace, node: Tensor, grad: Any, x: Any, **p: Any) -> Any:
@@ -64,13 +62,12 @@ def POOL_2D_BACK(xp: Namespace, node: Tensor, grad: Any, x: Any, **p: Any) -> An
     return scattered(xp, windows, axes, node.ne[:2], grad.shape[:1:-1])
 
 
-POOL_2D = Op(
-    "POOL_2D",
-    _shape,
-    _pool,
-    params=_PARAMS_2D,
-    gradient=lambda node, grad: [POOL_2D_BACK(grad, node.src[0], **node.params)],
-)
+def _gradient(node: Tensor, grad: Tensor) -> list[Tensor]:
+    return [POOL_2D_BACK(grad, node.src[0], **node.params)]
+
+
+POOL_1D = Op("POOL_1D", _shape, _pool, params=_params("k0", "s0", "p0"))
+POOL_2D = Op("POOL_2D", _shape, _pool, params=_PARAMS_2D, gradient=_gradient)
 
 
 def pool_1d(a: Tensor, op: str, *, k0: int, s0: int, p0: int = 0) -> Tensor:

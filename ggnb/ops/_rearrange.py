@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ggnb._core import Layout, Tensor
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import Op, declare
+from ggnb.ops._family import Layout, Namespace, Packed, Tensor, declare
 from ggnb.ops._params import BOOL, COUNT, I32, Int, Param
 from ggnb.ops._rules import floats, like, need, plain, result, typed
 from ggnb.ops._traits import MOVE
+
+__all__ = ["concat", "pad", "pad_reflect_1d", "roll"]
 
 
 def _concat_shape(a: Tensor, b: Tensor, *, dim: int) -> Layout:
@@ -18,14 +18,9 @@ def _concat_shape(a: Tensor, b: Tensor, *, dim: int) -> Layout:
     return result(a.type, *(n + b.ne[dim] if axis == dim else n for axis, n in enumerate(a.ne)))
 
 
-CONCAT = Op(
-    "CONCAT",
-    _concat_shape,
-    lambda xp, node, a, b, dim: Packed(a.type, xp.concatenate([a.data, b.data], 3 - dim)),
-    params=[Param("dim", 0, Int(0, 3))],
-    packed=(0, 1),
-    traits=[MOVE],
-)
+@declare(_concat_shape, params=[Param("dim", 0, Int(0, 3))], packed=(0, 1), traits=[MOVE])
+def CONCAT(xp: Namespace, node: Tensor, a: Packed, b: Packed, *, dim: int) -> Packed:
+    return Packed(a.type, xp.concatenate([a.data, b.data], 3 - dim))
 
 
 def concat(a: Tensor, b: Tensor, dim: int) -> Tensor:
@@ -34,6 +29,8 @@ def concat(a: Tensor, b: Tensor, dim: int) -> Tensor:
 
 
 _SIDES = [f"{side}p{axis}" for axis in range(4) for side in "lr"]
+_WIDTHS = [Param(name, slot, I32, 0) for slot, name in enumerate(_SIDES)]
+_CIRCULAR = Param("circular", 8, BOOL, False)
 
 
 def _pad_shape(a: Tensor, *, circular: bool, **sides: int) -> Layout:
@@ -51,15 +48,7 @@ def _implicit_padding(params: Mapping[str, Any], layout: Layout, src: Any) -> di
     return {f"rp{axis}": layout.ne[axis] - src[0].ne[axis] for axis in range(4)}
 
 
-@declare(
-    _pad_shape,
-    params=[
-        *(Param(name, slot, I32, 0) for slot, name in enumerate(_SIDES)),
-        Param("circular", 8, BOOL, False),
-    ],
-    upgrade=_implicit_padding,
-    traits=[MOVE],
-)
+@declare(_pad_shape, params=[*_WIDTHS, _CIRCULAR], upgrade=_implicit_padding, traits=[MOVE])
 def PAD(xp: Namespace, node: Tensor, a: Any, *, circular: bool, **sides: int) -> Any:
     if not a.size:
         return xp.zeros(node.ne[::-1], xp.float)
@@ -97,13 +86,9 @@ def _reflect_shape(a: Tensor, *, p0: int, p1: int) -> Layout:
     return result(a.type, a.ne[0] + p0 + p1, *a.ne[1:])
 
 
-PAD_REFLECT_1D = Op(
-    "PAD_REFLECT_1D",
-    _reflect_shape,
-    lambda xp, node, a, p0, p1: xp.pad(a, [(0, 0)] * 3 + [(p0, p1)], mode="reflect"),
-    params=[Param("p0", 0, COUNT), Param("p1", 1, COUNT)],
-    traits=[MOVE],
-)
+@declare(_reflect_shape, params=[Param("p0", 0, COUNT), Param("p1", 1, COUNT)], traits=[MOVE])
+def PAD_REFLECT_1D(xp: Namespace, node: Tensor, a: Any, *, p0: int, p1: int) -> Any:
+    return xp.pad(a, [(0, 0)] * 3 + [(p0, p1)], mode="reflect")
 
 
 def pad_reflect_1d(a: Tensor, p0: int, p1: int) -> Tensor:
@@ -116,13 +101,9 @@ def _roll_shape(a: Tensor, **_: int) -> Layout:
     return like(a)
 
 
-ROLL = Op(
-    "ROLL",
-    _roll_shape,
-    lambda xp, node, a, **shifts: xp.roll(a, tuple(shifts.values()), (3, 2, 1, 0)),
-    params=[Param(f"shift{axis}", axis, I32, 0) for axis in range(4)],
-    traits=[MOVE],
-)
+@declare(_roll_shape, params=[Param(f"shift{i}", i, I32, 0) for i in range(4)], traits=[MOVE])
+def ROLL(xp: Namespace, node: Tensor, a: Any, **shifts: int) -> Any:
+    return xp.roll(a, tuple(shifts.values()), (3, 2, 1, 0))
 
 
 def roll(a: Tensor, shift0: int = 0, shift1: int = 0, shift2: int = 0, shift3: int = 0) -> Tensor:

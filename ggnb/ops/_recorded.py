@@ -1,10 +1,11 @@
 """Nodes from files: their parameters by name, and whether ggnb can compute them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from ggnb._core import LEAF, Error, Layout, Tensor, printable, trimmed
+from ggnb._core import LEAF, Error, Layout, printable, trimmed
+from ggnb._core.tensor import Sources
 from ggnb.ops._op import OPAQUE, OPS, Op
 from ggnb.ops._params import OP_PARAMS_BYTES, encode
 
@@ -13,11 +14,7 @@ Reading = tuple[dict[str, Any], str | None]
 
 
 def interpret(
-    desc: str,
-    op_params: bytes,
-    src: Sequence[Tensor | None],
-    layout: Layout,
-    ggml_version: str | None = None,
+    desc: str, op_params: bytes, src: Sources, layout: Layout, ggml_version: str | None = None
 ) -> Reading:
     """Read a node that ggml made. Whatever the arguments hold, this raises nothing.
 
@@ -33,9 +30,7 @@ def interpret(
     return params, reason
 
 
-def interpret_named(
-    desc: str, params: Mapping[str, Any], src: Sequence[Tensor | None], layout: Layout
-) -> Reading:
+def interpret_named(desc: str, params: Mapping[str, Any], src: Sources, layout: Layout) -> Reading:
     """As `interpret`, for parameters that are already named."""
     if desc == LEAF:
         return {}, None
@@ -44,9 +39,7 @@ def interpret_named(
     return _interpret(OPS[desc], params, src, layout)
 
 
-def _interpret(
-    op: Op, given: Mapping[str, Any], src: Sequence[Tensor | None], layout: Layout
-) -> Reading:
+def _interpret(op: Op, given: Mapping[str, Any], src: Sources, layout: Layout) -> Reading:
     sources: list[Any] = list(src)
     while sources and sources[-1] is None:
         sources.pop()

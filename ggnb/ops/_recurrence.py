@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ggnb.ops._namespace import Namespace
+from ggnb.ops._params import POSITIVE, Param
+
+SNAPSHOTS = Param("K", 0, POSITIVE, 1)  # how many of the last states the result holds
 
 
 def recur(

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from ggnb._core import Layout, Tensor
-from ggnb.ops._op import Op
+from ggnb.ops._family import Layout, Op, Tensor
 from ggnb.ops._repeat import repeat
 from ggnb.ops._rules import elementwise, floats, indices, result, same_ne
+
+__all__ = ["count_equal", "cumsum", "mean", "sum", "sum_rows"]
 
 
 def _spread(node: Any, grad: Tensor) -> list[Tensor]:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggnb._core import Four, Layout, Tensor, trimmed
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import declare
-from ggnb.ops._params import RESULT_NE
+from ggnb.ops._family import Namespace, declare
+from ggnb.ops._params import RESULT_NE, Ne
 from ggnb.ops._rules import divides, floats, need, plain, result
 from ggnb.ops._traits import MOVE
-from ggnb.ops._views import Ne
+
+__all__ = ["repeat", "repeat_back"]
 
 
 def _split(part: Sequence[int], whole: Sequence[int]) -> list[int]:

@@ -5,27 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Array, Layout, Tensor
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, building
+from ggnb.ops._family import Array, Layout, Namespace, Op, Tensor, building
 from ggnb.ops._params import COUNT, F32, I32, Bool, Enum, Ints, Param
 from ggnb.ops._rules import floats, has_ne, indices, like, need
 from ggnb.ops._traits import ROTATION
 
+__all__ = ["rope", "rope_back"]
+
 _MULTI = ("mrope", "vision", "imrope")  # the modes with four positions for each token
-_FACTORS = {
-    "freq_base": 10000.0,
-    "freq_scale": 1.0,
-    "ext_factor": 0.0,
-    "attn_factor": 1.0,
-    "beta_fast": 32.0,
-    "beta_slow": 1.0,
-}
 _PARAMS = [
     Param("n_dims", 1, COUNT),
     Param("mode", 2, Enum(normal=0, neox=2, mrope=8, vision=24, imrope=40), "normal"),
     Param("n_ctx_orig", 4, I32, 0),
-    *(Param(name, slot, F32, _FACTORS[name]) for slot, name in enumerate(_FACTORS, 5)),
+    Param("freq_base", 5, F32, 10000.0),
+    Param("freq_scale", 6, F32, 1.0),
+    Param("ext_factor", 7, F32, 0.0),
+    Param("attn_factor", 8, F32, 1.0),
+    Param("beta_fast", 9, F32, 32.0),
+    Param("beta_slow", 10, F32, 1.0),
     Param("sections", 11, Ints(4, COUNT, fill=0), (0, 0, 0, 0)),
     Param("n_offs", 15, COUNT, 0),
     Param("truncate", 3, Bool(inverted=True), True),
@@ -113,15 +110,12 @@ def _rotate(
     return xp.concatenate([piece for piece in pieces if piece.size], -1)
 
 
+def _gradient(node: Tensor, grad: Tensor) -> list[Tensor]:
+    return [ROPE_BACK(grad, *node.src[1:], **node.params)]
+
+
 ROPE_BACK = Op("ROPE_BACK", _shape, _rotate, params=_PARAMS, traits=[ROTATION])
-ROPE = Op(
-    "ROPE",
-    _shape,
-    _rotate,
-    params=_PARAMS,
-    gradient=lambda node, grad: [ROPE_BACK(grad, *node.src[1:], **node.params)],
-    traits=[ROTATION],
-)
+ROPE = Op("ROPE", _shape, _rotate, params=_PARAMS, gradient=_gradient, traits=[ROTATION])
 
 
 def rope(

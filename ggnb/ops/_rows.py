@@ -2,27 +2,16 @@
 
 from typing import Any
 
-from ggnb._core import Four, Layout, Tensor
+from ggnb.ops import _rules as rules
 from ggnb.ops._copies import cast
+from ggnb.ops._family import Four, Layout, Namespace, Packed, Tensor, declare
 from ggnb.ops._leaves import tensor
 from ggnb.ops._math import tiled
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import declare
-from ggnb.ops._params import RESULT_NE
-from ggnb.ops._rules import (
-    divides,
-    encodable,
-    floats,
-    has_ne,
-    indices,
-    like,
-    need,
-    result,
-    typed,
-    weights,
-)
+from ggnb.ops._params import RESULT_NE, Ne
 from ggnb.ops._traits import LOOKUP, ROUTING, SCATTER
-from ggnb.ops._views import Ne, reshaped
+from ggnb.ops._views import reshaped
+
+__all__ = ["add_id", "get_rows", "get_rows_back", "set_rows"]
 
 
 def _batches(xp: Namespace, node: Tensor) -> tuple[Any, Any]:
@@ -32,17 +21,17 @@ def _batches(xp: Namespace, node: Tensor) -> tuple[Any, Any]:
 
 def _get_rows_shape(a: Tensor, b: Tensor) -> Layout:
     if a.type != "i32":
-        weights(a)
-    indices(b)
-    need(b.ne[1:] == (*a.ne[2:], 1), "each matrix needs one row of indices", a, b)
-    return result("i32" if a.type == "i32" else "f32", a.ne[0], *b.ne[:3])
+        rules.weights(a)
+    rules.indices(b)
+    rules.need(b.ne[1:] == (*a.ne[2:], 1), "each matrix needs one row of indices", a, b)
+    return rules.result("i32" if a.type == "i32" else "f32", a.ne[0], *b.ne[:3])
 
 
 def _get_rows_gradient(node: Any, grad: Tensor) -> list[Tensor]:
     a, b = node.src
     matrices = a.ne[2] * a.ne[3]
     if matrices > 1:  # GET_ROWS_BACK fills one matrix, so they are stacked.
-        need(a.ne[1] * matrices <= 2**24, "a batch of matrices can have at most 2^24 rows", a)
+        rules.need(a.ne[1] * matrices <= 2**24, "a batch of matrices can have at most 2^24 rows", a)
         starts = tensor([[i * a.ne[1]] for i in range(matrices)], type="f32")
         b = cast(cast(b, "f32") + reshaped(starts, (1, *a.ne[2:])), "i32")
     rows, b = reshaped(grad, (a.ne[0], b.layout.size)), reshaped(b, b.layout.size)
@@ -67,12 +56,12 @@ def get_rows(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _get_rows_back_shape(a: Tensor, b: Tensor, *, ne: Four) -> Layout:
-    floats(a)
-    indices(b)
-    has_ne(b, "the indices", b.ne[0])
-    has_ne(a, "the rows", ne[0], b.ne[0])
-    need(ne[2:] == (1, 1), f"the result is a matrix, so its ne cannot be {ne}")
-    return result("f32", *ne)
+    rules.floats(a)
+    rules.indices(b)
+    rules.has_ne(b, "the indices", b.ne[0])
+    rules.has_ne(a, "the rows", ne[0], b.ne[0])
+    rules.need(ne[2:] == (1, 1), f"the result is a matrix, so its ne cannot be {ne}")
+    return rules.result("f32", *ne)
 
 
 @declare(_get_rows_back_shape, params=[RESULT_NE], indices=lambda node: {1: node.ne[1]})
@@ -86,14 +75,14 @@ def get_rows_back(a: Tensor, b: Tensor, ne: Ne) -> Tensor:
 
 
 def _set_rows_shape(b: Tensor, c: Tensor, a: Tensor) -> Layout:
-    floats(b)
-    typed(("i32", "i64"), c)
-    weights(a)
-    encodable(a.layout.type)
+    rules.floats(b)
+    rules.typed(("i32", "i64"), c)
+    rules.weights(a)
+    rules.encodable(a.layout.type)
     same = (a.ne[0], *a.ne[2:]) == (b.ne[0], *b.ne[2:])
-    need(same, "the destination and the new rows may differ only along axis 1", a, b)
-    fits = c.ne[0] == b.ne[1] and c.ne[3] == 1 and divides(c.ne[1:3], b.ne[2:])
-    need(fits, "each new row needs one index", b, c)
+    rules.need(same, "the destination and the new rows may differ only along axis 1", a, b)
+    fits = c.ne[0] == b.ne[1] and c.ne[3] == 1 and rules.divides(c.ne[1:3], b.ne[2:])
+    rules.need(fits, "each new row needs one index", b, c)
     return a.layout
 
 
@@ -114,11 +103,11 @@ def set_rows(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 
 def _add_id_shape(a: Tensor, b: Tensor, ids: Tensor) -> Layout:
-    floats(a, b)
-    indices(ids)
-    has_ne(b, "the rows to add", a.ne[0], max(b.ne[1], 1))
-    has_ne(ids, "the indices", *a.ne[1:3])
-    return like(a)
+    rules.floats(a, b)
+    rules.indices(ids)
+    rules.has_ne(b, "the rows to add", a.ne[0], max(b.ne[1], 1))
+    rules.has_ne(ids, "the indices", *a.ne[1:3])
+    return rules.like(a)
 
 
 @declare(

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Layout, Tensor
+from ggnb.ops._family import Layout, Namespace, Tensor, declare
 from ggnb.ops._math import softmax, tiled
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import declare
 from ggnb.ops._params import F32, Param
 from ggnb.ops._rules import divides, floats, has_ne, like, need, pairwise, result
 from ggnb.ops._traits import CANCELS_ONE, SOFTMAX
+
+__all__ = ["cross_entropy_loss", "cross_entropy_loss_back", "soft_max", "soft_max_back"]
 
 SCALING = [Param("scale", 0, F32, 1.0), Param("max_bias", 1, F32, 0.0)]
 

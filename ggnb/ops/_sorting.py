@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Layout, Tensor
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, building, declare
+from ggnb.ops._family import Layout, Namespace, Op, Tensor, building, declare
 from ggnb.ops._params import COUNT, I32, Enum, Param
 from ggnb.ops._rules import floats, need, result
 from ggnb.ops._traits import SELECTION
 from ggnb.ops._views import view
+
+__all__ = ["argmax", "argsort", "argsort_top_k", "top_k"]
+
+_ORDER = Param("order", 0, Enum(asc=0, desc=1))
+_K = Param("k", None, COUNT, recover=lambda layout, _: layout.ne[0])
 
 
 def _argsort_shape(a: Tensor, **_: Any) -> Layout:
@@ -23,13 +26,7 @@ def _argsort(xp: Namespace, node: Tensor, a: Any, *, order: str) -> Any:
     return xp.argsort(a if order == "asc" else -a, axis=-1, stable=True)
 
 
-ARGSORT = Op(
-    "ARGSORT",
-    _argsort_shape,
-    _argsort,
-    params=[Param("order", 0, Enum(asc=0, desc=1))],
-    traits=[SELECTION],
-)
+ARGSORT = Op("ARGSORT", _argsort_shape, _argsort, params=[_ORDER], traits=[SELECTION])
 
 
 def argsort(a: Tensor, order: str = "asc") -> Tensor:
@@ -42,11 +39,7 @@ def _top_k_shape(a: Tensor, *, k: int) -> Layout:
     return result("i32", k, *_argsort_shape(a).ne[1:])
 
 
-@declare(
-    _top_k_shape,
-    params=[Param("k", None, COUNT, recover=lambda layout, _: layout.ne[0])],
-    traits=[SELECTION],
-)
+@declare(_top_k_shape, params=[_K], traits=[SELECTION])
 def TOP_K(xp: Namespace, node: Tensor, a: Any, *, k: int) -> Any:
     ranks = np.arange(k)
     ranks[:2] = ranks[:2][::-1]  # ggml's CPU backend swaps these, so that nobody relies on order.

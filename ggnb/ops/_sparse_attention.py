@@ -4,24 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Layout, Tensor
-from ggnb.ops import _rules
+from ggnb.ops import _rules as rules
+from ggnb.ops._family import Layout, Namespace, Packed, Tensor, declare
 from ggnb.ops._math import tiled
-from ggnb.ops._namespace import Namespace, Packed
-from ggnb.ops._op import declare
-from ggnb.ops._rules import divides, floats, has_ne, indices, need, result
 from ggnb.ops._traits import MAKES_MASK, MOVE, TENSOR_CORES, USES_MASK
+
+__all__ = ["lightning_indexer", "top_k_mask"]
 
 
 def _indexer_shape(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Layout:
-    floats(q, weights, mask)
-    _rules.weights(k)
+    rules.floats(q, weights, mask)
+    rules.weights(k)
     (size, heads, tokens, streams), cells = q.ne, k.ne[2]
-    has_ne(k, "the keys", size, 1, cells, streams)
-    has_ne(weights, "the weights", heads, tokens, 1, streams)
-    has_ne(mask, "the mask", cells, tokens, 1, mask.ne[3])
-    need(divides(mask.ne[3:], [streams]), "the mask must repeat along axis 3", mask, q)
-    return result("f32", cells, tokens, 1, streams)
+    rules.has_ne(k, "the keys", size, 1, cells, streams)
+    rules.has_ne(weights, "the weights", heads, tokens, 1, streams)
+    rules.has_ne(mask, "the mask", cells, tokens, 1, mask.ne[3])
+    rules.need(rules.divides(mask.ne[3:], [streams]), "the mask must repeat along axis 3", mask, q)
+    return rules.result("f32", cells, tokens, 1, streams)
 
 
 @declare(_indexer_shape, packed=(1,), traits=[USES_MASK, TENSOR_CORES])
@@ -55,17 +54,19 @@ def _top_k_mask_shape(
     blocks: Tensor | None = None,
     extra: Tensor | None = None,
 ) -> Layout:
-    floats(mask, score)
-    indices(top_k, blocks, extra)
+    rules.floats(mask, score)
+    rules.indices(top_k, blocks, extra)
     rows = top_k.ne[1:]
-    need(divides(mask.ne[1:], rows), "the mask must repeat to the rows of top_k", mask, top_k)
+    rules.need(
+        rules.divides(mask.ne[1:], rows), "the mask must repeat to the rows of top_k", mask, top_k
+    )
     if blocks:
-        has_ne(blocks, "blocks", *blocks.ne[:2])
+        rules.has_ne(blocks, "blocks", *blocks.ne[:2])
     if score:
-        has_ne(score, "score", blocks.ne[1] if blocks else score.ne[0], *rows)
+        rules.has_ne(score, "score", blocks.ne[1] if blocks else score.ne[0], *rows)
     if extra:
-        has_ne(extra, "extra", extra.ne[0], *rows)
-    return result(mask.type, mask.ne[0], *rows)
+        rules.has_ne(extra, "extra", extra.ne[0], *rows)
+    return rules.result(mask.type, mask.ne[0], *rows)
 
 
 @declare(_top_k_mask_shape, partly_read=(0,), traits=[MOVE, MAKES_MASK])

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from ggnb._core import Layout, Tensor
+from ggnb.ops._family import Layout, Namespace, Tensor, declare
 from ggnb.ops._math import softplus
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import declare
-from ggnb.ops._params import POSITIVE, Param
-from ggnb.ops._recurrence import missing_snapshots, recur
+from ggnb.ops._recurrence import SNAPSHOTS, missing_snapshots, recur
 from ggnb.ops._rules import floats, has_ne, indices, need, result
 from ggnb.ops._traits import TENSOR_CORES
+
+__all__ = ["ssm_conv", "ssm_scan"]
 
 
 def _conv_shape(sx: Tensor, c: Tensor) -> Layout:
@@ -57,7 +56,7 @@ def _unwritten(node: Any) -> slice:
 
 @declare(
     _scan_shape,
-    params=[Param("K", 0, POSITIVE, 1)],
+    params=[SNAPSHOTS],
     indices=lambda node: {6: node.src[0].ne[3]},
     partly_read=(0,),
     unwritten=_unwritten,

@@ -5,10 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ggnb._core import Tensor
 from ggnb._core.blocks.bits import round_away
 from ggnb.ops import _math
-from ggnb.ops._namespace import Namespace
+from ggnb.ops._family import Namespace, Tensor
 from ggnb.ops._op import OPS, Domain, Op, building, declare
 from ggnb.ops._params import F32, Param
 from ggnb.ops._rules import elementwise, pairwise
@@ -26,6 +25,12 @@ from ggnb.ops._traits import (
     USES_MASK,
     Trait,
 )
+
+__all__ = ["abs", "exp", "expm1", "log", "neg", "sgn", "sqr", "sqrt", "step"]
+__all__ += ["ceil", "floor", "round", "trunc"]
+__all__ += ["cos", "sin", "tanh"]
+__all__ += ["elu", "gelu", "gelu_erf", "gelu_quick", "leaky_relu", "relu", "softplus", "xielu"]
+__all__ += ["hardsigmoid", "hardswish", "sigmoid", "sigmoid_back", "silu", "silu_back"]
 
 Formula = Callable[[Namespace, Any], Any]
 
@@ -95,34 +100,32 @@ def _step(xp: Namespace, x: Any) -> Any:
     return (x > 0).astype(xp.float)
 
 
+def _sign(xp: Namespace, x: Any) -> Any:
+    return _step(xp, x) - _step(xp, -x)
+
+
+def _relu(xp: Namespace, x: Any) -> Any:
+    return xp.where(x > 0, x, 0)
+
+
 def _hardsigmoid(xp: Namespace, x: Any) -> Any:
     return xp.fmin(1, xp.fmax(0, (x + 3) / 6))
 
 
-_LOGARITHM = Domain(0, lambda x: x <= 0, "logarithm of a number that is not positive")
+_LOG = Domain(0, lambda x: x <= 0, "logarithm of a number that is not positive")
 _ROOT = Domain(0, lambda x: x < 0, "square root of a negative number")
+_GATE = [ACTIVATION, USES_MASK]
+_TABLED = [ACTIVATION, F16_TABLE, CANCELS_OPERANDS]
 
 sqr = _declare("sqr", None, "a².", [ACTIVATION], lambda xp, x: x * x, lambda g, a, y: g * a * 2)
 sqrt = _declare("sqrt", None, "√a.", gradient=lambda g, a, y: g / y * 0.5, domain=_ROOT)
 log = _declare(
-    "log",
-    None,
-    "ln a.",
-    [CARRIES_MASK, FAST_MATH],
-    gradient=lambda g, a, y: g / a,
-    domain=_LOGARITHM,
+    "log", None, "ln a.", [CARRIES_MASK, FAST_MATH], gradient=lambda g, a, y: g / a, domain=_LOG
 )
 sin = _declare("sin", None, "sin a.", [FAST_MATH], gradient=lambda g, a, y: g * cos(a))
 cos: _Function = _declare("cos", None, "cos a.", [FAST_MATH], gradient=lambda g, a, y: -g * sin(a))
 abs = _declare("abs", 0, "The magnitude.", [EXACT], gradient=lambda g, a, y: g * sgn(a))
-sgn: _Function = _declare(
-    "sgn",
-    1,
-    "−1, 0 or 1.",
-    [EXACT],
-    lambda xp, x: _step(xp, x) - _step(xp, -x),
-    lambda g, a, y: None,
-)
+sgn: _Function = _declare("sgn", 1, "−1, 0 or 1.", [EXACT], _sign, lambda g, a, y: None)
 neg: _Function = _declare("neg", 2, "−a.", [EXACT], lambda xp, x: -x, lambda g, a, y: neg(g))
 step = _declare("step", 3, "1 where a > 0, else 0.", [EXACT], _step, lambda g, a, y: None)
 tanh = _declare("tanh", 4, "tanh a.", [ACTIVATION, FAST_MATH])
@@ -130,27 +133,13 @@ elu = _declare(
     "elu", 5, "a if a > 0, else eᵃ − 1.", [FAST_MATH], lambda xp, x: xp.where(x > 0, x, xp.expm1(x))
 )
 relu = _declare(
-    "relu",
-    6,
-    "a if a > 0, else 0.",
-    [ACTIVATION, EXACT],
-    lambda xp, x: xp.where(x > 0, x, 0),
-    lambda g, a, y: g * step(a),
+    "relu", 6, "a if a > 0, else 0.", [ACTIVATION, EXACT], _relu, lambda g, a, y: g * step(a)
 )
 sigmoid = _declare(
-    "sigmoid",
-    7,
-    "1 / (1 + e⁻ᵃ).",
-    [ACTIVATION, USES_MASK],
-    _math.sigmoid,
-    lambda g, a, y: sigmoid_back(g, a),
+    "sigmoid", 7, "1 / (1 + e⁻ᵃ).", _GATE, _math.sigmoid, lambda g, a, y: sigmoid_back(g, a)
 )
 gelu = _declare(
-    "gelu",
-    8,
-    "GELU by its tanh formula, which ggml looks up in f16.",
-    [ACTIVATION, F16_TABLE, CANCELS_OPERANDS],
-    gelu_formula,
+    "gelu", 8, "GELU by its tanh formula, which ggml looks up in f16.", _TABLED, gelu_formula
 )
 gelu_quick = _declare(
     "gelu_quick", 9, "a · sigmoid(1.702 a).", [ACTIVATION, OLD_F16_TABLE], gelu_quick_formula
@@ -179,13 +168,10 @@ trunc = _declare("trunc", 21, "Round towards 0.", [EXACT])
 
 GELU, SIGMOID, SILU = OPS["GELU"], OPS["SIGMOID"], OPS["SILU"]
 
+_XIELU_PARAMS = [Param(n, i, F32) for i, n in enumerate(("alpha_n", "alpha_p", "beta", "eps"), 1)]
 
-@declare(
-    elementwise,
-    params=[Param(n, slot, F32) for slot, n in enumerate(("alpha_n", "alpha_p", "beta", "eps"), 1)],
-    variant=("UNARY", 17),
-    traits=[ELEMENTWISE, FAST_MATH],
-)
+
+@declare(elementwise, params=_XIELU_PARAMS, variant=("UNARY", 17), traits=[ELEMENTWISE, FAST_MATH])
 def XIELU(
     xp: Namespace, node: Tensor, x: Any, *, alpha_n: float, alpha_p: float, beta: float, eps: float
 ) -> Any:
@@ -207,7 +193,7 @@ def xielu(a: Tensor, *, alpha_n: float, alpha_p: float, beta: float, eps: float)
 
 @declare(elementwise, params=[Param("negative_slope", 0, F32)], traits=[ELEMENTWISE])
 def LEAKY_RELU(xp: Namespace, node: Tensor, x: Any, *, negative_slope: float) -> Any:
-    return xp.where(x > 0, x, 0) + negative_slope * xp.where(x < 0, x, 0)
+    return _relu(xp, x) + negative_slope * xp.where(x < 0, x, 0)
 
 
 def leaky_relu(a: Tensor, negative_slope: float) -> Tensor:

@@ -4,12 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core import Array, Four, Layout, Tensor
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import building, declare
-from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Param
+from ggnb.ops._family import Array, Four, Layout, Namespace, Tensor, building, declare
+from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Ne, Param
 from ggnb.ops._rules import floats, need, result
-from ggnb.ops._views import Ne
+
+__all__ = ["interpolate", "upscale"]
+
+_FLAGS = [
+    Param("mode", 0, Enum(nearest=0, bilinear=1, bicubic=2), "nearest", bits=range(8)),
+    Param("align_corners", 0, BOOL, False, bits=range(8, 9)),
+    Param("antialias", 0, BOOL, False, bits=range(9, 10)),
+]
 
 
 def _shape(a: Tensor, *, ne: Four, mode: str, align_corners: bool, antialias: bool) -> Layout:
@@ -48,15 +53,7 @@ def _taps(old: int, new: int, mode: str, align_corners: bool, antialias: bool) -
     return np.clip(index, 0, old - 1), 1 - distance if mode == "bilinear" else _cubic(distance)
 
 
-@declare(
-    _shape,
-    params=[
-        RESULT_NE,
-        Param("mode", 0, Enum(nearest=0, bilinear=1, bicubic=2), "nearest", bits=range(8)),
-        Param("align_corners", 0, BOOL, False, bits=range(8, 9)),
-        Param("antialias", 0, BOOL, False, bits=range(9, 10)),
-    ],
-)
+@declare(_shape, params=[RESULT_NE, *_FLAGS])
 def UPSCALE(xp: Namespace, node: Tensor, a: Any, *, ne: Four, **p: Any) -> Any:
     for axis, new in enumerate(ne):
         how = p if axis < 2 else {"mode": "nearest", "align_corners": False, "antialias": False}

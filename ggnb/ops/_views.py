@@ -6,10 +6,10 @@ from typing import Any
 
 from ggnb._core import Error, Four, Layout, Tensor, four, trimmed
 from ggnb.ops._op import Op, building
-from ggnb.ops._params import RESULT_NE, SIZE, Int, Ints, Param
+from ggnb.ops._params import RESULT_NE, SIZE, Int, Ints, Ne, Param
 from ggnb.ops._rules import label, need
 
-Ne = int | Sequence[int] | Tensor
+__all__ = ["permute", "reshape", "transpose", "view"]
 
 _STRIDES = Param("nb", None, Ints(4, SIZE), recover=lambda layout, _: layout.nb)
 
@@ -33,7 +33,6 @@ def _reshape_shape(a: Tensor, *, ne: Four) -> Layout:
 RESHAPE = Op(
     "RESHAPE",
     _reshape_shape,
-    None,
     params=[RESULT_NE],
     gradient=lambda node, grad: [reshaped(grad, node.src[0])],
     suffix="reshaped",
@@ -85,14 +84,8 @@ def _view_gradient(node: Tensor, grad: Tensor) -> list[Tensor]:
     return [acc(zeros(base.ne), grad, nb1=nb[1], nb2=nb[2], nb3=nb[3], offset=offset)]
 
 
-VIEW = Op(
-    "VIEW",
-    _view_shape,
-    None,
-    params=[RESULT_NE, _STRIDES, Param("offset", 0, SIZE)],
-    gradient=_view_gradient,
-    suffix="view",
-)
+_WINDOW = [RESULT_NE, _STRIDES, Param("offset", 0, SIZE)]
+VIEW = Op("VIEW", _view_shape, params=_WINDOW, gradient=_view_gradient, suffix="view")
 
 
 def view(a: Tensor, ne: Ne, *, nb: int | Sequence[int] | None = None, offset: int = 0) -> Tensor:
@@ -133,7 +126,6 @@ def _inverse(axes: Sequence[int]) -> list[Any]:
 PERMUTE = Op(
     "PERMUTE",
     _permute_shape,
-    None,
     params=[Param("axes", 0, Ints(4, Int(0, 3)))],
     gradient=lambda node, grad: [permute(grad, *_inverse(node.params["axes"]))],
     suffix="permuted",
@@ -146,11 +138,7 @@ def permute(a: Tensor, axis0: int, axis1: int, axis2: int = 2, axis3: int = 3) -
 
 
 TRANSPOSE = Op(
-    "TRANSPOSE",
-    _permute_shape,
-    None,
-    gradient=lambda node, grad: [transpose(grad)],
-    suffix="transposed",
+    "TRANSPOSE", _permute_shape, gradient=lambda node, grad: [transpose(grad)], suffix="transposed"
 )
 
 

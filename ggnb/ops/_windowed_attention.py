@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from ggnb._core import Layout, Tensor
+from ggnb.ops._family import Layout, Namespace, Tensor, building, declare
 from ggnb.ops._math import padded
-from ggnb.ops._namespace import Namespace
-from ggnb.ops._op import Op, building, declare
 from ggnb.ops._params import COUNT, POSITIVE, Param
 from ggnb.ops._rules import floats, has_ne, like, need, result, same_ne
 from ggnb.ops._traits import MOVE
 
+__all__ = ["add_rel_pos", "get_rel_pos", "win_part", "win_unpart"]
+
 _WINDOW = Param("w", 2, POSITIVE)
+_GRID = [Param("npx", 0, COUNT), Param("npy", 1, COUNT)]
 
 
 def _length(name: str, axis: int) -> Param:
@@ -28,9 +29,7 @@ def _part_shape(a: Tensor, *, npx: int, npy: int, w: int) -> Layout:
     return result("f32", a.ne[0], w, w, npx * npy)
 
 
-@declare(
-    _part_shape, params=[Param("npx", 0, COUNT), Param("npy", 1, COUNT), _WINDOW], traits=[MOVE]
-)
+@declare(_part_shape, params=[*_GRID, _WINDOW], traits=[MOVE])
 def WIN_PART(xp: Namespace, node: Tensor, a: Any, *, npx: int, npy: int, w: int) -> Any:
     return padded(xp, padded(xp, a, 1, w), 2, w).reshape(npy, w, npx, -1).swapaxes(1, 2)
 
@@ -49,11 +48,10 @@ def _unpart_shape(a: Tensor, *, w0: int, h0: int, w: int) -> Layout:
     return result("f32", a.ne[0], w0, h0)
 
 
-@declare(
-    _unpart_shape,
-    params=[_length("w0", 1), _length("h0", 2), Param("w", 0, POSITIVE)],
-    traits=[MOVE],
-)
+_IMAGE = [_length("w0", 1), _length("h0", 2)]
+
+
+@declare(_unpart_shape, params=[*_IMAGE, Param("w", 0, POSITIVE)], traits=[MOVE])
 def WIN_UNPART(xp: Namespace, node: Tensor, a: Any, *, w0: int, h0: int, w: int) -> Any:
     npx, npy = _counts(w, w0, h0)
     image = a[: npx * npy].reshape(npy, npx, w, -1).swapaxes(1, 2)
@@ -72,13 +70,9 @@ def _get_shape(a: Tensor, *, qh: int, kh: int) -> Layout:
     return result("f16", a.ne[0], kh, qh)
 
 
-GET_REL_POS = Op(
-    "GET_REL_POS",
-    _get_shape,
-    lambda xp, node, a, qh, kh: a[0, 0][xp.arange(qh)[:, None] - xp.arange(kh) + kh - 1],
-    params=[_length("qh", 2), _length("kh", 1)],
-    traits=[MOVE],
-)
+@declare(_get_shape, params=[_length("qh", 2), _length("kh", 1)], traits=[MOVE])
+def GET_REL_POS(xp: Namespace, node: Tensor, a: Any, *, qh: int, kh: int) -> Any:
+    return a[0, 0][xp.arange(qh)[:, None] - xp.arange(kh) + kh - 1]
 
 
 def get_rel_pos(a: Tensor, qh: int, kh: int) -> Tensor:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggnb._core import Strided, Table, Tensor, Trace
+from ggnb._core.types import F16_MAX as F16_MAX
 from ggnb._diagnose.check.evidence import Element, Evidence
 from ggnb._diagnose.isolate import on_gpu
 from ggnb._diagnose.pieces import chunks
 from ggnb.ops import _traits as traits
 
-F16_MAX = 65504.0
 BLOCK = 32  # values in a block of q8_0 or q8_1
 _ROWS = 10  # of each kind
 
