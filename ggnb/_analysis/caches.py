@@ -25,19 +25,19 @@ class Cache(NamedTuple):
     transposed: bool = False  # then the cells lie along the fastest axis, as V's may
 
     @property
-    def count(self) -> int:
+    def capacity(self) -> int:
         return self.leaf.layout.size // self.width
 
     @property
     def size(self) -> int:
         """The cells in one stream."""
-        return self.leaf.ne[1] if self.leaf.ne[0] == self.width else self.count
+        return self.leaf.ne[1] if self.leaf.ne[0] == self.width else self.capacity
 
     def contents(self, store: Store, version: Tensor, cells: Array) -> Bytes:
         """The bytes of each cell, as a row."""
         buffer = store.buffer(version)[: self.leaf.layout.end]
         if not self.transposed:
-            return buffer.reshape(self.count, -1)[cells]
+            return buffer.reshape(self.capacity, -1)[cells]
         elements = buffer.view(f"u{self.leaf.layout.type.size}").reshape(-1, self.width, self.size)
         rows = elements[cells // self.size, :, cells % self.size]
         return np.ascontiguousarray(rows).view(np.uint8)
@@ -102,11 +102,11 @@ def pools(graph: Graph) -> Sequence[Pool]:
         caches = [_attended(reader, slot, _queries(node)) for reader, slot in operands]
         if mask is None or not caches or not (keys := caches[0]) or keys.leaf in taken:
             continue
-        view, cell = _source(*operands[0]).layout, keys.leaf.layout.end // keys.count
+        view, cell = _source(*operands[0]).layout, keys.leaf.layout.end // keys.capacity
         fits = view.ne[1::2] == mask.ne[::3] and view.nb[1] == cell and mask.ne[2] == 1
         if fits and view.type == keys.leaf.layout.type:
             pool = found.setdefault(mask, Pool((), node, mask, view.offset // cell))
-            new = {c.leaf: c for c in caches if c and c.count == keys.count}
+            new = {c.leaf: c for c in caches if c and c.capacity == keys.capacity}
             found[mask] = pool._replace(caches=(*pool.caches, *new.values()))
             taken.update(new)
     return list(found.values())

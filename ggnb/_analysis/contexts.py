@@ -102,10 +102,10 @@ class Contexts:
             self._restore(trace, sight, positions)
         batch.states = self._resume(trace, len(ids)) if ids else []
         made: dict[int, Token] = {}
-        by_position = positions and batch.sights
-        for row in (
-            np.argsort(positions, kind="stable").tolist() if by_position else range(len(ids))
-        ):
+        rows = list(range(len(ids)))
+        if positions and batch.sights:
+            rows.sort(key=positions.__getitem__)
+        for row in rows:
             position = positions[row] if positions else None
             parent = self._parent(batch, row, position, made)
             if position is None:
@@ -174,14 +174,17 @@ class Contexts:
         ((slot, _),) = caches.state_indices(some[0].reader)
         if (indices := trace.store.operand(some[0].reader, slot)) is None:
             return []
-        memory, cells = self._memory(some), indices.numpy().reshape(-1).clip(0, some[0].count - 1)
+        memory, cells = (
+            self._memory(some),
+            indices.numpy().reshape(-1).clip(0, some[0].capacity - 1),
+        )
         if tokens % len(cells):
             return []
         now = hashes_of(trace, some, cells, after=False)
         changes = {change.cell: change for change in memory.revisit(trace, some, cells, now)}
         found = []
         for n, cell in enumerate(cells.tolist()):
-            empty = [] if now is None else [some[c] for c in np.flatnonzero(now[n] == 0)]
+            empty = [] if now is None else list(itertools.compress(some, now[n] == 0))
             token = None if len(empty) == len(some) else memory.tokens.get(cell)
             found.append(State(n * tokens // len(cells), cell, token, empty, changes.get(cell)))
         return found

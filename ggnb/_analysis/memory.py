@@ -1,5 +1,6 @@
 """What each cell of a pool of caches holds, as far as the evaluations so far have shown."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class Change(NamedTuple):
 
 class Memory:
     def __init__(self, caches: Sequence[Cache]) -> None:
-        count = caches[0].count
+        count = caches[0].capacity
         self.tokens: dict[int, Token] = {}
         self.positions = np.zeros(count, np.int64)  # after any shifts
         self.moved = np.zeros(count, bool)  # by a shift
@@ -85,15 +86,13 @@ class Memory:
         same = now == self.hashes[cells]
         # The first layer's cells follow from the token and position alone, so others have them too.
         layer = [layers(trace.graph)[trace.graph.index.of[cache.write]] for cache in caches]
-        telling = (
-            np.not_equal(layer, layer[0]) if len(set(layer)) > 1 else np.ones(len(layer), bool)
-        )
+        telling = np.array([own != layer[0] or len(set(layer)) == 1 for own in layer])
         for place in np.flatnonzero(~same.all(axis=1)):
             cell = int(cells[place])
             if copied := self._earlier.get(now[place].tobytes()):
                 self.put(cell, *copied)
             elif cell in self.tokens and (same[place] & telling & (now[place] != 0)).any():
-                changed = [caches[column] for column in np.flatnonzero(~same[place])]
+                changed = list(itertools.compress(caches, ~same[place]))
                 yield Change(cell, self.tokens[cell], changed)
             elif self.hashes[cell].any():
                 self.tokens.pop(cell, None)

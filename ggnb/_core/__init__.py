@@ -1,7 +1,7 @@
 """What every other package speaks in: tensors, graphs, traces, reports and errors."""
 
 from ggnb._core.errors import Error as Error, printable as printable, suggestion as suggestion
-from ggnb._core.graph import Graph as Graph, graph_of as graph_of
+from ggnb._core.graph import Graph as Graph, graph_of as graph_of, in_order as in_order
 from ggnb._core.index import per_graph as per_graph
 from ggnb._core.layout import Four as Four, Layout as Layout, four as four, trimmed as trimmed
 from ggnb._core.provenance import Provenance as Provenance

@@ -171,6 +171,22 @@ def test_a_wrong_shift(record, fault, words):
     assert words in finding.message
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("shift not run", "moved to position 2, but its keys are still at 16"),
+        ("shift too far", "moved to position 2, but a shift has turned its keys to 1"),
+        ("shift too near", "moved to position 2, but a shift has turned its keys to 3"),
+        ("shift misses a cell", "moved to position 6, but its keys are still at 20"),
+    ],
+)
+def test_keys_that_do_not_follow_their_positions(record, fault, words):
+    """The shift keeps 2 of 31 tokens and drops the next 14."""
+    finding = only(record(completion(*SHIFTING, "-n", "34", release="b6191"), fault))
+    assert (finding.kind, finding.node) == ("wrong shift", "cache_k_l0")
+    assert words in finding.message
+
+
 @pytest.mark.parametrize("flags", [(), ("-fa",)])
 def test_restored_tokens_are_told_and_recomputed(record, tmp_path, flags):
     run = record(runs.restoring(tmp_path, *flags))

@@ -55,6 +55,15 @@ enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sch
                                                         struct ggml_cgraph* graph) {
   struct ggml_tensor* mask = ggml_graph_get_tensor(graph, "attn_inp_kq_mask");
   struct ggml_tensor* positions = operand(graph, GGML_OP_ROPE, 1, 0);
+  if (positions && !operand(graph, GGML_OP_GET_ROWS, 0, 0)) {  // a shift, by these distances
+    if (is("shift not run")) return GGML_STATUS_SUCCESS;
+    int32_t* by = positions->data;
+    for (int cell = 0; cell < positions->ne[0]; cell++) {
+      if (is("shift too far") && by[cell]) by[cell] -= 1;
+      if (is("shift too near") && by[cell]) by[cell] += 1;
+      if (is("shift misses a cell") && cell == 20) by[cell] = 0;
+    }
+  }
   if (mask && positions) {
     spoil_mask(mask, positions->data, positions->ne[0]);
     if (*(int32_t*)positions->data == 14) spoil_cells(graph, positions->data);

@@ -9,12 +9,14 @@ from ggnb._diagnose.check.run import cells, prompt, restoring
 from ggnb._diagnose.check.run.repeats import Repeats
 from ggnb._diagnose.check.run.shifts import Shifts
 from ggnb._diagnose.check.run.visibility import Visibility
+from ggnb._diagnose.kinds import Kind
 
 
 class RunChecks:
     def __init__(self, ledger: CheckLedger) -> None:
         self.ledger, self.contexts = ledger, Contexts()
         self.shifts, self.visibility, self.repeats = Shifts(), Visibility(), Repeats()
+        self._broken: Kind | None = None  # other kinds of fault after this one may follow from it
         self._has_tokens = False  # other graphs may use their buffers in any way
 
     def feed(self, trace: Trace) -> None:
@@ -44,8 +46,10 @@ class RunChecks:
             cells.wrong_states(batch),
             prompt.misjoined(batch),
         ):
-            entered = [self.ledger.enter(cause) for cause in causes]
-            if entered:
+            if found := [cause for cause in causes if self._broken in (None, cause.kind)]:
+                self._broken = found[0].kind
+                for cause in found:
+                    self.ledger.enter(cause)
                 break
-        if not self.ledger.faults and (cause := self.repeats.judge(batch)):
-            self.ledger.enter(cause)
+        if not self.ledger.faults and (repeat := self.repeats.judge(batch)):
+            self.ledger.enter(repeat)

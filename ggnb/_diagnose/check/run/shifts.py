@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis import caches
-from ggnb._analysis.contexts import Batch, key_of
+from ggnb._analysis.contexts import Batch, Sight, key_of
 from ggnb._analysis.measures import nmse
-from ggnb._core import Array, Error, Strided, Tensor, Trace, listed
+from ggnb._core import Array, Error, Strided, Tensor, Trace, counted, listed
 from ggnb._diagnose.check.ledger import Cause
+from ggnb._diagnose.check.run.wording import called
 from ggnb._diagnose.isolate import Isolated, dense
 from ggnb._diagnose.kinds import CheckKind as Kind
 from ggnb._diagnose.wording import number
@@ -55,6 +56,38 @@ class Shifts:
             yield Cause(
                 trace, Kind.WRONG_SHIFT, [node], text, "Shift every layer.", root="left out"
             )
+
+
+def misplaced_keys(batch: Batch, sight: Sight, row: int) -> Cause | None:
+    """The program has moved earlier tokens to new positions, and their keys have not followed.
+
+    That shows when a token sees one earlier token of its own sequence for each position before its
+    own, yet their keys are turned to other positions.
+    """
+    token, memory, cells = batch.tokens[row], sight.memory, sight.seen[row]
+    if (
+        len(cells) != token.position + 1
+        or (np.sort(memory.positions[cells]) == np.arange(len(cells))).all()
+    ):
+        return None
+    seen = {cell: memory.tokens[cell] for cell in cells.tolist() if cell in memory.tokens}
+    earlier = [
+        cell for cell, other in seen.items() if other.row is not None and other not in batch.tokens
+    ]
+    earlier.sort(key=lambda cell: (seen[cell].evaluation or 0, seen[cell].position))
+    wrong = [(place, cell) for place, cell in enumerate(earlier) if memory.positions[cell] != place]
+    if not wrong or len(seen) < len(cells) or any(other.row is None for other in seen.values()):
+        return None
+    if not {*seen[earlier[-1]].lineage()} >= {seen[cell] for cell in earlier}:
+        return None
+    trace, (place, cell) = batch.trace, wrong[0]
+    turned = "a shift has turned its keys to" if memory.moved[cell] else "its keys are still at"
+    text = f"By what {called(trace, token)} sees, {called(trace, seen[cell])} has moved to "
+    text += f"position {place}, but {turned} {memory.positions[cell]}."
+    if len(wrong) > 1:
+        text += f" The same goes for {counted(len(wrong) - 1, 'other cell')}."
+    fix = "Turn the keys of every cell whose position changes, by just that distance."
+    return Cause(trace, Kind.WRONG_SHIFT, [sight.pool.caches[0].leaf], text, fix, root="distance")
 
 
 def _is_known(trace: Trace, node: Tensor) -> bool:

@@ -11,6 +11,7 @@ from ggnb._analysis.memory import Memory, Token
 from ggnb._core import Array, counted
 from ggnb._core.words import plural, ranges
 from ggnb._diagnose.check.ledger import Cause
+from ggnb._diagnose.check.run.shifts import misplaced_keys
 from ggnb._diagnose.check.run.wording import called, origin
 from ggnb._diagnose.kinds import CheckKind as Kind
 
@@ -51,6 +52,9 @@ class Visibility:
             for row in np.argsort([token.position for token in batch.tokens], kind="stable"):
                 # The tokens of an image may share a position, and see one another.
                 ordered = not np.isin(sight.seen[row], embedded).any()
+                if ordered and (cause := misplaced_keys(batch, sight, row)):
+                    yield cause
+                    return
                 if len(sight.seen[row]) and (found := self._fault(batch, sight, row, ordered)):
                     kind, text = found
                     text = (
@@ -142,7 +146,7 @@ def _mixture(
     if later:
         return f"It is of sequence {token.sequence}, and sees {held(len(cells) - len(later))}."
     strange = memory.contexts[cells[1:], 1] != memory.contexts[cells[:-1], 0]
-    for place in np.flatnonzero(steady & (steps == 1) & strange):
+    for place in np.flatnonzero(steady & (steps == 1) & strange).tolist():
         if memory.tokens[int(cells[place])].row is not None:
             return f"It sees {held(place + 1)}, which was not computed after {held(place)}."
     return None
