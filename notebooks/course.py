@@ -44,10 +44,14 @@ def smollm2_gguf(kind: str, folder: Path = _MODELS, checkpoint: Path | None = No
         if kind in ("F32", "F16"):
             _convert(partial, kind, checkpoint)
         else:
-            source = smollm2_gguf("F16", folder, checkpoint)
-            command = [sys.executable, "-c", _QUANTISE, source, partial, kind]
-            subprocess.run(command, check=True, capture_output=True)
+            quantise(smollm2_gguf("F16", folder, checkpoint), partial, kind)
         return partial.replace(path)
+
+
+def quantise(source: Path, target: Path, kind: str) -> None:
+    """As llama-quantize does."""
+    command = [sys.executable, "-c", _QUANTISE, source, target, kind]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 def complete(model: Path, prompt: str, tokens: int = 1) -> list[str]:

@@ -53,6 +53,16 @@ def smollm2_gguf(kind):
     return _course()["smollm2_gguf"](kind, needs.CACHE / "models")
 
 
+def quantised(source, kind):
+    """A GGUF of the test cache in another type, made once."""
+    path = source.with_suffix(f".{kind.lower()}.gguf")
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            _course()["quantise"](source, path.with_suffix(".partial"), kind)
+            path.with_suffix(".partial").replace(path)
+    return path
+
+
 def small_llama(kind="F16"):
     """A random llama of four narrow layers with SmolLM2's tokenizer, for llama.cpp's programs."""
     needs.module("llama_cpp")
