@@ -125,7 +125,7 @@ def without_warmups(recording: Sequence[Trace], numbers: Iterable[int]) -> list[
     return [recording[number] for number in numbers if not is_warmup(recording, number)]
 
 
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))
 

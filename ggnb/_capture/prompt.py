@@ -21,9 +21,13 @@ class Prompt(NamedTuple):
     certain: bool = True  # if not, it counts only when the run's tokens spell it
 
 
-def prompt_of(command: Any) -> Prompt | None:
-    """What a llama.cpp command line asks to evaluate."""
-    words = [str(word) for word in command] if isinstance(command, list | tuple) else []
+def words_of(command: Any) -> list[str]:
+    return [str(word) for word in command] if isinstance(command, list | tuple) else []
+
+
+def prompt_of(command: Any, given: str | None = None) -> Prompt | None:
+    """What a llama.cpp command line asks to evaluate. A `given` text stands in for its prompt."""
+    words = words_of(command)
     texts: dict[str, str] = {}
     certain = any(PurePath(word).name in _PROMPTED for word in words)
     for flag, word in itertools.pairwise(words):
@@ -32,10 +36,12 @@ def prompt_of(command: Any) -> Prompt | None:
         elif flag in ("-sys", "--system-prompt"):
             texts["system"] = word
         elif flag in ("-f", "--file") and certain:
-            texts["user"] = _read(Path(word))
+            texts["user"] = read_text(Path(word)).removesuffix("\n")
             certain = False  # the file may have changed since
     if "--no-escape" not in words:
         texts = {role: _unescaped(text) for role, text in texts.items()}
+    if given is not None:
+        return Prompt(given, texts.get("system"))
     return Prompt(texts["user"], texts.get("system"), certain) if texts.get("user") else None
 
 
@@ -63,15 +69,15 @@ def retokenised(tokenizer: Any, prompt: Prompt, run: Passage) -> tuple[list[int]
                 return way + run.ids[end:], len(way)
             return run.ids, end
     given, generated = run.ids[: run.prompt_length], run.ids[run.prompt_length :]
-    body = given[_leading(given, tokenizer.bos_token_id) :]
+    body = given[leading(given, tokenizer.bos_token_id) :]
     text = tokenizer.decode([id for id in body if 0 <= id < len(tokenizer)])
     before, found, _ = text.partition(prompt.text.strip())
-    if found and _without_special(tokenizer, before).strip():
-        # Some template wraps the prompt. llama.cpp has its own, so only the words are judged.
+    if found and without_special(tokenizer, before).strip():
+        # Something wraps the prompt that is not known to be a chat, so only the words are judged.
         words = tokenizer(prompt.text.strip(), add_special_tokens=False)["input_ids"][1:-1]
         if not any(body[i : i + len(words)] == words for i in range(len(body))):
             body = tokenizer(text, add_special_tokens=False)["input_ids"]
-        ids = [tokenizer.bos_token_id] * _leading(ways[-1], tokenizer.bos_token_id) + body
+        ids = [tokenizer.bos_token_id] * leading(ways[-1], tokenizer.bos_token_id) + body
     elif found or prompt.certain:
         ids = min(ways, key=lambda way: len(set(way) ^ set(given)))
         if common_prefix(ids, run.ids) == len(run.ids):
@@ -81,19 +87,19 @@ def retokenised(tokenizer: Any, prompt: Prompt, run: Passage) -> tuple[list[int]
     return ids + generated, len(ids)
 
 
-def _leading(ids: Sequence[int], token: int | None) -> int:
+def leading(ids: Sequence[int], token: int | None) -> int:
     return next((place for place, id in enumerate(ids) if id != token), len(ids))
 
 
-def _without_special(tokenizer: Any, text: str) -> str:
+def without_special(tokenizer: Any, text: str) -> str:
     for token in filter(None, (tokenizer.bos_token, tokenizer.eos_token)):
         text = text.replace(token, "")
     return text
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8").removesuffix("\n") if path.is_file() else ""
+        return path.read_text(encoding="utf-8") if path.is_file() else ""
     except (OSError, UnicodeError):
         return ""
 

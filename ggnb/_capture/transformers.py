@@ -7,8 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ggnb._analysis.chats import Chat
 from ggnb._analysis.tokens import Passage, history, nearest, passages, without_warmups
-from ggnb._capture.prompt import Prompt, prompt_of, readings, retokenised
+from ggnb._capture.chat import judge_chat
+from ggnb._capture.chat_options import chat_options
+from ggnb._capture.prompt import prompt_of, readings, retokenised
 from ggnb._capture.torch import capture, working_copy
 from ggnb._core import Provenance, Trace
 from ggnb._core.errors import Error, printable, require
@@ -64,13 +67,15 @@ class Pretrained:
     def run(self, runs: list[Passage]) -> Trace:
         import torch
 
-        ids, length, note = _tokens(runs, self.prompt, self.tokenizer)
+        chats: list[Chat] = []
+        ids, length, note = _tokens(runs, self.prompt, self.tokenizer, chats)
         size = self.model.get_input_embeddings().weight.shape[0]
         if not ids or not all(0 <= id < size for id in ids):
             wrong = next((f"id {id}" for id in ids if not 0 <= id < size), "no tokens")
             raise Error(f"from_transformers: got {wrong}, but the model's ids are 0 to {size - 1}.")
         texts = None if self.tokenizer is None else [self.tokenizer.decode([id]) for id in ids]
         known = Provenance(prompt_length=length, token_texts=texts)
+        known = known._replace(chats=[chat.saved() for chat in chats] or None)
         inputs = {"input_ids": torch.tensor([ids])}
         return capture(self.model, (), inputs, title=self.title, known=known, notes=note)
 
@@ -94,9 +99,12 @@ def _passages(like: Any) -> list[Passage]:
 
 
 def _tokens(
-    runs: list[Passage], prompt: str | Sequence[int] | None, tokenizer: Any
+    runs: list[Passage], prompt: str | Sequence[int] | None, tokenizer: Any, chats: list[Chat]
 ) -> tuple[list[int], int, tuple[str, ...]]:
-    """The ids to run on, how many of them are the prompt, and a note if they are taken on trust."""
+    """The ids to run on, how many of them are the prompt, and a note if they are taken on trust.
+
+    chats: gets what is found of the run's chat template.
+    """
     if prompt is not None and not isinstance(prompt, str):
         try:
             ids = [operator.index(id) for id in prompt]
@@ -113,10 +121,15 @@ def _tokens(
         ids = tokenizer(prompt)["input_ids"]
         return ids, len(ids), ()
     command = Provenance.of(runs[0].steps[0].trace.metadata).command
-    known = prompt_of(command) if prompt is None else Prompt(prompt)
-    if known and tokenizer is not None:
-        passage = nearest(runs, readings(tokenizer, known)[0])
-        if found := retokenised(tokenizer, known, passage):
+    known = prompt_of(command, prompt)
+    if tokenizer is not None:
+        passage = nearest(runs, readings(tokenizer, known)[0] if known else [])
+        options = chat_options(passage.steps[0].trace.metadata)
+        judged = judge_chat(tokenizer, [step.ids for step in passage.steps], known, options)
+        chats += judged.chats
+        if judged.length is not None:
+            return judged.ids, judged.length, ()
+        if known and (found := retokenised(tokenizer, known, passage)):
             return *found, ()
     passage = nearest(runs, [])
     lacking = "prompt" if tokenizer is not None else "tokenizer"

@@ -25,6 +25,7 @@ class Provenance(NamedTuple):
     buffers: list[str] | None = None  # the weights that are not parameters
     prompt_length: int | None = None  # how many of the input ids were not generated
     token_texts: list[str] | None = None
+    chats: list[dict[str, Any]] | None = None  # how the run's tokens fit the tokenizer's template
 
     @staticmethod
     def of(metadata: Mapping[str, Any]) -> "Provenance":

@@ -40,6 +40,7 @@ class AuditKind(StrEnum):
 
 class CompareKind(StrEnum):
     INPUT = "input"
+    CHAT_TEMPLATE = "chat-template"
     HYPERPARAMETER = "hyperparameter"
     WEIGHT = "weight"
     WEIGHT_SCALE = "weight-scale"
@@ -47,6 +48,7 @@ class CompareKind(StrEnum):
     WEIGHT_ORDER = "weight-order"
     WEIGHT_SWAP = "weight-swap"
     WEIGHT_MISSING = "weight-missing"
+    LORA_SCALE = "lora-scale"
     PARAMETER = "parameter"
     OP = "op"
     MASK = "mask"
@@ -81,6 +83,7 @@ _TITLES: dict[Kind, str] = {
     CheckKind.WRONG_STATE: "Wrong recurrent state",
     CheckKind.INCONSISTENT_VALUES: "Same context, other values",
     CompareKind.INPUT: "Wrong input",
+    CompareKind.CHAT_TEMPLATE: "Wrong chat template",
     CompareKind.HYPERPARAMETER: "Wrong hyperparameter",
     CompareKind.WEIGHT: "Wrong weight",
     CompareKind.WEIGHT_SCALE: "Scaled weight",
@@ -88,6 +91,7 @@ _TITLES: dict[Kind, str] = {
     CompareKind.WEIGHT_ORDER: "Weight in the wrong order",
     CompareKind.WEIGHT_SWAP: "Swapped weights",
     CompareKind.WEIGHT_MISSING: "Missing weight",
+    CompareKind.LORA_SCALE: "Wrong LoRA scale",
     CompareKind.PARAMETER: "Wrong parameter",
     CompareKind.OP: "Wrong op",
     CompareKind.MASK: "Wrong mask",

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._analysis import topology
+from ggnb._analysis import lora, topology
 from ggnb._analysis.measures import nmse
 from ggnb._core import Array, Graph, Tensor, listed
 from ggnb._diagnose.compare import tolerances as tol
@@ -153,6 +153,8 @@ def _end_of_module(
     """The last node that belongs to the same module as `node`: its bias, say."""
     calls = (call for name in pair.rows.names for call in reference.users.get(name, ()))
     own = {name for call in calls for name in call.weights} - set(pair.rows.names)
+    if pair.merge and node in lora.adapted(graph):
+        node = lora.adapted(graph)[node].result
     later = node
     while own and len(after := topology.consumers(graph).get(later, [])) == 1:
         later = after[0]

@@ -39,7 +39,7 @@ def token_fault(
     if given == wanted:
         given = run.ids[:end]
     edits = difflib.SequenceMatcher(None, wanted, given, autojunk=False).get_opcodes()
-    kind, i, j, k, m = next(edit for edit in edits if edit[0] != "equal")
+    (kind, i, j, k, m), *others = (edit for edit in edits if edit[0] != "equal")
     step = next((s for s in run.steps if k < s.start + len(s.ids)), run.steps[-1])
     trace, bos = step.trace, step.trace.metadata.get("tokenizer.ggml.bos_token_id")
 
@@ -60,7 +60,7 @@ def token_fault(
         what = "BOS token" if odd == [bos] else plural("token", len(odd))
         verb = "lacks the" if missing else "has an extra" if len(odd) == 1 else "has extra"
         text = f"the run {verb} {what} at position {k}: {extra or missing}"
-        if odd == [bos] and k <= 1:
+        if odd == [bos] and k <= 1 and not others:
             fix = override("tokenizer.ggml.add_bos_token", bool(missing))
     leaf = token_leaf(trace.graph)
     assert leaf is not None

@@ -62,6 +62,18 @@ COINCIDENCE = 1e-9  # the chance that two unrelated rows are taken for each othe
 SOME_ROWS = 0.25  # a weight, or a run of its rows, is traced if this share of it is
 TYPICAL_ROW = 0.9  # the quantile of distances that ignores a few damaged rows
 
+# LoRAs
+
+# Merging in a short float rounds small changes away, and so shrinks the fitted scale. Steps of h
+# lose (2 / π²) · h² / σ² of a change of size σ at most, and h² is 12 times the rounding's noise.
+SWALLOWED = 2.5  # times that noise, over the change's energy
+SCALE_UNSEEN = 0.5  # a scale that is known no better, relatively, could be out by a factor of 2
+SCALE_ROUGH = 0.05  # and one that is known no better than this has only one sure digit
+ABOVE_NOISE = 3  # times the largest squared singular value of noise; SmolLM2's layers reach 1.1
+PEAKED = 1.1  # times noise's sum of their squares; one that is ABOVE_NOISE gives 1.2 or more
+EVEN_NOISE = 0.02  # two 4-bit types; coarser ones round to 0 so often that errors follow the weight
+SPREAD = 0.1  # the median row's share of the mean squared change; at rank 1 it is 0.45
+
 # Logs and bare arrays
 
 PRINTED = 1.01e-4  # a log prints four decimals

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._analysis import lora
 from ggnb._analysis.identity import Key
 from ggnb._analysis.layers import unnumbered
 from ggnb._analysis.measures import nmse
@@ -219,16 +220,18 @@ class Verification:
 
     def _load(self, leaf: Tensor, restored: bool) -> None:
         """Give a weight the reference's values: the right ones, or as the file has changed them."""
-        pair, gather = self.pairs[leaf], self.run.pairing.catalogue.gather
+        pair, catalogue = self.pairs[leaf], self.run.pairing.catalogue
         found = None if restored else pair.deviation
         exact = leaf.type == "f32"
 
         def values() -> Array:
-            if found is None or pair.holds:
-                return gather(pair.holds if found and pair.holds else pair.rows)
+            if found is None:
+                return pair.right(catalogue)
+            if pair.holds:
+                return catalogue.gather(pair.holds)
             if found.scale is None or exact:
                 return values_of(pair.weight)
-            return gather(pair.rows) * np.float32(found.scale) + np.float32(found.offset)
+            return pair.right(catalogue) * np.float32(found.scale) + np.float32(found.offset)
 
         self.replay.leaves[leaf] = lambda: values().reshape(-1)
         self.replay.noise[leaf] = 0.0
@@ -239,6 +242,8 @@ class Verification:
         """Whether an unpaired leaf holds inexact numbers, as masks and caches do not."""
         if leaf.type == "f32" or leaf.layout.type.integer or leaf.layout.type.id < 0:
             return False
+        if leaf in lora.factors(self.replay.graph):
+            return False  # whatever they add is taken off their weight
         if "weight" in leaf.flags or "input" in leaf.flags or leaf.data is None:
             return "weight" in leaf.flags
         values = values_of(self.replay.trace[leaf])

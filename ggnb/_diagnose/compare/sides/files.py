@@ -18,6 +18,7 @@ from ggnb._diagnose.compare.weights.names import bias_of
 from ggnb._diagnose.compare.weights.orders import described
 from ggnb._diagnose.compare.weights.pairing import Pairing
 from ggnb._diagnose.compare.weights.rows import Catalogue
+from ggnb._diagnose.compare.weights.scales import enter_scales
 from ggnb._diagnose.findings import Fault, Ledger, Rank
 from ggnb._diagnose.kinds import CompareKind as Kind
 
@@ -29,12 +30,12 @@ _MISSING, _MISORDERED, _KEYS = (-3.0,), (-2.0,), (math.inf,)  # other weights ra
 def against_file(ledger: Ledger, mine: Trace, theirs: Trace, chosen: Chosen) -> Shown:
     pairing = paired_weights(mine, theirs, chosen)
     undecided = judge(ledger, pairing)
-    ledger.checked = len(pairing.pairs) - len(undecided)
+    ledger.checked = len(pairing.pairs) + len(pairing.factors) - len(undecided)
     for pair in undecided:
         ledger.skip(mine, pair.weight.tensor, _CONVENTION)
     comparable = set(_weights(mine))
     unpaired = {name for name, partner in pairing.given.items() if partner is None}
-    for value in (value for value in mine if value not in pairing.pairs):
+    for value in (v for v in mine if v not in pairing.pairs and v not in pairing.factors):
         if value in comparable:
             reason, by_choice = "it has no partner in the reference", value.name in unpaired
             ledger.skip(mine, value.tensor, reason, by_choice=by_choice)
@@ -93,6 +94,7 @@ def judge(
             enter_weight(ledger, pair, pairing, place or (-pair.fit.error,))
         else:
             _judge_order(ledger, pairing, pair, same_format, place or _MISORDERED)
+    enter_scales(ledger, pairing)
     return list(undecided.values())
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._analysis import identity, matching, tokens, topology
+from ggnb._analysis import identity, lora, matching, tokens, topology
 from ggnb._analysis.identity import Key
 from ggnb._analysis.measures import nmse
 from ggnb._core import Array, Error, Table, Tensor, Trace, label_of
@@ -95,6 +95,7 @@ class _Runs:
             if len(pair.rows.names) == 1 and other.ne == weight.ne:
                 self.given[mine[weight.tensor]] = theirs[other.tensor]
         self.weights = set(self.given)
+        self.merges = {mine[weight.tensor]: merge for weight, merge in self.pairing.merges.items()}
         for key, name in chosen.items():
             if name is not None and a[key].tensor.layout.size != b[name].tensor.layout.size:
                 both = f"{label_of(a[key])} and {label_of(b[name])}"
@@ -112,10 +113,14 @@ class _Runs:
             for key, other in self.given.items()
             if key in own.tensors
         }
+        merges = {own.tensors[k]: merge for k, merge in self.merges.items() if k in own.tensors}
+        given |= lora.merged_nodes(a.graph, b.graph, {leaf: given.get(leaf) for leaf in merges})
         pairs = matching.paired(a.graph, b.graph, given)
         for replay, state in zip(replays, self.caches, strict=True):
             replay.resume(state)
         self._hand_over_leaves(own, moved, twin, pairs)
+        for leaf in merges.keys() & pairs.keys():
+            twin.leaves[pairs[leaf]] = merges[leaf].flat
         points = {
             node: other
             for node, other in pairs.items()

@@ -11,13 +11,14 @@ from ggnb._analysis.masks import hidden, mask_slot
 from ggnb._core import Array, Error, Provenance, Table, Tensor, Trace, Value, suggestion
 from ggnb._core.progress import progress
 from ggnb._core.words import counted, listed
-from ggnb._diagnose.compare import blame, config, inputs
+from ggnb._diagnose.compare import blame, chats, config, inputs
 from ggnb._diagnose.compare.modules import Reference
 from ggnb._diagnose.compare.numbers import rounded
 from ggnb._diagnose.compare.replay import Replay
 from ggnb._diagnose.compare.sides import Chosen, Shown, row
 from ggnb._diagnose.compare.verify import Run, Verification
 from ggnb._diagnose.compare.weights.pairing import Pairing
+from ggnb._diagnose.compare.weights.scales import enter_scales
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb.ops._arithmetic import ADD, MUL
@@ -44,6 +45,7 @@ def against_torch(
     for trace in (trace for trace in traces if trace in side.left_out):
         for node in topology.computed(trace.graph):
             ledger.skip(trace, node, side.left_out[trace])
+    enter_scales(ledger, run.pairing)
     trace = shown.replay.trace if shown else traces[0]
     ledger.notes += _notes(ledger, run, trace, replayed=bool(side.replays))
     weights = [run.pairing.describe(weight) for weight in _listed_weights(run.pairing)]
@@ -85,6 +87,7 @@ class _Inputs:
         whole = Provenance.of(last.metadata).command is None
         if last.about.recording is not None:
             whole = last.evaluation == len(last.about.recording) - 1
+        chats.enter_chats(self.ledger, run, known.chats)
         if fault := inputs.token_fault(run, ids, length, known.token_texts, whole):
             self.ledger.add((Kind.INPUT, "tokens"), fault)
             self.aligned = run.prompt_length == length

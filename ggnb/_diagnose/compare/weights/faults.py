@@ -1,11 +1,12 @@
 """Enters a deviating weight as a fault, with a patch that gives it the right values."""
 
+from ggnb._analysis import lora
 from ggnb._analysis.layers import unnumbered
 from ggnb._core import Value
 from ggnb._diagnose.compare.mismatch import Mismatch
 from ggnb._diagnose.compare.numbers import literal, term
 from ggnb._diagnose.compare.weights import orders
-from ggnb._diagnose.compare.weights.judging import Deviation, Pair
+from ggnb._diagnose.compare.weights.judging import LOW_RANK, Deviation, Pair
 from ggnb._diagnose.compare.weights.pairing import Pairing
 from ggnb._diagnose.findings import Ledger, Rank
 
@@ -15,9 +16,16 @@ def enter_weight(ledger: Ledger, pair: Pair, pairing: Pairing, rank: Rank) -> No
     assert found is not None
     fault = Mismatch(weight.trace, found.kind, [weight.tensor], f"it {found.text}", found.fix)
     fault.rank = rank
-    fault.expected = lambda: pairing.catalogue.gather(pair.rows).reshape(weight.shape)
+    fault.expected = lambda: pair.right(pairing.catalogue).reshape(weight.shape)
     likeness: object = unnumbered(weight.name), found.manner, found.detail
-    if other := _swapped_with(pair, pairing):
+    if found.detail == LOW_RANK:
+        likeness, fault.title = (found.detail, pair.merge is None), "Difference of low rank"
+        if _is_adapted(pairing.catalogue.values[pair.rows.names[0]]):
+            fault.fix = "The reference adds a LoRA to it. To judge that, exchange the two sides."
+        elif pair.merge:
+            fault.text = f"at every scale of its LoRA, {fault.text}"
+            fault.fix = "Check that the same adapter was merged, and how it was converted."
+    elif other := _swapped_with(pair, pairing):
         fault.culprits = [weight.tensor, other.tensor]
         fault.text = f"they are swapped: the first {found.text}"
         fault.patch = {weight.name: _own(other), other.name: _own(weight)}
@@ -53,10 +61,14 @@ def _undone(weight: Value, found: Deviation) -> str | None:
     return f"{shifted} / {literal(found.scale)}"
 
 
+def _is_adapted(weight: Value) -> bool:
+    return any(use.weight is weight.tensor for use in lora.adapted(weight.trace.graph).values())
+
+
 def _from_reference(pair: Pair, pairing: Pairing) -> str | None:
     """Python for the right values of a weight, if it is one whole tensor of the reference."""
     (name, transposed), *others = pair.rows.sources
-    if others or pairing.catalogue.size(name) != pair.weight.tensor.layout.size:
+    if others or pair.merge or pairing.catalogue.size(name) != pair.weight.tensor.layout.size:
         return None
     source = f"ref[{name!r}].numpy(){'.mT' if transposed else ''}"
     if pair.rows.permuted:

@@ -1,7 +1,7 @@
 """Judges a weight against its reference: is the difference more than its type explains?"""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,12 @@ from ggnb._core import TYPES, Array, Value
 from ggnb._core.words import counted, listed, plural, ranges
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.numbers import error_text, literal, simplest, term
-from ggnb._diagnose.compare.weights.rows import Rows, row_sums
+from ggnb._diagnose.compare.weights.low_rank import differs_by_low_rank
+from ggnb._diagnose.compare.weights.merging import Merge, Scale
+from ggnb._diagnose.compare.weights.rows import Catalogue, Rows, row_sums
 from ggnb._diagnose.kinds import CompareKind as Kind
+
+LOW_RANK = "low rank"  # a Deviation's detail
 
 _AGAIN = "Convert it again."
 _ELEMENTS_FITTED, _ROWS_FITTED = 2**22, 4096  # at most, for a scale and an offset
@@ -78,6 +82,13 @@ class Pair:
     fit: Fit
     deviation: Deviation | None = None
     holds: Rows | None = None  # the other reference weight that it holds in place of its own
+    merge: Merge | None = None  # its LoRAs, which the reference has merged in
+    scales: Sequence[Scale] = ()  # those that fit
+
+    def right(self, catalogue: Catalogue) -> Array:
+        """The values with which the graph computes what the reference does."""
+        values = catalogue.gather(self.rows)
+        return self.merge.unmerged(values) if self.merge else values
 
     @property
     def partner(self) -> str:
@@ -109,6 +120,8 @@ def deviation(matrix: Array, reference: Array, fit: Fit, type: str, name: str) -
     step = 1 + matrix.size // _ELEMENTS_FITTED
     if affine := _affine(matrix.reshape(-1)[::step], reference.reshape(-1)[::step], fit):
         return _rescaled(name, *affine)
+    if found := low_rank(matrix, reference, fit, name):
+        return found
     if 0 < len(fit.bad_rows) <= len(matrix) // 2:
         return _in_rows(matrix, reference, fit, name)
     if _is_shuffle(matrix, reference, fit):
@@ -118,6 +131,18 @@ def deviation(matrix: Array, reference: Array, fit: Fit, type: str, name: str) -
         )
     size = f"NMSE {error_text(fit.error)}, where {type} explains {error_text(fit.limit, 0)}"
     return Deviation(Kind.WEIGHT, f"differs from {name} ({size})", _AGAIN, f"{fit.error:.0e}")
+
+
+def low_rank(matrix: Array, reference: Array, fit: Fit, name: str) -> Deviation | None:
+    """A difference such as a LoRA makes that the two sides do not share."""
+    if not differs_by_low_rank(matrix, reference, fit.noise):
+        return None
+    text = f"differs from {name} by a matrix of low rank, such as a LoRA adds"
+    fix = (
+        "If the reference has an adapter merged in, run with the same one (--lora), "
+        "and check that the adapter's file has this weight."
+    )
+    return Deviation(Kind.WEIGHT, text, fix, LOW_RANK)
 
 
 def _rescaled(name: str, scale: float, offset: float) -> Deviation:

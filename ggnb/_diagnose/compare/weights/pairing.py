@@ -15,7 +15,9 @@ from ggnb._core.progress import progress
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.numbers import rounded
-from ggnb._diagnose.compare.weights.judging import Deviation, Fit, Pair, deviation
+from ggnb._diagnose.compare.weights.judging import Deviation, Fit, Pair, deviation, low_rank
+from ggnb._diagnose.compare.weights.low_rank import CORNER
+from ggnb._diagnose.compare.weights.merging import Scale, merges
 from ggnb._diagnose.compare.weights.names import bias_of, family, named_partners
 from ggnb._diagnose.compare.weights.rows import Catalogue, Rows, Source, row_sums
 from ggnb._diagnose.compare.weights.tracing import trace_rows
@@ -42,7 +44,10 @@ class Pairing:
     ) -> None:
         self.catalogue, self.given, self._optional = catalogue, given, set(optional)
         self.pairs: dict[Value, Pair] = {}
-        self.weights = [weight for weight in weights if given.get(weight.name, True)]
+        self.merges = merges(weights, catalogue)
+        # A merged LoRA's matrices have no partners: they are judged with their weight.
+        self.factors = {factor for merge in self.merges.values() for factor in merge.factors}
+        self.weights = [w for w in weights if given.get(w.name, True) and w not in self.factors]
         self.named = named_partners(self.weights, list(catalogue.values.values())) | dict(given)
         matrices = [weight for weight in self.weights if _is_matrix(weight)]
         vectors = [weight for weight in self.weights if not _is_matrix(weight)]
@@ -85,6 +90,7 @@ class Pairing:
             "padded": bool((pair.rows.origin < 0).any()),
             "transposed": pair.rows.transposed,
             "rows permuted": pair.rows.permuted,
+            "LoRA merged": pair.merge is not None,
         }
         return row | {
             "reference": pair.partner,
@@ -114,26 +120,57 @@ class Pairing:
         return own + max(map(tol.type_noise, theirs), default=0.0)
 
     def _judged(self, weight: Value, rows: Rows, by: str, sums: Array | None = None) -> Pair:
+        merge, scales, noise = self.merges.get(weight), list[Scale](), 0.0
+        if merge:
+            scales, noise = merge.fit(self.catalogue.gather(rows))
+
         def sides() -> tuple[Array, Array]:
-            return values_of(weight).reshape(-1, rows.width), self.catalogue.gather(rows)
+            right = self.catalogue.gather(rows)
+            if merge:
+                right = merge.unmerged(right, [scale.ratio for scale in scales])
+            return values_of(weight).reshape(-1, rows.width), right
 
         sums = row_sums(*sides()) if sums is None else sums
         theirs = self.catalogue.values[rows.names[0]].tensor.layout.type
         lean = tol.type_lean(weight.tensor.layout.type) + tol.type_lean(theirs)
         lean += tol.NOISY_REFERENCE * tol.type_noise(theirs)
-        fit = Fit.of(sums, rows.width, self._noise(weight, rows.names), lean)
+        fit = Fit.of(sums, rows.width, self._noise(weight, rows.names) + noise, lean)
         pair = Pair(weight, rows, "user" if weight.name in self.given else by, fit)
-        if not fit.healthy:
+        pair.merge, pair.scales = merge, scales
+        if merge and not merge.finite:
+            text, fix = "has a LoRA that holds NaN or Inf", "Convert the adapter again."
+            pair.deviation = Deviation(Kind.WEIGHT, text, fix, "LoRA not finite")
+        elif not fit.healthy:
             pair.deviation = deviation(*sides(), fit, weight.type, pair.called)
+        elif tol.SHORT_FLOAT < fit.noise < tol.EVEN_NOISE and _is_in_layer(weight, rows):
+            corners = sides() if merge else self._first_rows(weight, rows)
+            pair.deviation = low_rank(*corners, fit, pair.called)
         return pair
 
+    def _first_rows(self, weight: Value, rows: Rows) -> tuple[Array, Array]:
+        mine = np.asarray(weight[(0,) * (len(weight.shape) - 2) + (slice(CORNER),)], np.float32)
+        first = replace(rows, origin=rows.origin[: len(mine)], row=rows.row[: len(mine)])
+        return mine, self.catalogue.gather(first)
+
     def _by_rows(self, weight: Value) -> None:
-        array = np.squeeze(values_of(weight))
+        if (merge := self.merges.get(weight)) is None:
+            if found := self._traced(weight, values_of(weight)):
+                self.pairs[weight] = self._judged(weight, found[0], "values", found[1])
+            return
+        if found := next(filter(None, (self._traced(weight, v) for v in merge.guesses())), None):
+            pair = self._judged(weight, found[0], "values")
+            fitted = [scale.ratio for scale in pair.scales]
+            # A poor guess at the scale may have misplaced some rows.
+            if pair.deviation and (found := self._traced(weight, merge.merged(fitted))):
+                pair = self._judged(weight, found[0], "values")
+            self.pairs[weight] = pair
+
+    def _traced(self, weight: Value, values: Array) -> tuple[Rows, Array] | None:
+        array = np.squeeze(values)
         matrix = array.reshape(-1, array.shape[-1] if array.shape[-1] >= _NARROW else array.size)
         hints = list(filter(None, [self.named.get(weight.name)]))
         only = weight.name in self.given
-        if found := trace_rows(matrix, self._noise(weight, hints), self.catalogue, hints, only):
-            self.pairs[weight] = self._judged(weight, found[0], "values", found[1])
+        return trace_rows(matrix, self._noise(weight, hints), self.catalogue, hints, only)
 
     def _by_elements(self, weight: Value, owner: Pair | None, claims: Counter[str]) -> None:
         """Pair a vector. Equal ones, such as fresh norms, go by place, name and then order."""
@@ -256,6 +293,11 @@ class Pairing:
 
 def _is_matrix(weight: Value) -> bool:
     return len(_extent(weight)) > 1
+
+
+def _is_in_layer(weight: Value, rows: Rows) -> bool:
+    """Whether it is a layer's matrix. Embeddings have many equal rows, which round alike."""
+    return _is_matrix(weight) and rows.width == weight.ne[0] and layer_in(weight.name) is not None
 
 
 def _extent(weight: Value) -> tuple[int, ...]:

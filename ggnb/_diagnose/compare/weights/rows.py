@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core import Array, Value
+from ggnb._core import TYPES, Array, Value
 from ggnb._diagnose.compare.buffers import values_of
+from ggnb._diagnose.compare.tolerances import type_noise
 
 SKETCH = 128  # the leading columns that a search looks at
 _CHUNK = 2**17  # elements handled at once, to stay in the cache
@@ -147,6 +148,14 @@ def row_sums(matrix: Array, reference: Array) -> Array:
         d = matrix[part] - r
         sums[:, part] = np.vecdot(d, d), np.vecdot(d, r), np.vecdot(r, r)
     return sums
+
+
+def rounding_noise(values: Array) -> float:
+    """The noise of the short float that the values must have passed through, if any."""
+    for type in (TYPES["bf16"], TYPES["f16"]):
+        if np.array_equal(values, values.astype(type.dtype).astype(values.dtype)):
+            return type_noise(type)
+    return 0.0
 
 
 def picked(matrix: Array, chosen: Array) -> Array:

@@ -1,0 +1,214 @@
+"""A LoRA's nodes and scale, against a merged model."""
+
+import copy
+import re
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+import ggnb as gg
+from ggnb import ops
+from ggnb._analysis import lora
+from support import conversion, models, needs
+from support.comparing import assert_healthy, only_finding
+from support.small_runs import base_model, command, compared, recorded, tokenizer
+
+torch = needs.module("torch")
+
+PROMPTED = "-p", models.PROMPT, "-no-cnv"
+RANK, ALPHA = 4, 1.0
+MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def adapter(modules=MODULES, seed=1, size=0.2):
+    """A and B by the weight's name in transformers. At scale 1/4, B·A is `size` of the weight."""
+    rng, found = np.random.default_rng(seed), {}
+    for name, weight in base_model().named_parameters():
+        if name.split(".")[-2] in modules:
+            rows, columns = weight.shape
+            a = rng.normal(0, 2 * size * weight.std().item(), (RANK, columns))
+            found[name] = a.astype("f4"), rng.normal(size=(rows, RANK)).astype("f4")
+    return found
+
+
+def merged(*adapters, dtype=torch.float32):
+    model = copy.deepcopy(base_model())
+    with torch.no_grad():
+        for factors in adapters:
+            for name, (a, b) in factors.items():
+                weight = model.get_parameter(name)
+                weight.copy_((weight + torch.from_numpy(ALPHA / RANK * b @ a)).to(dtype))
+    return model
+
+
+def converted(factors):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 4)
+    for theirs, (a, b) in factors.items():
+        if re.search("[qk]_proj", theirs):
+            b = conversion.interleaved(b, base_model().config.head_dim)
+        yield names.get_name(theirs, try_suffixes=[".weight"]), a, b
+
+
+def written(path, factors, alpha=ALPHA, dtype="f4"):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", alpha)
+    for name, a, b in converted(factors):
+        writer.add_tensor(f"{name}.lora_a", a.astype(dtype))
+        writer.add_tensor(f"{name}.lora_b", b.astype(dtype))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(path)
+
+
+def completed(folder, *flags, kind="F16"):
+    return recorded(folder, *PROMPTED, *flags, model=models.small_llama(kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "dtype"),
+    [("F32", "f4", "float32"), ("F16", "f2", "bfloat16"), ("Q4_0", "f2", "float32")],
+)
+def test_a_healthy_lora(tmp_path, kind, stored, dtype):
+    path = written(tmp_path / "lora.gguf", adapter(), dtype=stored)
+    run = completed(tmp_path, "--lora", path, kind=kind)
+    report = compared(run, merged(adapter(), dtype=getattr(torch, dtype)))
+    assert_healthy(report)
+    assert any("lora.gguf merged into 28 weights at scale 0.25" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_0"])
+def test_a_wrong_lora_scale_and_its_fixes(tmp_path, kind):
+    path, model = written(tmp_path / "lora.gguf", adapter(), alpha=4.0), merged(adapter())
+    run = completed(tmp_path, "--lora", path, kind=kind)
+    (finding,) = compared(run, model).findings
+    assert (finding.kind, finding.op) == ("lora-scale", "SCALE")
+    assert "blk.0.attn_q.weight has scale 1; 0.25 fits the reference" in finding.message
+    assert f"--lora-scaled {path}:0.25 " in finding.fix
+    assert f"adapter.lora.alpha to {ALPHA:g}." in finding.fix
+    if kind == "F16":
+        assert_healthy(compared(completed(tmp_path, "--lora-scaled", f"{path}:0.25"), model))
+
+
+def test_one_of_two_adapters_has_a_wrong_scale(tmp_path):
+    first, second = adapter(), adapter(["q_proj", "up_proj"], seed=2)
+    paths = written(tmp_path / "first.gguf", first), written(tmp_path / "second.gguf", second)
+    run = completed(tmp_path, "--lora-scaled", f"{paths[0]}:1,{paths[1]}:2")
+    (finding,) = compared(run, merged(first, second)).findings
+    assert "has scale 0.5; 0.25 fits" in finding.message
+    assert f"--lora-scaled {paths[1]}:1 " in finding.fix
+
+
+def test_an_adapter_that_is_given_twice(tmp_path):
+    path = written(tmp_path / "lora.gguf", adapter())
+    again = shutil.copyfile(path, tmp_path / "again.gguf")
+    run = completed(tmp_path, "--lora", f"{path},{again}")
+    (finding,) = compared(run, merged(adapter())).findings
+    assert "is applied 2 times, for a scale of 0.5; 0.25 fits" in finding.message
+    assert finding.fix == "Give the adapter once."
+
+
+@pytest.fixture(scope="module")
+def merged_files(tmp_path_factory):
+    """The merged model's folder, and a run of its GGUF."""
+    folder, model = tmp_path_factory.mktemp("merged"), merged(adapter())
+    model.save_pretrained(folder / "model")
+    tokenizer().save_pretrained(folder / "model")
+    path, base = folder / "merged.gguf", gg.load(models.small_llama())
+    data = models.small_llama().read_bytes()
+    for name, a, b in converted(adapter()):
+        weight = base[name].numpy()
+        old, new = (w.astype("f2").tobytes() for w in (weight, weight + ALPHA / RANK * b @ a))
+        data = data.replace(old, new)
+    path.write_bytes(data)
+    return folder / "model", path, recorded(folder, *PROMPTED, model=path)
+
+
+def test_against_a_run_of_the_merged_model(tmp_path, merged_files):
+    *_, reference = merged_files
+    path = written(tmp_path / "lora.gguf", adapter())
+    run = completed(tmp_path, "--lora", path)
+    assert_healthy(gg.compare(run, reference), share=0.5)
+    assert "exchange the two sides" in gg.compare(reference, run).findings[0].fix
+    (finding,) = gg.compare(completed(tmp_path, "--lora-scaled", f"{path}:4"), reference).findings
+    assert "has scale 1; 0.25 fits" in finding.message
+    assert f"--lora-scaled {path}:1 " in finding.fix
+
+
+def test_diagnose_tells_a_wrong_alpha_from_the_right_one(tmp_path, merged_files):
+    def diagnosed(alpha):
+        path = written(tmp_path / "lora.gguf", adapter(), alpha)
+        return gg.diagnose(command(*PROMPTED, "--lora", path), hf=merged_files[0])
+
+    (finding,) = diagnosed(4 * ALPHA).findings
+    assert (finding.kind, finding.op, finding.layer) == ("lora-scale", "SCALE", 0)
+    assert f"adapter.lora.alpha to {ALPHA:g}." in finding.fix
+    assert_healthy(diagnosed(ALPHA))
+
+
+def test_an_adapter_on_a_model_that_has_it_merged(tmp_path, merged_files):
+    folder, model, _ = merged_files
+    path = written(tmp_path / "lora.gguf", adapter())
+    run = recorded(tmp_path, *PROMPTED, "--lora", path, model=model)
+    (finding,) = gg.compare(run, gg.from_transformers(folder, like=run)).findings
+    assert finding.kind == "lora-scale"
+    assert "it is applied twice: run without it" in finding.fix
+
+
+def test_a_scale_that_rounding_hides_is_not_passed(tmp_path):
+    faint = adapter(["q_proj"], size=1e-4)
+    run = completed(tmp_path, "--lora", written(tmp_path / "lora.gguf", faint), kind="Q4_0")
+    report = compared(run, merged(faint))
+    assert report.verdict == "incomplete"
+    assert "to check its scale" in report.notes[0]
+
+
+def test_an_adapter_that_only_one_side_has(tmp_path):
+    some = adapter(["q_proj", "v_proj"])
+    run = completed(tmp_path, "--lora", written(tmp_path / "lora.gguf", some))
+    (finding,) = compared(run).findings
+    assert finding.kind == "lora-scale"
+    assert "0.25; 0 fits" in finding.message
+    assert "the reference lacks it" in finding.fix
+    more = merged(some, adapter(["up_proj"]))
+    only_finding(compared(run, more), "blk.0.ffn_up.weight", "low rank", "--lora")
+    other = merged(adapter(["q_proj", "v_proj"], seed=2))
+    only_finding(compared(run, other), "blk.0.attn_q.weight", "the same adapter")
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_0"])
+def test_a_run_without_the_adapter(tmp_path, kind):
+    report = compared(completed(tmp_path, kind=kind), merged(adapter()))
+    only_finding(report, "blk.0.attn_q.weight", "low rank", "--lora")
+
+
+@pytest.mark.parametrize("form", ["product", "experts", "embeddings"])
+def test_adapters_are_known_by_structure(form):
+    rng, experts = np.random.default_rng(0), (3,) if form == "experts" else ()
+
+    def weight(*shape):
+        return ops.tensor(rng.normal(size=(*experts, *shape)))
+
+    x = ops.input("x", ne=(16, 1, 5) if experts else (16, 5))
+    ids = ops.input("ids", ne=(2, 5) if experts else (5,), type="i32")
+
+    def times(matrix, operand):
+        return ops.mul_mat_id(matrix, operand, ids) if experts else ops.mul_mat(matrix, operand)
+
+    if form == "embeddings":
+        w, a = weight(24, 16), weight(24, 2)
+        base, inner, b = ops.get_rows(w, ids), ops.get_rows(a, ids), weight(16, 2)
+    else:
+        w, a = weight(24, 16), weight(2, 16)
+        base, inner, b = times(w, x), times(a, x), weight(24, 2)
+    once = ops.add(base, ops.scale(times(b, inner), 0.5))
+    twice = ops.add(times(b, inner), once)
+    (use,) = lora.adapted(gg.Graph(twice)).values()
+    assert (use.weight, use.base, use.result) == (w, base, twice)
+    assert [found[:3] for found in use.adapters] == [(a, b, 0.5), (a, b, 1.0)]
+    assert not lora.adapted(gg.Graph(ops.add(base, times(b, ops.tanh(inner)))))
