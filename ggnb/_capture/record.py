@@ -36,6 +36,7 @@ def record(
     max_size: int | str | None = None,
     mode: str = "full",
     embed_weights: bool = False,
+    fused: bool = False,
     output: str = "capture",
     wait: bool = True,
     env: Mapping[str, str] | None = None,
@@ -51,6 +52,8 @@ def record(
     mode: "full"; "structure" for the graphs alone; or "flight" for statistics of every
         evaluation, and values of the first in which an unexpected NaN or Inf appears.
     embed_weights: copy the weights into the file, so that it needs no GGUF.
+    fused: run each evaluation again undisturbed, so that `audit` can judge fused kernels. The
+        program goes on with those results, as it does unrecorded.
     output: "capture" keeps the program's text in the result's `stdout` and `stderr`; "inherit"
         gives it this process's streams and signals; "stderr" also, but sends its stdout to stderr.
     wait: if False, return at once. The result's `refresh`, `wait` and `stop` follow the program.
@@ -61,7 +64,9 @@ def record(
     """
     argv, globs = record_options.arguments(command), record_options.patterns(keep)
     record_options.choice("output", output, OUTPUTS)
-    settings = record_options.variables(globs, layers, evaluations, max_size, mode, embed_weights)
+    settings = record_options.variables(
+        globs, layers, evaluations, max_size, mode, embed_weights, fused
+    )
     if not isinstance(env, Mapping | None):
         raise Error(f"record: env is a dict of variables, but got {type(env).__name__}.")
     if not isinstance(out, str | os.PathLike) or not isinstance(cwd, str | os.PathLike | None):

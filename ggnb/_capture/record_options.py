@@ -62,15 +62,21 @@ def patterns(keep: Any) -> list[str] | None:
 
 
 def variables(
-    keep: list[str] | None, layers: Any, evaluations: Any, max_size: Any, mode: str, embed: bool
+    keep: list[str] | None,
+    layers: Any,
+    evaluations: Any,
+    max_size: Any,
+    mode: str,
+    embed: bool,
+    fused: bool,
 ) -> dict[str, str]:
     choice("mode", mode, MODES)
-    if mode == "structure" and (keep is not None or layers is not None or embed):
+    if mode == "structure" and (keep is not None or layers is not None or embed or fused):
         raise Error(
-            "record: mode='structure' keeps no values, so keep, layers and embed_weights do not "
-            "apply."
+            "record: mode='structure' keeps no values, so keep, layers, embed_weights and "
+            "fused do not apply."
         )
-    settings = {"MODE": mode, "EMBED": "1" if embed else "0"}
+    settings = {"MODE": mode, "EMBED": "1" if embed else "0", "FUSED": "1" if fused else "0"}
     if keep is not None:
         settings["KEEP"] = "".join(f"{glob}\n" for glob in keep)
     if layers is not None:

@@ -169,6 +169,11 @@ def _add_recording(sub: Parser) -> None:
         help="structure: no values; flight: statistics, and values only where NaN or Inf appears",
     )
     sub.add_argument("--embed-weights", action="store_true", help="copy the weights into the file")
+    sub.add_argument(
+        "--fused",
+        action="store_true",
+        help="run each evaluation again undisturbed, so that audit can judge fused kernels",
+    )
 
 
 def _add_diagnosis(sub: Parser) -> None:

@@ -77,7 +77,7 @@ def show(args: Namespace) -> Any:
 
 
 def record(args: Namespace) -> "gg.Recording":
-    same = ("out", "keep", "evaluations", "max_size", "mode", "embed_weights", "wait")
+    same = ("out", "keep", "evaluations", "max_size", "mode", "embed_weights", "fused", "wait")
     options = {name: vars(args)[name] for name in same}
     output = "capture" if args.notebook else "inherit"
     return gg.record(args.program, layers=_layers(args), output=output, **options)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ggnb._core.rerun import Rerun, lay_over
 from ggnb._core.stats import Stats
 from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor
@@ -76,6 +77,22 @@ class Store:
     def seconds(self, node: Tensor) -> float | None:
         """How long the node took, where that was measured."""
         return self._timed.get(node)
+
+    def rerun(self) -> Rerun | None:
+        """What came of running the evaluation again undisturbed; None if that was not asked for."""
+        return None
+
+    def left_in_memory(self, write: Tensor) -> Bytes | None:
+        """The buffer that the program really went on with, or None if that is `buffer(write)`.
+
+        `buffer` has the values of the stepped run. With `fused=True` the program, and so the next
+        evaluation's caches, has those of the undisturbed run. Ask about the evaluation's last write
+        to a buffer, or about an output. `write in rerun().left` tells without copying the buffer.
+        """
+        rerun = self.rerun()
+        if rerun is None or write not in rerun.left or not self.has(write):
+            return None
+        return lay_over(self.buffer(write).copy(), rerun.left[write])
 
     def why_missing(self, tensor: Tensor) -> str:
         """Completes "… has no values: "."""

@@ -36,6 +36,7 @@ class AuditKind(StrEnum):
     STRIDES_IGNORED = "strides ignored"
     OFFSET_IGNORED = "offset ignored"
     LOW_PRECISION = "low precision"
+    FUSED_KERNEL = "fused kernel"
 
 
 class CompareKind(StrEnum):
@@ -82,6 +83,7 @@ _TITLES: dict[Kind, str] = {
     CheckKind.WRONG_RESTORE: "Cache restored wrongly",
     CheckKind.WRONG_STATE: "Wrong recurrent state",
     CheckKind.INCONSISTENT_VALUES: "Same context, other values",
+    AuditKind.FUSED_KERNEL: "Fault in a fused kernel",
     CompareKind.INPUT: "Wrong input",
     CompareKind.CHAT_TEMPLATE: "Wrong chat template",
     CompareKind.HYPERPARAMETER: "Wrong hyperparameter",

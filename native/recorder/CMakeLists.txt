@@ -7,8 +7,9 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 add_library(ggnb_recorder MODULE
-  crc32.cpp evaluation.cpp file.cpp follower.cpp ggml.cpp graph.cpp hooks.cpp memory.cpp
-  options.cpp selection.cpp session.cpp stats.cpp stepping.cpp values.cpp warmup.cpp weights.cpp)
+  crc32.cpp evaluation.cpp file.cpp follower.cpp footprint.cpp ggml.cpp graph.cpp hooks.cpp
+  memory.cpp options.cpp rerun.cpp selection.cpp session.cpp stats.cpp stepping.cpp values.cpp
+  warmup.cpp weights.cpp witness.cpp)
 set_target_properties(ggnb_recorder PROPERTIES
   CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden)
 target_compile_options(ggnb_recorder PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)

@@ -26,6 +26,9 @@ class Evaluation {
   void changed(const Tensor* node);
   void finish(int status);
 
+  Table& table() { return table_; }
+  uint64_t record() const { return record_; }
+
  private:
   using Clock = std::chrono::steady_clock;
 

@@ -68,8 +68,10 @@ using EvalCallback = bool (*)(Tensor*, bool ask, void* data);
   F(ggml_backend_name, const char*(Backend*))                                    \
   F(ggml_backend_sched_get_tensor_backend, Backend*(Scheduler*, Tensor*))        \
   F(ggml_backend_sched_set_eval_callback, void(Scheduler*, EvalCallback, void*)) \
+  F(ggml_backend_sched_synchronize, void(Scheduler*))                            \
   F(ggml_backend_synchronize, void(Backend*))                                    \
   F(ggml_backend_tensor_get, void(const Tensor*, void*, size_t, size_t))         \
+  F(ggml_backend_tensor_set, void(Tensor*, const void*, size_t, size_t))         \
   F(ggml_blck_size, int64_t(int))                                                \
   F(ggml_free, void(Context*))                                                   \
   F(ggml_graph_add_node, void(Graph*, Tensor*))                                  \

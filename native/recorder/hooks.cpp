@@ -2,6 +2,7 @@
 // passes its call on.
 #include <cstdio>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ggml.h"
@@ -66,8 +67,9 @@ HOOK int ggml_graph_compute_with_ctx(Context* context, Graph* graph, int threads
   RESOLVE(ggml_graph_compute_with_ctx);
   std::optional<Plan> plan;
   std::vector<uint8_t> work;
+  bool has_room = true;
   return compute_directly(api, nullptr, graph, [&](Graph* part) {
-    if (part == graph) return real(context, graph, threads);
+    if (part == graph && std::exchange(has_room, false)) return real(context, graph, threads);
     if (!plan) {
       void* make_plan = resolve("ggml_graph_plan", target.function).function;
       plan = reinterpret_cast<Plan (*)(Graph*, int, void*)>(make_plan)(graph, threads, nullptr);

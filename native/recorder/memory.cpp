@@ -10,6 +10,18 @@ constexpr uint64_t kGapWorthSkipping = 1 << 16;  // a transfer from a device has
 
 uint64_t offset_of(const Tensor* tensor) { return tensor->view_src ? tensor->view_offs : 0; }
 
+uint64_t end_of(const Range& range) { return range.start + range.length; }
+
+// The range after those, from `first` on, that are best transferred as one.
+size_t next_apart(const Ranges& ranges, size_t first) {
+  size_t next = first + 1;
+  while (next < ranges.size() &&
+         ranges[next].start - end_of(ranges[next - 1]) < kGapWorthSkipping) {
+    ++next;
+  }
+  return next;
+}
+
 }  // namespace
 
 void add_ranges(const Api& api, const Tensor* tensor, Ranges& ranges) {
@@ -53,6 +65,21 @@ Ranges merged(Ranges ranges, uint64_t capacity) {
     }
   }
   return joined;
+}
+
+Ranges without(const Ranges& ranges, const Ranges& holes) {
+  Ranges rest;
+  auto hole = holes.begin();
+  for (const Range& range : ranges) {
+    uint64_t start = range.start;
+    for (; hole != holes.end() && hole->start < end_of(range); ++hole) {
+      if (hole->start > start) rest.push_back({start, hole->start - start});
+      start = std::max(start, end_of(*hole));
+      if (start > end_of(range)) break;  // it may reach into the next range
+    }
+    if (start < end_of(range)) rest.push_back({start, end_of(range) - start});
+  }
+  return rest;
 }
 
 bool Memory::is_host(const Tensor* root) const {
@@ -108,9 +135,8 @@ Span Memory::read(const Tensor* root, const Ranges& ranges) {
   const bool host = is_host(root);
   packed_.clear();
   for (size_t first = 0, last; first < ranges.size(); first = last) {
-    auto end = [&](size_t i) { return ranges[i].start + ranges[i].length; };
-    last = first + 1;
-    while (last < ranges.size() && ranges[last].start - end(last - 1) < kGapWorthSkipping) ++last;
+    auto end = [&](size_t i) { return end_of(ranges[i]); };
+    last = next_apart(ranges, first);
     const uint64_t start = ranges[first].start;
     if (!host) {
       fetched_.resize(end(last - 1) - start);
@@ -123,6 +149,24 @@ Span Memory::read(const Tensor* root, const Ranges& ranges) {
     }
   }
   return packed_;
+}
+
+void Memory::write(Tensor* root, const Ranges& ranges, Span bytes) {
+  const bool host = is_host(root);
+  const uint8_t* next = bytes.data;
+  for (size_t first = 0, last; first < ranges.size(); first = last) {
+    last = next_apart(ranges, first);
+    const uint64_t start = ranges[first].start, size = end_of(ranges[last - 1]) - start;
+    if (!host) {
+      fetched_.resize(size);
+      if (last - first > 1) api_.ggml_backend_tensor_get(root, fetched_.data(), start, size);
+    }
+    uint8_t* target = host ? root->data + start : fetched_.data();
+    for (size_t i = first; i < last; next += ranges[i++].length) {
+      std::memcpy(target + (ranges[i].start - start), next, ranges[i].length);
+    }
+    if (!host) api_.ggml_backend_tensor_set(root, target, start, size);
+  }
 }
 
 }  // namespace ggnb

@@ -20,6 +20,8 @@ using Ranges = std::vector<Range>;
 void add_ranges(const Api& api, const Tensor* tensor, Ranges& ranges);
 // Sorted, joined where they touch, and cut to `capacity`.
 Ranges merged(Ranges ranges, uint64_t capacity);
+// The bytes of `ranges` that are not in `holes`. Both must be merged.
+Ranges without(const Ranges& ranges, const Ranges& holes);
 
 class Memory {
  public:
@@ -34,6 +36,8 @@ class Memory {
   Ranges written_by(const Tensor* node);
   // The bytes of merged `ranges`, end to end. They are valid until the next call.
   Span read(const Tensor* root, const Ranges& ranges);
+  // The reverse of `read`.
+  void write(Tensor* root, const Ranges& ranges, Span bytes);
 
  private:
   bool add_rows(const Tensor* node, Ranges& ranges);

@@ -61,6 +61,7 @@ Options Options::from_environment() {
   if (text("GGNB_RECORD_MODE") == "structure") options.mode = Mode::kStructure;
   if (text("GGNB_RECORD_MODE") == "flight") options.mode = Mode::kFlight;
   options.embed_weights = text("GGNB_RECORD_EMBED") == "1";
+  options.fused = text("GGNB_RECORD_FUSED") == "1";
   options.keep = lines("GGNB_RECORD_KEEP");
   options.layers = numbers("GGNB_RECORD_LAYERS");
   options.evaluations = numbers("GGNB_RECORD_EVALUATIONS");

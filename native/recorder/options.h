@@ -27,6 +27,7 @@ struct Options {
   uint64_t first = UINT64_MAX;  // how many evaluations to record, besides warm-ups
   Mode mode = Mode::kFull;
   bool embed_weights = false;
+  bool fused = false;  // run each evaluation again, undisturbed
   std::optional<std::vector<std::string>> keep;
   std::optional<std::vector<Progression>> layers, evaluations;
 

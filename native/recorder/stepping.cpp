@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "evaluation.h"
+#include "rerun.h"
 #include "warmup.h"
 
 namespace ggnb {
@@ -36,8 +37,13 @@ class Call {
       Table table(api_, graph, session_.copies[scheduler], backend_of);
       evaluation_ =
           std::make_unique<Evaluation>(session_, api_, std::move(table), *ordinal_, warmup_);
+      if (!session_.options.fused) return;
+      rerun_ = Rerun::prepare(session_, api_, evaluation_->table(), evaluation_->record());
     });
   }
+
+  // Null unless the evaluation is to be run again, undisturbed, once it has been stepped.
+  Rerun* rerun() const { return rerun_.get(); }
 
   // Does nothing once recording has stopped.
   template <class Step>
@@ -48,11 +54,21 @@ class Call {
   bool stops_at(const Tensor* node) {
     bool stop = false;
     with([&](Evaluation& evaluation) { stop = evaluation.before(node); });
-    return stop;
+    return stop || (rerun_ && rerun_->computes(node));  // or else both runs might fuse it
+  }
+
+  // Calls the program's callback through `tell`, and says whether that changed the node.
+  bool is_changed_by(const Tensor* node, const std::function<void()>& tell) {
+    uint32_t before = 0, after = 0;
+    with([&](Evaluation& evaluation) { before = after = evaluation.digest(node); });
+    tell();
+    with([&](Evaluation& evaluation) { after = evaluation.digest(node); });
+    return after != before;
   }
 
   int finish(int status) {
     with([&](Evaluation& evaluation) { evaluation.finish(status); });
+    rerun_.reset();
     evaluation_.reset();
     return status;
   }
@@ -63,15 +79,18 @@ class Call {
   bool warmup_ = false;
   std::optional<uint64_t> ordinal_;
   std::unique_ptr<Evaluation> evaluation_;
+  std::unique_ptr<Rerun> rerun_;
 };
 
-// The scheduler's eval callback for one call, chained to the program's own.
-class Chain {
+// While one of these lives, `handler` is the scheduler's eval callback in place of the program's.
+class Callback {
  public:
+  using Handler = std::function<bool(const Callback&, Tensor*, bool ask)>;
+
   // ggml has no getter for the callback, and a hook on its setter would miss calls made through
   // ctypes. So the program's is read from the two words that setting ours changes.
-  Chain(const Api& api, Scheduler* scheduler, Graph* graph, Call& call)
-      : api_(api), scheduler_(scheduler), graph_(graph), call_(call) {
+  Callback(const Api& api, Scheduler* scheduler, Handler handler)
+      : api_(api), scheduler_(scheduler), handler_(std::move(handler)) {
     auto* words = reinterpret_cast<void**>(scheduler);
     const std::vector<void*> old(words, words + malloc_usable_size(scheduler) / sizeof(void*));
     api.ggml_backend_sched_set_eval_callback(scheduler, callback, this);
@@ -84,48 +103,97 @@ class Chain {
     }
   }
 
-  ~Chain() {
+  ~Callback() {
     if (slot_ && *slot_ != reinterpret_cast<void*>(callback)) return;  // the program set another
     api_.ggml_backend_sched_set_eval_callback(scheduler_, theirs_, their_data_);
   }
 
+  bool program_has_one() const { return theirs_; }
+  bool forward(Tensor* node, bool ask) const { return theirs_ && theirs_(node, ask, their_data_); }
+
  private:
-  static bool callback(Tensor* node, bool ask, void* self) {
-    return ask ? static_cast<Chain*>(self)->ask(node) : static_cast<Chain*>(self)->tell(node);
-  }
-
-  bool ask(Tensor* node) {
-    if (Graph* graph = std::exchange(graph_, nullptr)) {  // only now is it sure to be allocated
-      call_.begin(graph, scheduler_, [&](Tensor* tensor) {
-        Backend* backend = api_.ggml_backend_sched_get_tensor_backend(scheduler_, tensor);
-        return backend ? api_.ggml_backend_name(backend) : nullptr;
-      });
-    }
-    they_asked_ = theirs_ && theirs_(node, true, their_data_);
-    return call_.stops_at(node) || they_asked_;
-  }
-
-  // The node is saved first, because their callback may end the program on seeing it.
-  bool tell(Tensor* node) {
-    call_.with([&](Evaluation& evaluation) { evaluation.after(node); });
-    if (!they_asked_) return true;
-    uint32_t digest = 0;
-    call_.with([&](Evaluation& evaluation) { digest = evaluation.digest(node); });
-    const bool go_on = theirs_(node, false, their_data_);
-    call_.with([&](Evaluation& evaluation) {
-      if (evaluation.digest(node) != digest) evaluation.changed(node);
-    });
-    return go_on;
+  static bool callback(Tensor* node, bool ask, void* data) {
+    const Callback& self = *static_cast<Callback*>(data);
+    return self.handler_(self, node, ask);
   }
 
   const Api& api_;
   Scheduler* scheduler_;
-  Graph* graph_;
-  Call& call_;
+  Handler handler_;
   void** slot_ = nullptr;
   EvalCallback theirs_ = nullptr;
   void* their_data_ = nullptr;
-  bool they_asked_ = false;
+};
+
+// The runs of one call to a scheduler.
+class Scheduled {
+ public:
+  Scheduled(const Api& api, Scheduler* scheduler, Call& call, const std::function<int()>& compute)
+      : api_(api), scheduler_(scheduler), call_(call), compute_(compute) {}
+
+  // The program's callback takes part, unless it will have its turn in the undisturbed run.
+  int stepped(Graph* graph) {
+    bool they_asked = false;
+    Callback callback(api_, scheduler_, [&](const Callback& program, Tensor* node, bool ask) {
+      if (!ask) return tell(they_asked ? &program : nullptr, node);
+      if (graph) begin(std::exchange(graph, nullptr));  // only now is it sure to be allocated
+      they_asked = !call_.rerun() && program.forward(node, true);
+      return call_.stops_at(node) || they_asked;
+    });
+    return compute_();
+  }
+
+  int undisturbed() {
+    std::optional<Callback> callback;
+    callback.emplace(api_, scheduler_, [&](const Callback& program, Tensor* node, bool ask) {
+      if (ask) return program.forward(node, true);
+      bool go_on = true;
+      const bool changed = call_.is_changed_by(node, [&] { go_on = program.forward(node, false); });
+      call_.rerun()->program_stopped_at(node, changed || !go_on);
+      return go_on;
+    });
+    if (!callback->program_has_one()) callback.reset();
+    return compute_and_wait();
+  }
+
+  int stopping(const Stops& stops) {
+    Callback callback(api_, scheduler_, [&](const Callback&, Tensor* node, bool ask) {
+      if (ask) return stops.before(node);
+      stops.after(node);
+      return true;
+    });
+    return compute_and_wait();
+  }
+
+ private:
+  void begin(Graph* graph) {
+    api_.ggml_backend_sched_synchronize(scheduler_);  // an earlier graph may still be running
+    call_.begin(graph, scheduler_, [&](Tensor* tensor) {
+      Backend* backend = api_.ggml_backend_sched_get_tensor_backend(scheduler_, tensor);
+      return backend ? api_.ggml_backend_name(backend) : nullptr;
+    });
+  }
+
+  // The node is saved first, because the program's callback may end it on seeing the node.
+  bool tell(const Callback* program, Tensor* node) {
+    call_.with([&](Evaluation& evaluation) { evaluation.after(node); });
+    bool go_on = true;
+    if (program && call_.is_changed_by(node, [&] { go_on = program->forward(node, false); })) {
+      call_.with([&](Evaluation& evaluation) { evaluation.changed(node); });
+    }
+    return go_on;
+  }
+
+  int compute_and_wait() {
+    const int status = compute_();
+    api_.ggml_backend_sched_synchronize(scheduler_);
+    return status;
+  }
+
+  const Api& api_;
+  Scheduler* scheduler_;
+  Call& call_;
+  const std::function<int()>& compute_;
 };
 
 // Runs of a graph's nodes, as graphs. A backend fuses only nodes whose use counts it can look up,
@@ -165,8 +233,14 @@ int compute_scheduled(const Api& api, Scheduler* scheduler, Graph* graph,
                       const std::function<int()>& compute) {
   Call call(api);
   if (!call.recorded()) return compute();
-  Chain chain(api, scheduler, graph, call);
-  return call.finish(compute());
+  Scheduled runs(api, scheduler, call, compute);
+  int status = runs.stepped(graph);
+  if (Rerun* rerun = call.rerun(); rerun && status == 0) {
+    rerun->rewind();
+    status = runs.undisturbed();
+    rerun->conclude(status, [&](const Stops& stops) { return runs.stopping(stops); });
+  }
+  return call.finish(status);
 }
 
 int compute_directly(const Api& api, Backend* backend, Graph* graph,
@@ -178,14 +252,27 @@ int compute_directly(const Api& api, Backend* backend, Graph* graph,
   call.begin(graph, nullptr,
              [&](Tensor*) { return backend ? api.ggml_backend_name(backend) : "CPU"; });
   Slicer slicer(api, graph);
-  const int nodes = api.ggml_graph_n_nodes(graph);
-  int status = 0;
-  for (int first = 0, i = 0; i < nodes && status == 0; ++i) {
-    Tensor* node = api.ggml_graph_nodes(graph)[i];
-    if (!call.stops_at(node) && i + 1 < nodes) continue;
-    status = compute(slicer.slice(std::exchange(first, i + 1), i + 1));
+  const Run run = [&](const Stops& stops) {
+    const int nodes = api.ggml_graph_n_nodes(graph);
+    int status = 0;
+    for (int first = 0, i = 0; i < nodes && status == 0; ++i) {
+      Tensor* node = api.ggml_graph_nodes(graph)[i];
+      if (!stops.before(node) && i + 1 < nodes) continue;
+      status = compute(slicer.slice(std::exchange(first, i + 1), i + 1));
+      synchronize();
+      if (status == 0) stops.after(node);
+    }
+    return status;
+  };
+  auto save = [&](Tensor* node) {
+    call.with([&](Evaluation& evaluation) { evaluation.after(node); });
+  };
+  int status = run({[&](Tensor* node) { return call.stops_at(node); }, save});
+  if (Rerun* rerun = call.rerun(); rerun && status == 0) {
+    rerun->rewind();
+    status = compute(graph);
     synchronize();
-    if (status == 0) call.with([&](Evaluation& evaluation) { evaluation.after(node); });
+    rerun->conclude(status, run);
   }
   return call.finish(status);
 }

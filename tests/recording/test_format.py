@@ -14,12 +14,13 @@ import pytest
 
 import ggnb as gg
 from ggnb._core.value import missing
-from ggnb._formats.ggtrace import records
+from ggnb._formats.ggtrace import records, reruns
 from ggnb._formats.ggtrace.reader import Reader
 from support import rounding
 
 DATA = Path(__file__).parents[1] / "data"
 RECORDED, SAVED = DATA / "recorded-v1.ggtrace", DATA / "saved-v1.ggtrace"
+FUSED = DATA / "fused-v1.ggtrace"
 
 
 def parsed(content):
@@ -43,7 +44,7 @@ def rewritten(content, change):
     """The file with `change(kind, payload)` applied, and all its offsets and checksums mended."""
     out, moved = records.Appender(file := io.BytesIO()), {0: 0}
     for kind, tensor, offset, evaluation, payload in parsed(content):
-        if kind == b"VALU":
+        if kind in (b"VALU", b"FVAL"):
             pieces = np.frombuffer(payload, records.PIECE, offset=8).copy()
             pieces["record"] = [moved[record] for record in pieces["record"].tolist()]
             payload = payload[:8] + pieces.tobytes()
@@ -194,6 +195,21 @@ def test_a_damaged_record_costs_only_itself(record, out):
         recording[7]["step-0"].numpy()
 
 
+def test_an_undisturbed_run_of_version_1_opens_whole():
+    (finding,) = gg.audit(FUSED).findings
+    assert (finding.kind, finding.node, finding.evaluation) == ("fused kernel", "norm", 0)
+    assert "overwrite 16 elements of their source square" in finding.message
+
+
+def undisturbed(trace):
+    rerun = trace.store.rerun()
+    return {
+        (trace.evaluation, role, group, trace[tensor].index, start): part.tobytes()
+        for role, group, tensor, excerpt in (reruns.entries_of(rerun) if rerun else ())
+        for start, part in excerpt()
+    }
+
+
 def readable(path):
     """The bytes of each value that can be read. Anything but a gg.Error fails the test."""
     found = {}
@@ -210,12 +226,16 @@ def readable(path):
                             found[number, value.index] = zlib.crc32(value.numpy().tobytes())
                 with contextlib.suppress(gg.Error):
                     repr(trace.metadata)
+                with contextlib.suppress(gg.Error):
+                    found |= undisturbed(trace)
                 if max(tensor.layout.size + tensor.capacity for tensor in trace.graph) <= 2**22:
+                    if trace.store.rerun():
+                        gg.audit(trace)
                     gg.run(trace.graph, threads=1)
     return found
 
 
-@pytest.mark.parametrize("path", [RECORDED, SAVED])
+@pytest.mark.parametrize("path", [RECORDED, SAVED, FUSED])
 def test_damaged_bytes_never_give_a_wrong_value(path, out, exhaustive):
     content, truth, dice = path.read_bytes(), readable(path), random.Random(0)
     for _ in range(2500 if exhaustive else 100):
@@ -265,14 +285,14 @@ def lie_in_json(content, dice):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [RECORDED, SAVED])
+@pytest.mark.parametrize("path", [RECORDED, SAVED, FUSED])
 def test_lies_under_good_checksums_give_a_result_or_an_error(path, out, exhaustive):
     content, dice = path.read_bytes(), random.Random(0)
 
     def change(kind, payload):
-        if dice.random() > (0.8 if kind == b"GRPH" else 0.03) or len(payload) < 4:
+        if dice.random() > {b"GRPH": 0.8, b"FUSE": 0.3}.get(kind, 0.03) or len(payload) < 4:
             return payload
-        if kind in (b"GRPH", b"INFO", b"NOTE", b"DONE", b"META"):
+        if kind in (b"GRPH", b"INFO", b"NOTE", b"DONE", b"META", b"FUSE"):
             return json.dumps(
                 lie_in_json(json.loads(payload.decode(errors="replace")), dice)
             ).encode()

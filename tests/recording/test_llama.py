@@ -1,6 +1,5 @@
 """Real llama.cpp: its programs in two releases, and llama-cpp-python."""
 
-import glob
 import json
 import re
 import shutil
@@ -157,10 +156,7 @@ def test_a_server_that_its_user_stops(out):
 
 def test_a_backend_with_its_own_memory(out):
     """ggml's Vulkan backend on Mesa's software driver, with the last layers offloaded to it."""
-    drivers = glob.glob("/usr/share/vulkan/icd.d/lvp_icd*.json")
-    if not drivers:
-        needs.missing("a software Vulkan driver", "apt install mesa-vulkan-drivers")
-    env = {"GGML_VK_VISIBLE_DEVICES": "0", "VK_ICD_FILENAMES": drivers[0]}
+    env = needs.software_vulkan()
     flags = ("-ngl", "3", "--no-warmup")
     command = recordings.completion_command(models.smollm2_gguf("Q8_0"), flags=flags)
     trace = gg.record(command, out=out, env=env).first()

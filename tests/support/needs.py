@@ -81,3 +81,11 @@ def quantiser(type):
 
 def sample(name):
     return DATA / "samples" / name
+
+
+def software_vulkan():
+    """The variables that run ggml's Vulkan backend on Mesa's software driver."""
+    drivers = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    if not drivers:
+        missing("a software Vulkan driver", "apt install mesa-vulkan-drivers")
+    return {"GGML_VK_VISIBLE_DEVICES": "0", "VK_ICD_FILENAMES": str(drivers[0])}

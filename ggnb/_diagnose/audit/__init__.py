@@ -14,6 +14,7 @@ from ggnb._core import Array, Error, Provenance, Report, Strided, Table, Tensor,
 from ggnb._core.progress import progress
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.explain import explain
+from ggnb._diagnose.audit.fusion import Fusion
 from ggnb._diagnose.audit.judge import Fit, fit
 from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.isolate import Isolated, isolate
@@ -36,7 +37,8 @@ def audit(obj: Any, *, backend: str = "reference") -> Report:
     backend: who recomputes: "reference" (NumPy in f64), "native" or "jax".
 
     A node is flagged only if no arithmetic that is legitimate for it comes within its rounding
-    error. `report.tables["nodes"]` names the one that matched.
+    error. `report.tables["nodes"]` names the one that matched. Fused kernels are judged in a
+    recording that was made with `fused=True`.
     """
     if backend not in BACKENDS:
         raise Error(f"audit: backend is 'reference', 'native' or 'jax', but got {backend!r}.")
@@ -68,6 +70,7 @@ class Audit:
         self.simulated = False  # whether any such arithmetic matched
         self.likely: dict[tuple[Any, ...], int] = {}  # which arithmetic such a node last had
         self.shown: _Evaluation | None = None  # the first with a finding, or else the first
+        self.fusion = Fusion(self.ledger, backend, focus.tensor.owner if focus else None)
 
     def feed(self, trace: Trace) -> None:
         if trace.warmup:
@@ -79,6 +82,16 @@ class Audit:
             for node in progress(nodes, "audit"):
                 if not node.is_leaf and "skipped" not in node.flags:
                     self._visit(evaluation, node)
+            self._visit_fusion(evaluation)
+
+    def _visit_fusion(self, evaluation: _Evaluation) -> None:
+        trace, _, matches = evaluation
+        judged = {trace.graph[index]: match for index, match in matches.items()}
+        matched = {node: m.arithmetic for node, m in judged.items() if m.label != _NO_MATCH}
+        had_faults = bool(self.ledger.faults)
+        self.fusion.visit(trace, matched, wrong=judged.keys() - matched.keys())
+        if self.ledger.faults and not had_faults:
+            self.shown = evaluation
 
     def _visit(self, evaluation: _Evaluation, node: Tensor) -> None:
         trace = evaluation.trace
@@ -158,7 +171,8 @@ class Audit:
             return _expected(trace, tensors[index], match.arithmetic, backend) if match else None
 
         report = self.ledger.report(trace, {i: m.nmse for i, m in matches.items()}, reference)
-        return dataclasses.replace(report, notes=[*report.notes, *self._notes(trace)])
+        notes = [*report.notes, *self._notes(trace), *self.fusion.notes()]
+        return dataclasses.replace(report, notes=notes)
 
     def _notes(self, trace: Trace) -> Iterator[str]:
         matched: Counter[str] = Counter()

@@ -50,7 +50,7 @@ def limits(case: Case) -> Iterator[Array]:
         yield np.full_like(size, _FLUSHED)
         return
     copied = op in traits.EXACT
-    base = _FLUSHED if copied and case.arithmetic.tight else _FLUSHED + _last_place(case.type, size)
+    base = _FLUSHED if copied and case.arithmetic.tight else _FLUSHED + last_place(case.type, size)
     if copied:
         found = _copy(case, size)
     elif op in traits.PRODUCT:
@@ -246,7 +246,7 @@ def _mask_level(node: Isolated, slot: int) -> float:
     return float(np.abs(_finite(rows.max(axis=-1))).max())
 
 
-def _last_place(type: ElementType, size: Array) -> Array | float:
+def last_place(type: ElementType, size: Array) -> Array | float:
     """One unit in the last place of a result that is stored in fewer bits than f32 has."""
     if type.quantised:
         return _block_maxima(size, type.block) * 2.0 ** (2 - 8 * type.size // type.block)

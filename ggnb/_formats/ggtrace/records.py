@@ -19,6 +19,7 @@ EVAL = struct.Struct("<4Q")  # EvalFields
 WARMUP = 1
 VALU = struct.Struct("<Q")  # its flags; pieces follow
 PATCH = 1
+FVAL = struct.Struct("<II")  # its role and its group, in the place of a VALU's flags
 PIECE = np.dtype([("start", "<u8"), ("length", "<u8"), ("record", "<u8"), ("skip", "<u8")])
 SECONDS = struct.Struct("<d")
 STATS = struct.Struct("<Q5d4Q")

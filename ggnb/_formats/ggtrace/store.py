@@ -9,11 +9,21 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._core import Array, Bytes, Corners, Error, Gap, Stats, Store, Tensor, Trace
-from ggnb._formats.ggtrace import sparse
+from ggnb._core.rerun import Rerun
+from ggnb._formats.ggtrace import reruns, sparse
 from ggnb._formats.ggtrace.ending import Interruption, cut_short
 from ggnb._formats.ggtrace.plain import decode, expect, natural
 from ggnb._formats.ggtrace.reader import Reader
-from ggnb._formats.ggtrace.records import MAX_HOLES, PATCH, PIECE, SECONDS, STATS, VALU, Header
+from ggnb._formats.ggtrace.records import (
+    FVAL,
+    MAX_HOLES,
+    PATCH,
+    PIECE,
+    SECONDS,
+    STATS,
+    VALU,
+    Header,
+)
 from ggnb._formats.ggtrace.table import Table
 from ggnb._formats.ggtrace.weights import Model, Models, Stored
 from ggnb.ops import _traits as traits
@@ -47,6 +57,9 @@ class FileStore(Store):
         self.values: dict[Tensor, Header] = {}
         self.seen: dict[Tensor, list[Header]] = {}
         self._corners: dict[Tensor, Header] = {}
+        self._fuse: Header | None = None
+        self._excerpts: list[Header] = []
+        self._rerun: Rerun | None = None
         self._built: dict[Tensor, Bytes] = {}
         self._collect(evaluation)
         self.files = [Model.of(entry) for entry in table.content.get("files", ())]
@@ -69,6 +82,10 @@ class FileStore(Store):
                 self.status = expect(self.reader.json(header)["status"], int)
                 self._end = header.end
                 break
+            if header.kind == b"FUSE":
+                self._fuse = header
+            if header.kind == b"FVAL":
+                self._excerpts.append(header)
             if header.kind not in (b"VALU", b"SEEN", b"CORN"):
                 continue
             tensor = self.graph.index.tensors[header.tensor]
@@ -102,7 +119,8 @@ class FileStore(Store):
         if self._extents is None:
             reader, start = self.reader, self._start
             leaves = [tensor for tensor in self.values if tensor.is_leaf]  # only they share bytes
-            shared = {at for leaf in leaves for at in self._pieces(leaf)[1]["record"].tolist()}
+            pieces = (self._pieces(leaf, self.values[leaf])[1] for leaf in leaves)
+            shared = {at for some in pieces for at in some["record"].tolist()}
             headers = [reader.header(at, b"DATA") for at in shared if at < start.offset]
             headers.append(reader.header(reader.fields(start).graph, b"GRPH"))
             self._extents = [range(header.offset, header.end) for header in headers]
@@ -152,7 +170,7 @@ class FileStore(Store):
         while version not in self.stored:
             if len(patches) >= _PATCHES_REPLAYED and (base := self._built.get(version)) is not None:
                 return base, patches
-            flags, pieces = self._pieces(version)
+            flags, pieces = self._pieces(version, self.values[version])
             patches.append(pieces)
             saved += (size := int(pieces["length"].sum()))
             if not flags & PATCH or size == owner.capacity or version.over is None:
@@ -165,9 +183,9 @@ class FileStore(Store):
             version = version.over
         return self.buffer(version), patches
 
-    def _pieces(self, owner: Tensor) -> tuple[int, Array]:
+    def _pieces(self, owner: Tensor, header: Header) -> tuple[int, Array]:
         with self._reading(owner), self.reader.parsing("its list of pieces"):
-            raw = self.reader.payload(self.values[owner])
+            raw = self.reader.payload(header)
             pieces = np.frombuffer(raw, PIECE, offset=VALU.size)
             starts, lengths = pieces["start"], pieces["length"]
             if len(pieces) and (
@@ -238,6 +256,24 @@ class FileStore(Store):
                 None if total is None else float(total),
                 None if whole is None else bool(whole),
             )
+
+    def rerun(self) -> Rerun | None:
+        if self._fuse is None or self._rerun:
+            return self._rerun
+        if self.gaps:
+            raise self.reader.damaged("some records of this evaluation are unreadable")
+        with self.reader.parsing("the undisturbed run"):
+            entries = map(self._entry, self._excerpts)
+            self._rerun = reruns.assemble(self.reader.json(self._fuse), entries, self.graph)
+        return self._rerun
+
+    def _entry(self, header: Header) -> reruns.Entry:
+        tensor = self.graph.index.tensors[header.tensor]
+        if tensor.alias or tensor.capacity > MAX_HOLES:
+            raise ValueError("it has values for a view, or for too large a buffer")
+        fields, pieces = self._pieces(tensor, header)
+        role, group = FVAL.unpack(VALU.pack(fields))
+        return reruns.Entry(role, group, tensor, functools.partial(self._parts, tensor, pieces))
 
     def why_missing(self, tensor: Tensor) -> str:
         return self._absence(tensor).reason

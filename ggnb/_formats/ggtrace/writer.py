@@ -10,7 +10,7 @@ import numpy as np
 
 from ggnb._core import Bytes, Error, Store, Tensor, Trace
 from ggnb._core.progress import progress
-from ggnb._formats.ggtrace import pure, records, sparse
+from ggnb._formats.ggtrace import pure, records, reruns, sparse
 from ggnb._formats.ggtrace.plain import encode
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.recording import Recording
@@ -71,6 +71,11 @@ class _Writer:
                 self._add(b"VALU", index, self._value(store, tensor, stored.get(tensor)))
             self._add(b"SEEN", index, _seen(store, tensor, tensor.owner in referred))
             self._add(b"CORN", index, _corners(store, tensor))
+        if rerun := store.rerun():
+            for role, group, tensor, excerpt in reruns.entries_of(rerun):
+                payload = records.FVAL.pack(role, group) + self._pieces(list(excerpt()))
+                self._add(b"FVAL", trace.graph.index.of[tensor], payload)
+            self._add(b"FUSE", 0, as_json(reruns.describe(rerun, trace.graph)))
         self._add(b"DONE", 0, as_json({"status": 0}))
 
     def _add(self, kind: bytes, index: int, payload: bytes) -> None:
@@ -123,14 +128,17 @@ class _Writer:
         old = None
         if size > _SMALL and owner.over and store.has(owner.over):
             old = store.buffer(owner.over)
-        runs = _runs(buffer, old)
-        record = self.out.append(b"DATA", *(buffer[start:end] for start, end in runs))
+        parts = [(start, buffer[start:end]) for start, end in _runs(buffer, old)]
+        return records.VALU.pack(0 if old is None else records.PATCH) + self._pieces(parts)
+
+    def _pieces(self, parts: list[tuple[int, Bytes]]) -> bytes:
+        """Write parts of a buffer as a DATA record, and give the pieces that point into it."""
+        record = self.out.append(b"DATA", *(part for _, part in parts))
         pieces, skip = [], 0
-        for start, end in runs:
-            pieces.append((start, end - start, record, skip))
-            skip += end - start
-        flags = 0 if old is None else records.PATCH
-        return records.VALU.pack(flags) + np.array(pieces, records.PIECE).tobytes()
+        for start, part in parts:
+            pieces.append((start, len(part), record, skip))
+            skip += len(part)
+        return np.array(pieces, records.PIECE).tobytes()
 
 
 def _runs(buffer: Bytes, old: Bytes | None) -> list[tuple[int, int]]:
