@@ -35,7 +35,15 @@ class Cache(NamedTuple):
 
     def contents(self, store: Store, version: Tensor, cells: Array) -> Bytes:
         """The bytes of each cell, as a row."""
-        buffer = store.buffer(version)[: self.leaf.layout.end]
+        return self._rows(store.buffer(version), cells)
+
+    def left(self, store: Store, cells: Array) -> Bytes:
+        """Their `contents` as the next evaluation will find them, which fusion may change."""
+        real = store.left_in_memory(self.write)
+        return self._rows(store.buffer(self.write) if real is None else real, cells)
+
+    def _rows(self, buffer: Bytes, cells: Array) -> Bytes:
+        buffer = buffer[: self.leaf.layout.end]
         if not self.transposed:
             return buffer.reshape(self.capacity, -1)[cells]
         elements = buffer.view(f"u{self.leaf.layout.type.size}").reshape(-1, self.width, self.size)

@@ -210,10 +210,12 @@ class Contexts:
     def _keep(self, batch: Batch) -> None:
         trace = batch.trace
         self._last = batch.tokens[-1] if batch.tokens else self._last
+        rerun = trace.store.rerun()
         for sight in batch.sights:
-            sight.memory.hold(
-                sight.cells, hashes_of(trace, sight.pool.caches, sight.cells, after=True)
-            )
+            held = sight.cells
+            if rerun and any(group.overwritten for group in rerun.groups):  # audit blames those
+                held = np.union1d(held, np.concatenate(sight.seen))
+            sight.memory.hold(held, hashes_of(trace, sight.pool.caches, held, after=True))
         some = caches.states(trace.graph)
         if batch.states and (cells := some[0].written(trace.store)) is not None:
             memory, each = self._memory(some), len(batch.tokens) // len(batch.states)
@@ -230,7 +232,8 @@ class Contexts:
         last = topology.caches(trace.graph)[leaf]
         if trace.store.has(leaf) and trace.store.has(last):
             cache = Cache(leaf, last, node, leaf, width)
-            before, after = (hashed(cache.contents(trace.store, v, cells)) for v in (leaf, last))
+            before = hashed(cache.contents(trace.store, leaf, cells))
+            after = hashed(cache.left(trace.store, cells))
             intact = before == memory.hashes[cells, column]
             memory.hashes[cells[intact], column] = after[intact]
         turned = [self._columns.get(key_of(other)) for _, other in caches.shifts(trace.graph)]

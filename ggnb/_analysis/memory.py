@@ -104,7 +104,8 @@ def hashes_of(trace: Trace, caches: Sequence[Cache], cells: Array, *, after: boo
     versions = [cache.write if after else cache.read for cache in caches]
     if not all(map(trace.store.has, versions)):
         return None
-    rows = (c.contents(trace.store, v, cells) for c, v in zip(caches, versions, strict=True))
+    store = trace.store
+    rows = (c.left(store, cells) if after else c.contents(store, c.read, cells) for c in caches)
     return np.stack([hashed(some) for some in rows], axis=1)
 
 

@@ -4,6 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+import numpy as np
+
+from ggnb._core.layout import Layout
+from ggnb._core.strided import Strided
 from ggnb._core.tensor import Tensor
 from ggnb._core.types import Bytes
 
@@ -39,6 +43,13 @@ class Rerun(NamedTuple):
     groups: Sequence[Group]
     left: Mapping[Tensor, Excerpt]  # by a buffer's last writer, where the two runs differ
     parted: Tensor | None  # the first output or write that differs
+
+
+def elements_of(tensor: Tensor, excerpt: Excerpt) -> Strided:
+    """Those of an excerpt of its buffer, end to end."""
+    type = tensor.layout.type
+    packed = np.concatenate([np.empty(0, np.uint8), *(part for _, part in excerpt())])
+    return Strided(packed, Layout.dense(type, [len(packed) // type.size * type.block]))
 
 
 def lay_over(buffer: Bytes, excerpt: Excerpt) -> Bytes:

@@ -87,7 +87,7 @@ class Diagnosis:
         if isinstance(out, str | os.PathLike) and isinstance(other, str | os.PathLike):
             check_output(out, Kind.GGTRACE, [other])
         title = Path(argv[0]).name
-        with Leader(argv, out, evaluations=evaluations, output=output) as leader:
+        with Leader(argv, out, evaluations=evaluations, output=output, fused=True) as leader:
             self.leader, recording = leader, leader.recording
             self._judge(title, recording, leader)
             leader.end()

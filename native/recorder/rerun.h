@@ -62,8 +62,8 @@ class Rerun {
   Contents start_;
   Digests stepped_, undisturbed_, latest_;
   std::vector<int> program_stops_;
-  bool meddled_ = false;  // the program's callback changed a tensor, or ended the run
-  bool failed_ = false;   // a run did not succeed
+  bool meddled_ = false;         // the program's callback changed a tensor, or ended the run
+  bool failed_ = false;          // a run did not succeed
   std::vector<Region> strayed_;  // older cells that differ between the two runs
   std::vector<Group> groups_;
   int parted_ = -1;  // the first node whose output or write differs between two runs

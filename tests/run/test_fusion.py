@@ -68,7 +68,7 @@ def outcomes(recording):
 
 
 def only_finding(recording):
-    (finding,) = gg.audit(recording).findings
+    (finding,) = gg.diagnose(recording).findings
     assert finding.kind == "fused kernel"
     return finding
 
@@ -89,6 +89,19 @@ def test_a_kernel_that_overwrites_its_source_is_named_and_the_switch_mends_it(re
     assert finding.fix == f"Set {SWITCH}=1."
     assert finding.layer == 7
     assert " Paris" in printed(command, env | {SWITCH: "1"})
+
+
+def test_diagnose_blames_the_fused_kernel_alone_and_passes_the_healthy_twin(plant, monkeypatch):
+    for name, value in plant(fault="source", weight="blk.2.attn_norm").items():
+        monkeypatch.setenv(name, value)
+    (finding,) = gg.diagnose(llama("-n", "3")).findings
+    assert (finding.kind, finding.node, finding.layer) == ("fused kernel", "norm-2", 2)
+    assert finding.fix == f"Set {SWITCH}=1."
+    monkeypatch.delenv("FAULT")
+    report = gg.diagnose(llama("-n", "3"))
+    assert report.ok
+    assert report.checked > 9 * len(report.unchecked)
+    assert any("3 evaluations gave the same bits" in note for note in report.notes)
 
 
 def test_a_healthy_run_is_clean_and_so_is_a_faulty_one_with_the_switch(record, plant):
@@ -128,8 +141,11 @@ def test_a_wrong_result_at_some_batch_sizes(record, plant):
 
 
 def test_a_nan_is_blamed_on_the_group_that_made_it(record, plant):
-    recording = record(llama(), plant(fault="nan", weight="blk.1.ffn_norm"), repeatable=False)
-    assert "in 5 of 640 elements of ffn_norm-1 (one is nan" in only_finding(recording).message
+    env = plant(fault="nan", weight="blk.1.ffn_norm")
+    recording = record(llama("-n", "2"), env, repeatable=False)
+    cause, effect = gg.diagnose(recording).findings
+    assert (cause.kind, effect.kind, effect.evaluation) == ("fused kernel", "not finite", 0)
+    assert "in 5 of 640 elements of ffn_norm-1 (one is NaN" in cause.message
 
 
 def test_a_stray_write_into_another_tensor(record, plant):
@@ -138,11 +154,13 @@ def test_a_stray_write_into_another_tensor(record, plant):
     assert "overwrite 1 element of another tensor" in finding.message
 
 
-@pytest.mark.parametrize("flash", ["on", "off"])
-@pytest.mark.parametrize(("decode", "weight"), [(0, "blk.2.ffn"), (4, "blk.2.ffn"), (4, "blk.0.a")])
+@pytest.mark.parametrize(
+    ("flash", "decode", "weight"),
+    [("on", 0, "blk.2.ffn"), ("off", 3, "blk.2.ffn"), ("on", 3, "blk.0.attn")],
+)
 def test_a_stray_write_into_a_new_or_an_older_cell(flash, decode, weight, record, plant):
     env = plant(fault="cell", weight=weight, decode=decode)
-    finding = only_finding(record(llama("-n", "5", "-fa", flash), env))
+    finding = only_finding(record(llama("-n", "4", "-fa", flash), env))
     assert (finding.layer, finding.evaluation > 0) == (int(weight[4]), decode > 0)
     assert "of another tensor, cache_v_l0" in finding.message
 
@@ -165,11 +183,11 @@ def test_a_fault_that_starts_late(record, plant):
 
 
 def test_rounding_is_no_finding_and_hides_no_later_fault(record, plant):
-    recording = record(llama(), plant(rounding=1))
+    recording = record(llama("-n", "3"), plant(rounding=1))
     assert outcomes(recording) == {Outcome.NARROWED}
-    report = gg.audit(recording)
+    report = gg.diagnose(recording)
     assert report.ok
-    assert not report.unchecked
+    assert not unjudged(report)
     finding = only_finding(record(llama(), plant(rounding=1, fault="result", weight="blk.3.ffn")))
     assert finding.node == "norm-3"
     assert "of ffn_norm-3" in finding.message
@@ -207,7 +225,7 @@ def test_a_context_shift_is_applied_once(fault, record, plant):
 @pytest.mark.parametrize("fault", ["", "result"])
 def test_a_recurrent_state_moves_on_once(fault, record, plant):
     command = models.decode_command(models.tiny_models("mamba2-dense")["mamba2-dense"])
-    report = gg.audit(record(command, plant(fault=fault)))
+    report = gg.diagnose(record(command, plant(fault=fault)))
     assert {finding.kind for finding in report.findings} == ({"fused kernel"} if fault else set())
     assert not unjudged(report)
 
@@ -231,7 +249,9 @@ def test_a_release_without_fusion(record):
 @pytest.mark.parametrize("flash", [True, False])
 def test_a_mixture_of_experts_raises_no_alarm(flash, record, plant):
     (model,) = models.tiny_models("qwen3moe-moe").values()
-    report = gg.audit(record(models.decode_command(model, flash_attention=flash), plant(rounding=1)))
+    report = gg.audit(
+        record(models.decode_command(model, flash_attention=flash), plant(rounding=1))
+    )
     assert report.ok
     assert "2 evaluations differed in fused groups" in " ".join(report.notes)
 

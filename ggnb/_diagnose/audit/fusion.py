@@ -7,9 +7,7 @@ import numpy as np
 
 from ggnb._analysis.measures import nmse
 from ggnb._core import (
-    Array,
     Error,
-    Layout,
     Provenance,
     Strided,
     Tensor,
@@ -18,7 +16,7 @@ from ggnb._core import (
     listed,
     printable,
 )
-from ggnb._core.rerun import Excerpt, Group, Outcome, Rerun
+from ggnb._core.rerun import Group, Outcome, Rerun, elements_of
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting
 from ggnb._diagnose.audit.group import Mismatch, Replay
 from ggnb._diagnose.findings import Fault, Ledger
@@ -42,8 +40,8 @@ _SWITCHES = {
 }
 _UNJUDGED = {
     Outcome.CUSTOM_OP: "a custom op may have side effects, so the evaluation was run only once",
-    Outcome.UNREADABLE: "the evaluation writes memory that cannot be read back, so it ran only once",
-    Outcome.UNFINISHED: "the run node by node finished, but not the undisturbed run or its recording",
+    Outcome.UNREADABLE: "it writes memory that cannot be read back, so it was run only once",
+    Outcome.UNFINISHED: "the stepped run finished, but not the undisturbed run or its recording",
     Outcome.UNEXPLAINED: "the undisturbed run differs, and no fused group accounts for it",
     Outcome.RACE: "two undisturbed runs of the same inputs gave different results",
     Outcome.UNREPEATABLE: "two stepped runs of the same inputs gave different results",
@@ -140,7 +138,7 @@ class Fusion:
         if not group.overwritten:
             return
         victim, excerpts = next(iter(group.overwritten.items()))
-        before, after = (_elements(victim, excerpt) for excerpt in excerpts)
+        before, after = (elements_of(victim, excerpt).numpy() for excerpt in excerpts)
         if before.shape != after.shape:
             raise Error("the recording of what it overwrote is damaged")
         changed = (before != after) & ~(np.isnan(before) & np.isnan(after))
@@ -207,12 +205,6 @@ def _members(trace: Trace, group: Group) -> str:
     return f"The nodes from {first} to {last}, which are {ops}"
 
 
-def _elements(tensor: Tensor, excerpt: Excerpt) -> Array:
-    type = tensor.layout.type
-    packed = np.concatenate([np.empty(0, np.uint8), *(part for _, part in excerpt())])
-    return Strided(packed, Layout.dense(type, [len(packed) // type.size * type.block])).numpy()
-
-
 def _wrong_result(trace: Trace, miss: Mismatch) -> str:
     name = printable(trace.graph.index.name(miss.node))
     example = f"one is {number(miss.actual, 6)}, not {number(miss.expected, 6)}"
@@ -231,4 +223,6 @@ def _effect(trace: Trace) -> str:
         return ""
     error = nmse(Strided(real, output.layout).numpy(), trace.store.strided(output).numpy())
     name = printable(trace.graph.index.name(output))
+    if not np.isfinite(error):
+        return ""
     return f" Against a run node by node, {name} has NMSE {error:.0e}."

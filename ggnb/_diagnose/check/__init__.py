@@ -7,6 +7,7 @@ import numpy as np
 from ggnb._core import Error, Report, Tensor, Trace, Value
 from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
+from ggnb._core.rerun import elements_of
 from ggnb._diagnose.check.flow import Flow
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.check.run import RunChecks
@@ -53,6 +54,8 @@ class Check:
                 if tensor in wanted and "skipped" not in tensor.flags:
                     self._visit(flow, tensor)
             flow.finish()
+            if self.focus is None:
+                _undisturbed(flow)
         _crash(flow)
         self.ledger.escaped = self.ledger.escaping
 
@@ -75,6 +78,26 @@ def _is_checked_in_full(leaf: Tensor, flow: Flow, focus: Value | None) -> bool:
     """Other leaves matter only where a node reads them: the rest of a cache may hold anything."""
     asked_for = focus is not None and focus.tensor.owner is leaf
     return "weight" in leaf.flags or asked_for or not flow.trace.graph.nodes
+
+
+def _undisturbed(flow: Flow) -> None:
+    """NaN or Inf that the program went on with, of which the stepped run has none."""
+    trace, ledger = flow.trace, flow.ledger
+    try:
+        rerun = trace.store.rerun()
+        left = rerun.left if rerun and not flow.faults else {}
+        stats = {node: elements_of(node, excerpt).stats() for node, excerpt in left.items()}
+    except Error as error:
+        ledger.incomplete("the undisturbed run could not be checked", str(error))
+        return
+    bad = [n for n, s in stats.items() if (s.nan or s.pos_inf) and trace.store.has(n)]
+    if bad:
+        last = max(bad, key=trace.graph.index.of.__getitem__)  # so that audit's finding is earlier
+        text = f"{trace.graph.index.label(last)} holds NaN or Inf, but only when the graph runs "
+        text += "undisturbed, and not node by node."
+        fix = "See audit's finding, which names the fused kernel."
+        cause = Cause(trace, CheckKind.NOT_FINITE, [last], text, fix, root="undisturbed")
+        ledger.escaping = ledger.enter(cause)
 
 
 def _crash(flow: Flow) -> None:

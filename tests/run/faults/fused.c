@@ -3,7 +3,8 @@
 // FAULT    what the CPU's fused RMS_NORM and MUL does: "source" overwrites it, "result" is 1% too
 //          large, "token" is so for the second token only, "race" is off by more in each call,
 //          "tail" is too large in the last column of batches over four, "nan" puts a NaN there,
-//          "crash" aborts, "neighbour" changes the positions, "cell" clears layer 0's first cached V
+//          "crash" aborts, "neighbour" changes the positions, "cell" clears layer 0's first cached
+//          V
 // WEIGHT   only where the norm's weight has this in its name
 // DECODE   only from this call of llama_decode on
 // ROUNDING the kernel also rounds differently, everywhere
