@@ -133,6 +133,18 @@ def test_a_doubled_bos_is_not_the_templates_fault(tmp_path):
     assert only_finding(compared(run), "inp_tokens", f"{key}=bool:false").kind == "input"
 
 
+def test_a_lost_bos_is_not_taken_for_a_shift(tmp_path):
+    key, own = "tokenizer.ggml.add_bos_token", copy.copy(tokenizer())
+    own.chat_template = "{{ bos_token }}" + CHATML
+
+    def judge(*flags):
+        run = recorded(tmp_path, "-p", ASKED, "-st", "--chat-template", own.chat_template, *flags)
+        return gg.compare(run, gg.from_transformers(base_model(), like=run, tokenizer=own))
+
+    only_finding(judge(), "inp_tokens", "lacks the BOS token", f"{key}=bool:true")
+    assert_healthy(judge("--override-kv", f"{key}=bool:true"))
+
+
 def served(folder, *flags):
     """llama-server, asked for the next turn of a chat."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -38,6 +38,8 @@ def token_fault(
     given, wanted = run.ids[: max(run.prompt_length, min(end, length))], ids[:length]
     if given == wanted:
         given = run.ids[:end]
+    elif run.ids[: run.prompt_length] == wanted[1:]:
+        given = wanted[1:]  # with a generated token after it, this would look like a shift
     edits = difflib.SequenceMatcher(None, wanted, given, autojunk=False).get_opcodes()
     (kind, i, j, k, m), *others = (edit for edit in edits if edit[0] != "equal")
     step = next((s for s in run.steps if k < s.start + len(s.ids)), run.steps[-1])
