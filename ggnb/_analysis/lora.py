@@ -65,7 +65,8 @@ def merged_nodes(
     for use in adapted(graph).values():
         partner = weights.get(use.weight)
         users = consumers(other).get(partner, ()) if partner else ()
-        if same := [node for node in users if (node.op, node.ne) == (use.base.op, use.base.ne)]:
+        like = use.base.op, use.base.ne[0]  # the batches may differ in size
+        if same := [node for node in users if (node.op, node.ne[0]) == like]:
             found |= dict.fromkeys(_between(use))
             found[use.result] = same[0]
     return found

@@ -1,5 +1,6 @@
 """The one way to group faults, order them, and sum them up into a Report."""
 
+import copy
 import heapq
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -162,6 +163,12 @@ class Ledger:
         self.tables: dict[str, Table] = {}
         self.faults: dict[Hashable, Fault] = {}
         self._adopted: dict[Finding, Rank] = {}
+
+    def copy(self) -> "Ledger":
+        """One in which conclusions can be entered while this one goes on."""
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
 
     def add(self, likeness: Hashable, fault: F) -> F:
         """Enter a fault, as a repeat of any earlier one with this `likeness`. Gives the first."""

@@ -65,6 +65,7 @@ class CompareKind(StrEnum):
     SHAPE = "shape"
     DIFFERENCE = "difference"
     UNEXPLAINED = "unexplained"
+    CACHE_TYPE = "cache-type"
 
 
 Kind = CheckKind | AuditKind | CompareKind
@@ -102,6 +103,7 @@ _TITLES: dict[Kind, str] = {
     CompareKind.BROADCAST: "Wrong broadcast",
     CompareKind.AXES: "Wrong axes",
     CompareKind.STRUCTURE: "Different computation",
+    CompareKind.CACHE_TYPE: "Cache type too coarse",
     CompareKind.SHAPE: "Wrong shape",
     CompareKind.DIFFERENCE: "Different values",
     CompareKind.UNEXPLAINED: "Unexplained difference",

@@ -32,9 +32,14 @@ class Subject:
     def visit(self) -> Iterator[int]:
         """The numbers of the warm-ups too. Each step gives back the memory of the ones before."""
         for step, number in enumerate(sorted([*self.warmups, *self.numbers])):
-            if step and isinstance(self.source, Recording):
-                self.source.about.forget_before(number)
+            if step:
+                self.forget_before(number)
             yield number
+
+    def forget_before(self, number: int) -> None:
+        """Give back the memory that reading has taken. All can be read again."""
+        if isinstance(self.source, Recording):
+            self.source.about.forget_before(number)
 
     def with_warmups(self) -> Iterator[Trace]:
         """A warm-up is passed over if it is damaged, since it was not asked about."""

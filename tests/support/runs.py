@@ -1,4 +1,4 @@
-"""Runs of llama.cpp's programs on the small llama, healthy or with a fault of caches.c."""
+"""Runs of llama.cpp's programs on the small llama, healthy or with a fault of run/faults/."""
 
 import contextlib
 import functools
@@ -37,9 +37,9 @@ def restoring(folder, *flags, prompt=OTHER, release="b6191"):
     return completion(*flags, "--prompt-cache-ro", prompt=prompt, release=release)
 
 
-def planted(fault, release="b9222"):
+def planted(fault, release="b9222", source="caches"):
     """The environment that plants it."""
-    return {"LD_PRELOAD": _library(release), "FAULT": fault} if fault else {}
+    return {"LD_PRELOAD": _library(source, release), "FAULT": fault} if fault else {}
 
 
 @contextlib.contextmanager
@@ -69,7 +69,8 @@ def server(out, *flags, fault=None):
 
 
 @functools.cache
-def _library(release):
+def _library(name, release):
     include, _ = programs.ggml_folders(release)
-    source, out = needs.ROOT / "tests/run/faults/caches.c", f"{recordings.folder()}/{release}.so"
+    source = needs.ROOT / f"tests/run/faults/{name}.c"
+    out = f"{recordings.folder()}/{name}-{release}.so"
     return programs.compiled(source, out, "-shared", "-fPIC", f"-I{include}", "-ldl")

@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ggnb._analysis.identity import keys
+from ggnb._analysis.layers import layers, unnumbered
+from ggnb._analysis.topology import root
 from ggnb._backends.run import BACKENDS
-from ggnb._core import Array, Error, Provenance, Report, Strided, Table, Tensor, Trace, Value
+from ggnb._core import Array, Error, Graph, Provenance, Report, Strided, Table, Tensor, Trace, Value
 from ggnb._core.progress import progress
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.explain import explain
@@ -72,17 +74,21 @@ class Audit:
         self.shown: _Evaluation | None = None  # the first with a finding, or else the first
         self.fusion = Fusion(self.ledger, backend, focus.tensor.owner if focus else None)
 
-    def feed(self, trace: Trace) -> None:
+    def feed(self, trace: Trace, only: Collection[Tensor] | None = None) -> None:
+        """With `only`, it judges just these nodes, and no fused kernels."""
         if trace.warmup:
             return
         evaluation = _Evaluation(trace, Provenance.of(trace.metadata), {})
         self.shown = self.shown or evaluation
         nodes = [self.focus.tensor.owner] if self.focus else trace.graph.nodes
+        if only is not None:
+            nodes = [node for node in nodes if node in only]
         with np.errstate(all="ignore"):
             for node in progress(nodes, "audit"):
                 if not node.is_leaf and "skipped" not in node.flags:
                     self._visit(evaluation, node)
-            self._visit_fusion(evaluation)
+            if only is None:
+                self._visit_fusion(evaluation)
 
     def _visit_fusion(self, evaluation: _Evaluation) -> None:
         trace, _, matches = evaluation
@@ -141,7 +147,7 @@ class Audit:
         self, trace: Trace, node: Tensor, alone: Isolated, result: Strided, best: Fit
     ) -> None:
         fault = Fault(trace, AuditKind.WRONG_RESULT, [node], "", rank=(self.ledger.checked,))
-        if self.ledger.add(keys(trace.graph)[node], fault) is not fault:
+        if self.ledger.add(_role(trace.graph, node), fault) is not fault:
             return  # a repeat, which is not worth the cost of explaining
         label = trace.graph.index.label
         inputs = [label(source) if source else "" for source in node.src]
@@ -185,6 +191,14 @@ class Audit:
             yield "Simulated arithmetics follow ggml's source, and have met no such hardware yet."
         if not trace.graph.nodes:
             yield "Nothing here was computed. To look for bad weights, use check."
+
+
+def _role(graph: Graph, node: Tensor) -> Hashable:
+    """What a node has in common with its like in other layers and evaluations."""
+    if layers(graph)[graph.index.of[node]] is None:
+        return keys(graph)[node]
+    leaves = (root(owner) for owner in node.reads if owner and root(owner).is_leaf)
+    return node.op, node.backend, *(unnumbered(tensor.name) for tensor in (node, *leaves))
 
 
 def _is_left_out(trace: Trace, node: Tensor) -> bool:

@@ -12,10 +12,12 @@ from ggnb._analysis.tokens import history
 from ggnb._capture.transformers import Pretrained
 from ggnb._core import LEAF, Error, Gap, Provenance, Report, Store, Tensor, Trace, Value, graph_of
 from ggnb._core.encode import stored
+from ggnb._core.progress import progress
 from ggnb._core.unchecked import Tally
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs, torch
 from ggnb._diagnose.findings import Ledger, amended
 from ggnb._diagnose.subject import Subject, subject_of
+from ggnb._diagnose.tool import in_turn
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
 
@@ -47,7 +49,7 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
     obj, ref: each a Trace, a Recording or a path; or a Value, an array or a dict of arrays.
         - A ggml run and `gg.from_torch`'s or `gg.from_transformers`' Trace: names the input,
           weight or node that is wrong, and the change that puts it right.
-        - Two ggml runs: differing parameters, and each node's own and inherited error.
+        - Two ggml runs, paired by context: what differs, and where and why the texts part.
         - Two model files: each tensor's error, and faults of conversion.
         - A log or bare arrays: only where the values part.
     pairs: overrides the pairing, which `report.tables` shows. It maps a weight or node of `obj`,
@@ -56,16 +58,25 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
     if pairs is not None and not isinstance(pairs, Mapping):
         raise Error(f"compare: pairs is a dict by tensor name, but got {type(pairs).__name__}.")
     mine, theirs = _subject(obj), _subject(ref)
-    ledger = Ledger(f"compare of {mine.title} with {theirs.title}")
-    ledger.remedy = _REMEDIES[_side(theirs.first)]
+    ledger = _ledger(mine.title, theirs)
     ledger.lose(mine.losses)
     with np.errstate(all="ignore"):
         shown = _compare(ledger, mine, theirs, pairs or {})
+    ledger.notes += mine.notes
+    return _report(ledger, theirs, shown)
+
+
+def _ledger(title: str, theirs: Subject) -> Ledger:
+    ledger = Ledger(f"compare of {title} with {theirs.title}")
+    ledger.remedy = _REMEDIES[_side(theirs.first)]
+    return ledger
+
+
+def _report(ledger: Ledger, theirs: Subject, shown: Shown) -> Report:
     # The reference may have lost its end after all that was needed of it.
     if ledger.missed or (not theirs.focus and theirs.first.store.losses()):
         for missing, remedy in theirs.losses:
             ledger.incomplete(f"in the reference, {missing}", remedy)
-    ledger.notes += mine.notes
     ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
     return ledger.report(*shown)
 
@@ -75,14 +86,23 @@ class Comparison:
 
     def __init__(self, reference: Any) -> None:
         self.reference = reference
-        if not isinstance(reference, Pretrained):
-            _subject(reference)  # an unusable one is refused before the run
+        # An unusable one is refused before the run.
+        self.theirs = None if isinstance(reference, Pretrained) else _subject(reference)
+        self.runs: runs.Runs | None = None
         self.collected: list[Trace] = []
         self.rest = Ledger("compare")
         self._report: Report | None = None  # of those collected
 
     def feed(self, trace: Trace) -> None:
         if trace.warmup:
+            return
+        theirs = self.theirs
+        if theirs and not theirs.focus and (self.runs or _side(theirs.first) is Side.RUN):
+            with np.errstate(all="ignore"):
+                self.runs = self.runs or runs.Runs(
+                    _ledger(trace.about.title, theirs), trace, theirs, {}
+                )
+                self.runs.feed(trace)
             return
         if len(self.collected) == _COLLECTED:
             self.rest.cover(trace, (), f"only the first {_COLLECTED} evaluations are compared")
@@ -93,6 +113,9 @@ class Comparison:
             self.report()  # while the run's earlier evaluations can still be read
 
     def report(self) -> Report:
+        if self.runs and self.theirs:
+            ledger = self.runs.ledger.copy()
+            return _report(ledger, self.theirs, self.runs.conclude(ledger))
         if not self.collected:
             return self.rest.report()
         if self._report is None:
@@ -120,10 +143,10 @@ def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> 
         case Side.RUN, Side.TORCH:
             return torch.against_torch(ledger, list(mine), history(a)[:-1], b, chosen)
         case Side.RUN, Side.RUN:
-            before = history(a)[:-1], history(b)[:-1]
-            skip = len(before[0]) if len(before[0]) == len(before[1]) else 0
-            both = [*before[0][:skip], *mine], [*before[1][:skip], *theirs]
-            return runs.against_run(ledger, *both, skip, chosen)
+            both = runs.Runs(ledger, a, theirs, chosen)
+            for trace in in_turn(progress(mine.with_warmups(), "compare", len(mine.source))):
+                both.feed(trace)
+            return both.conclude(ledger)
         case Side.RUN | Side.LOG, Side.RUN | Side.LOG:
             return logs.against_log(ledger, list(mine), list(theirs), chosen)
         case sides if Side.MODEL in sides and not {Side.LOG, Side.ARRAYS} & {*sides}:

@@ -42,7 +42,8 @@ class Replay:
         self.trace, self.graph, self.start, self.count = trace, trace.graph, start, count
         self.keys, self.tensors = identity.keys(self.graph), identity.by_key(self.graph)
         self.name, self.index = self.graph.index.name, self.graph.index.of
-        self.leaves: dict[Tensor, Callable[[], Buffer]] = {}  # in place of the trace's own
+        # In place of the trace's own leaves, or checkpoints that are fetched only if needed.
+        self.leaves: dict[Tensor, Callable[[], Buffer]] = {}
         self.noise: dict[Tensor, float] = {}  # the NMSE of leaves that are not exact
         self.fixed: dict[Tensor, Array] = {}  # the checkpoints: given, not computed
         self.edits: dict[Tensor, list[Edit]] = {}
@@ -90,7 +91,8 @@ class Segment:
         found, edge, stack = {target}, set(), [target]
         while stack:
             for owner in topology.inputs_of(stack.pop()):
-                if owner.is_leaf or (owner in replay.fixed and owner not in through):
+                given = owner in replay.fixed or owner in replay.leaves
+                if owner.is_leaf or (given and owner not in through):
                     edge.add(owner)
                 elif owner not in found:
                     found.add(owner)

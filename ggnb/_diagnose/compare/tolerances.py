@@ -74,6 +74,15 @@ PEAKED = 1.1  # times noise's sum of their squares; one that is ABOVE_NOISE give
 EVEN_NOISE = 0.02  # two 4-bit types; coarser ones round to 0 so often that errors follow the weight
 SPREAD = 0.1  # the median row's share of the mean squared change; at rank 1 it is 0.45
 
+# Two runs
+
+# Of logits about their mean. Rounding activations to 8 bits, as every quantised model does, leaves
+# this on SmolLM2. A q8_0 K cache adds next to nothing there, and a q4_0 one 6e-3 to 1e-2.
+ROUNDED_LOGITS = 1e-3
+COARSE_LOGITS = MUCH_BETTER * ROUNDED_LOGITS  # a sixteenth of their spread: 0.2 in a real model
+CACHE_JUMP = 1e-2  # 10% in attention's result; summing thousands of cells in f16 stays below 1e-3
+FEWEST_SHARED = 4  # tokens; on fewer, attention and positions hardly show
+
 # Logs and bare arrays
 
 PRINTED = 1.01e-4  # a log prints four decimals

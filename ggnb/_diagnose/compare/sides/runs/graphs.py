@@ -4,16 +4,18 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
-from ggnb._analysis import topology
+from ggnb._analysis import caches, topology
 from ggnb._analysis.layers import layers, unnumbered
 from ggnb._analysis.measures import nmse
-from ggnb._core import Tensor, listed
+from ggnb._analysis.token_rows import token_rows
+from ggnb._core import Graph, Tensor, listed
 from ggnb._diagnose.compare import config, tolerances as tol
 from ggnb._diagnose.compare.buffers import in_elements
 from ggnb._diagnose.compare.config import Setting
 from ggnb._diagnose.compare.mismatch import Mismatch, parameter_patch
 from ggnb._diagnose.compare.numbers import error_text, literal
 from ggnb._diagnose.compare.replay import Replay, Segment
+from ggnb._diagnose.compare.sides.runs.overlap import Point
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb.ops import _traits as traits
@@ -23,13 +25,24 @@ Pairs = Mapping[Tensor, Tensor]
 
 
 class Graphs:
-    """`own` replays one graph and `twin` the other, both in f64 from the first one's values."""
+    """`own` replays one graph and `twin` the other, both in f64 from the first one's values.
+
+    aligned: whether the shared tokens come first in their sequence's part of both batches.
+    """
 
     def __init__(
-        self, ledger: Ledger, own: Replay, twin: Replay, pairs: Pairs, points: Pairs
+        self,
+        ledger: Ledger,
+        own: Replay,
+        twin: Replay,
+        pairs: Pairs,
+        points: Mapping[Tensor, Point],
+        aligned: bool,
     ) -> None:
         self.ledger, self.own, self.twin, self.pairs, self.points = ledger, own, twin, pairs, points
+        self.aligned = aligned
         self.covered: set[Tensor] = set()
+        self.detours: set[Tensor] = set()  # checkpoints that differ, on a way to the same results
         self.parameters: list[dict[str, Any]] = []  # rows for the table of those that differ
         self._errors: dict[Tensor, float] = {}
         self._followers: dict[Tensor, list[Tensor]] = {}
@@ -39,19 +52,24 @@ class Graphs:
         for (op, settings), nodes in self._differing.items():
             self._enter_settings(op, settings, nodes)
         explained = {node for nodes in self._differing.values() for node in nodes}
-        for node in self._wrong():
+        wrong = self._wrong()
+        self.agree = not wrong and not self.parameters
+        for node in wrong:
             if explained.isdisjoint(Segment(own, node).nodes):
                 self._enter_wiring(node)
 
     def _measure(self, node: Tensor) -> None:
-        mine, theirs = Segment(self.own, node), Segment(self.twin, self.points[node])
+        mine, theirs = Segment(self.own, node), Segment(self.twin, self._partner(node))
         for owner in mine.edge:
             self._followers.setdefault(owner, []).append(node)
         changed = {n: settings for n in mine.nodes if (settings := self._settings(n))}
         for inner, settings in changed.items():
             self._differing.setdefault((inner.op, settings), []).append(inner)
         alike = len(mine.nodes) == len(theirs.nodes) and all(map(self._is_wired_alike, mine.nodes))
-        if changed or not alike:
+        if not (self._can_replay(mine) and self._can_replay(theirs)):
+            if changed or not alike:
+                return
+        elif changed or not alike or not all(map(self._has_like_views, mine.nodes)):
             if math.isnan(error := self._error(node)):
                 return
             self._errors |= dict.fromkeys([node, *changed], error)
@@ -65,6 +83,7 @@ class Graphs:
             if after and all(self._error(n, [node]) <= tol.REWRITTEN for n in after):
                 for undone in (node, *after):
                     wrong.pop(undone, None)
+                self.detours.add(node)
         return list(wrong)
 
     def _settings(self, node: Tensor) -> tuple[Setting, ...]:
@@ -79,14 +98,38 @@ class Graphs:
         if (other := self.pairs.get(node)) is None:
             return False
         mine = [self.pairs.get(x) if x else None for x in topology.origins(self.own.graph)[node]]
-        views = [list(map(_geometry, side.src)) for side in (node, other)]
-        return mine == topology.origins(self.twin.graph)[other] and views[0] == views[1]
+        return mine == topology.origins(self.twin.graph)[other]
+
+    def _has_like_views(self, node: Tensor) -> bool:
+        pairs = zip(node.src, self.pairs[node].src, strict=True)
+        return all(
+            _geometry(a) == _geometry(b)
+            or _reshape(self.own.graph, a) == _reshape(self.twin.graph, b) is not None
+            for a, b in pairs
+        )
+
+    def _can_replay(self, segment: Segment) -> bool:
+        """Only a KV cache can be made to forget the earlier tokens that the other batch lacks."""
+        graph = segment.replay.graph
+        if self.aligned:
+            return True
+        if not caches.pools(graph) and any(n.op in traits.ATTENTION for n in segment.nodes):
+            return False
+        return not any(state.leaf in segment.edge for state in caches.states(graph))
+
+    def _partner(self, node: Tensor) -> Tensor:
+        return self.points[node].theirs.node
 
     def _error(self, node: Tensor, through: Collection[Tensor] = ()) -> float:
         """How far apart the two graphs get from the same values; NaN if that is not known."""
-        mine = Segment(self.own, node, through).attempt()
-        theirs = Segment(self.twin, self.points[node], [self.points[n] for n in through]).attempt()
-        return math.nan if mine is None or theirs is None else nmse(mine, theirs)
+        here = Segment(self.own, node, through)
+        there = Segment(self.twin, self._partner(node), list(map(self._partner, through)))
+        if not (self._can_replay(here) and self._can_replay(there)):
+            return math.nan
+        mine, theirs, point = here.attempt(), there.attempt(), self.points[node]
+        if mine is None or theirs is None:
+            return math.nan
+        return nmse(point.mine.of(mine), point.theirs.of(theirs))
 
     def _enter_settings(self, op: str, settings: tuple[Setting, ...], nodes: list[Tensor]) -> None:
         trace, index = self.own.trace, self.own.index
@@ -111,7 +154,7 @@ class Graphs:
         self.ledger.add((op, settings), fault)
 
     def _enter_wiring(self, node: Tensor) -> None:
-        other = self.points[node]
+        other = self._partner(node)
         mine, theirs = Segment(self.own, node).nodes, Segment(self.twin, other).nodes
         partners = {self.pairs.get(n) for n in mine}
         extra = [n for n in mine if n not in self.pairs and n.op not in traits.TRANSFER]
@@ -148,6 +191,14 @@ def _both_sides(setting: Setting) -> str:
 
 def _named(replay: Replay, tensors: Iterable[Tensor | None]) -> str:
     return listed(replay.name(t) + ("" if t.is_leaf else f" ({t.op})") for t in tensors if t)
+
+
+def _reshape(graph: Graph, tensor: Tensor | None) -> Hashable:
+    """The shape of one token's row, if the tensor is all of its owner in order."""
+    rows = token_rows(graph).get(tensor) if tensor else None
+    if tensor and rows and tensor.layout.fills(tensor.capacity):
+        return rows.shape
+    return None
 
 
 def _geometry(tensor: Tensor | None) -> Hashable:
