@@ -143,7 +143,9 @@ def _rows_of(node: Tensor, found: Mapping[Tensor, Rows]) -> Rows | None:
         return _moved(sources[0], node, (0, 2, 1, 3))
     if node.op in traits.PRODUCT:
         return _moved(sources[1], node) or _weighed(node, found)
-    options = (_moved(sources[slot], node) for slot in topology.read_slots(node))
+    # A source of another shape may fit by chance, where an axis is as long as the batch.
+    read = filter(None, (sources[slot] for slot in topology.read_slots(node)))
+    options = (_moved(rows, node) for rows in sorted(read, key=lambda rows: rows.ne != node.ne))
     return next(filter(None, options), None)
 
 

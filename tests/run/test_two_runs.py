@@ -118,15 +118,18 @@ def test_runs_with_context_shifts():
 
 
 def test_architectures_in_other_batches(tmp_path, exhaustive):
-    names = ["mamba2-dense", "gpt-oss-moe", "falcon-h1-dense"]
+    names = ["mamba2-dense", "gpt-oss-moe", "minimax-m3-moe", "falcon-h1-dense"]
     ids = [1, 20, 30, 40, 50, 60, 70]
-    for name, file in models.tiny_models(*(["*"] if exhaustive else names)).items():
+    files = models.tiny_models(*(["*"] if exhaustive else names))
+    files.pop("rnd1-moe", None)  # it has no cache, so each batch is a text of its own
+    for name, file in files.items():
         whole = conversion.recorded(file, tmp_path / "a.ggtrace", [ids[:6], ids[6:]])
         parts = [ids[:2], ids[2:6], ids[6:]]
         cut = conversion.recorded(file, tmp_path / "b.ggtrace", parts, flash_attention=False)
         report = gg.compare(whole, cut)
         assert report.ok, (name, report)
-        assert_healthy(report)
+        if name != "qwen4exp-moe":  # whose sparse attention has an index by blocks of cells
+            assert_healthy(report)
 
 
 def test_a_result_that_depends_on_the_batch_size():
@@ -179,6 +182,13 @@ def test_cache_types_under_the_rounding_of_activations(exhaustive):
 def test_a_coarse_cache_is_not_blamed_for_a_wrong_kernel():
     faulty = run("-ctk", "q4_0", kind="Q8_0", fault="tail dropped")
     only_finding(gg.compare(faulty, run(kind="Q8_0")), "ffn_out-0")
+
+
+def test_a_fused_kernel_is_not_taken_for_sampling():
+    env = runs.planted("source", source="fused") | {"WEIGHT": "blk.1.attn_norm"}
+    report = gg.compare(record(completion(prompt=LONG), env, fused=True), run())
+    assert (report.findings[0].kind, report.findings[0].layer) == ("fused kernel", 1)
+    assert "The logits differ" in parting(report)
 
 
 def test_a_mask_that_hides_a_token():

@@ -85,9 +85,10 @@ def count(
 
 
 def conclude(ledger: Ledger, trace: Trace, matches: Sequence[Match], source: str) -> Shown:
-    ledger.notes.append(
+    ledger.notes.insert(
+        0,
         f"Only a coarse comparison is possible with {source}: it shows where values part, "
-        "but cannot tell a small fault from rounding, nor name the cause."
+        "but cannot tell a small fault from rounding, nor name the cause.",
     )
     if not ledger.faults and (first := next((m for m in matches if m.error > tol.FLOOR), None)):
         worst = max(match.error for match in matches)

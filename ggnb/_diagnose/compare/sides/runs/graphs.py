@@ -129,7 +129,12 @@ class Graphs:
         mine, theirs, point = here.attempt(), there.attempt(), self.points[node]
         if mine is None or theirs is None:
             return math.nan
-        return nmse(point.mine.of(mine), point.theirs.of(theirs))
+        error = nmse(point.mine.of(mine), point.theirs.of(theirs))
+        recorded = nmse(point.mine.recorded(self.own.trace), point.theirs.recorded(self.twin.trace))
+        if error <= tol.COLLAPSED * max(recorded, tol.FLOOR):
+            return error
+        # The runs refute the replay, which lacked something, such as a sparse attention's index.
+        return 0.0 if recorded <= tol.FLOOR else math.nan
 
     def _enter_settings(self, op: str, settings: tuple[Setting, ...], nodes: list[Tensor]) -> None:
         trace, index = self.own.trace, self.own.index
