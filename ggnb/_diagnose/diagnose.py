@@ -114,7 +114,7 @@ class Diagnosis:
         focus: Value | None = None,
     ) -> None:
         try:
-            self.tools = {"check": Check(title, focus), "audit": Audit(title, focus)}
+            self.tools = {"check": Check(title, focus), "audit": Audit(title, focus, screen=True)}
             if self.hf is not None or self.reference is not None:
                 self._attempt("compare", self._load_reference)
             traces = self._traces(source, progress(numbers, "evaluations", total))
@@ -178,7 +178,9 @@ class Diagnosis:
             except KeyboardInterrupt:
                 self.gaps.append(Gap(f"{name} was interrupted", _TO_THE_END))
                 continue
-            if report is not None and (report.checked or name not in self.failed):
+            if report is None:
+                continue
+            if report.checked or report.findings or name not in self.failed:
                 reports[name] = report
         return reports
 

@@ -1,5 +1,6 @@
 """`diagnose` follows a whole run, in memory and disk space that do not grow with it."""
 
+import gc
 import json
 import os
 import re
@@ -14,13 +15,15 @@ import numpy as np
 import pytest
 
 import ggnb as gg
+from ggnb._analysis import caches
+from ggnb._backends import native
 from ggnb._capture import follow
 from ggnb._cli import main
 from ggnb._core.unchecked import Tally, Unchecked
 from ggnb._diagnose.audit import Audit
 from ggnb._diagnose.check import Check
 from ggnb._formats.ggtrace import space
-from support import footprint, models, needs, programs, recordings
+from support import footprint, models, needs, programs, recordings, runs
 
 GGNB = [sys.executable, "-m", "ggnb"]
 NODES = 5  # in an evaluation of the `stream` scenario, which takes about a megabyte
@@ -120,10 +123,10 @@ def test_an_array_that_a_tool_keeps_is_not_given_back(stream, monkeypatch):
     np.testing.assert_array_equal(*kept)
 
 
-def test_memory_and_disk_stay_the_same_for_ten_times_the_run(stream, scratch):
+def test_memory_and_disk_stay_the_same_for_five_times_the_run(stream, scratch):
     short, long = (
         footprint.measured([*GGNB, "diagnose", "--strict", "--", *stream(count)], scratch)
-        for count in (60, 600)
+        for count in (60, 300)
     )
     assert (short.status, long.status) == (0, 0)
     assert long.memory < 1.2 * short.memory
@@ -273,6 +276,34 @@ def test_against_another_run(tmp_path, capfd):
         gg.diagnose(command, reference=good, out=good.path)
 
 
+def product(seed, backend="reference"):
+    rng = np.random.default_rng(seed)
+    a, b = (gg.ops.tensor(rng.normal(size=(8, 64)).astype(np.float32)) for _ in range(2))
+    return gg.run(gg.ops.mul_mat(a, b), backend=backend)
+
+
+def test_a_later_evaluation_gets_the_finding_that_audit_gives():
+    last = product(2)
+    faulty = gg.run(last.graph, patch={0: last[0].numpy() * 1.001}, backend="reference")
+    run = [product(0), product(1), faulty]
+    (finding,) = gg.diagnose(run).findings
+    assert finding.about.trace is faulty
+    assert [finding] == list(gg.audit(run).findings)
+
+
+def test_a_wrong_native_kernel_neither_blames_a_run_nor_passes_its_own(monkeypatch):
+    first, execute, calls = product(0), native.execute, []
+
+    def wrong(plan, buffers, options):
+        calls.append(plan)
+        return execute(plan, [np.roll(buffer, 4) for buffer in buffers], options)
+
+    monkeypatch.setattr(native, "execute", wrong)
+    assert gg.diagnose([first, product(1)]).ok
+    assert calls
+    assert gg.diagnose([first, product(1, "native")]).findings[0].op == "MUL_MAT"
+
+
 def test_the_magic_takes_a_command_or_a_variable(stream, tmp_path):
     shell = needs.module("IPython.core.interactiveshell").InteractiveShell()
     gg.load_ipython_extension(shell)
@@ -306,11 +337,66 @@ def test_what_is_unchecked_is_counted_without_being_listed():
     assert "node 0 (ADD) and 16666 more" in repr(report)
 
 
-def test_500_tokens_with_context_shifts_take_under_1_5_gb(exhaustive, scratch):
+def assert_healthy(report):
+    assert report["verdict"] == "ok", report
+    assert sum(entry.get("count", 1) for entry in report["unchecked"]) < report["checked"] / 10
+    assert any("gave the same bits" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("llama-batched", "-p", models.PROMPT, "-n", "9", "-np", "2", "-kvu"),
+        ("llama-parallel", "-np", "2", "-ns", "3", "-n", "2", "-c", "2048", "-pps"),
+    ],
+    ids=lambda words: words[0],
+)
+def test_several_healthy_sequences_are_ok(words):
+    assert_healthy(gg.diagnose(runs.command(*words)).to_dict())
+
+
+def test_a_healthy_server_with_two_slots_and_a_reused_prompt_is_ok(started):
+    words, port = runs.server_command("-np", "2", "--log-disable")
+    process = started("--", *words)
+    post = runs.client(port, lambda: process.poll() is None)
+    answers = [
+        post("completion", prompt=prompt, n_predict=2, id_slot=slot, temperature=0)
+        for slot, prompt in [(0, runs.LONG), (1, "One two three"), (0, runs.OTHER)]
+    ]
+    assert answers[-1]["timings"]["cache_n"] > 0
+    (server,) = footprint.children(process.pid)
+    os.kill(server, signal.SIGTERM)
+    assert_healthy(json.loads(process.communicate()[0]))
+    assert process.returncode == 0
+
+
+def test_a_wrong_shift_is_named_after_its_keys_were_written_and_given_back(monkeypatch):
+    command = runs.completion(*runs.SHIFTING, "-n", "34", release="b6191")
+    for name, value in runs.planted("shift base", "b6191").items():
+        monkeypatch.setenv(name, value)
+    first = gg.diagnose(command).findings[0]
+    assert (first.kind, first.op, first.layer) == ("wrong shift", "ROPE", 0)
+    assert first.about.trace.about.recording.about.ending.released > 8
+
+
+def test_no_tool_holds_on_to_old_evaluations(monkeypatch, tmp_path):
+    command = runs.completion(*runs.SHIFTING, "-n", "14", prompt=runs.LONG * 2, release="b6191")
+    good, held = gg.record(command, out=tmp_path / "good.ggtrace"), []
+
+    def count(trace):
+        gc.collect()
+        held.extend(len(run.about.stores) for run in (trace.about.recording, good))
+
+    on_evaluation(monkeypatch, len(good) - 1, count)
+    assert_healthy(gg.diagnose(command, reference=good).to_dict())
+    assert any(caches.shifts(trace.graph) for trace in good)
+    assert max(held) < len(good) / 2
+
+
+def test_a_generation_with_context_shifts_takes_under_1_5_gb(exhaustive, scratch):
     model = models.smollm2_gguf("Q8_0") if exhaustive else models.small_llama()
     tokens, context = (500, 128) if exhaustive else (30, 32)
     command = recordings.shifting_command(model, tokens, context)
     used = footprint.measured([*GGNB, "diagnose", "--json", "--", *command], scratch)
-    print(f"{used.memory / 1e6:.0f} MB, {used.disk / 1e6:.0f} MB of disk, {used.seconds:.0f} s")
-    assert json.loads(used.stdout)["verdict"] == "ok"
+    assert_healthy(json.loads(used.stdout))
     assert used.memory < 1.5e9

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+_PERIOD = 0.05  # seconds
+
 
 class Footprint(NamedTuple):
     status: int
@@ -18,8 +20,12 @@ class Footprint(NamedTuple):
     disk: int  # the most bytes that were allocated in its temporary folder
 
 
+def children(pid):
+    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 def measured(command, scratch):
-    """Samples every 10 ms. getrusage's peak would start from that of this process."""
+    """Samples every `_PERIOD`. getrusage's peak would start from that of this process."""
     peaks, disk, start = {}, 0, time.perf_counter()
     with tempfile.TemporaryFile("w+") as out:
         streams = {"stdout": out, "stderr": subprocess.DEVNULL, "stdin": subprocess.DEVNULL}
@@ -27,11 +33,10 @@ def measured(command, scratch):
         while process.poll() is None:
             with contextlib.suppress(OSError):  # a file or a process has just gone
                 disk = max(disk, sum(512 * path.stat().st_blocks for path in scratch.rglob("*")))
-                children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-                for pid in (process.pid, *children.split()):
+                for pid in (process.pid, *children(process.pid)):
                     if peak := re.search("VmHWM:(.*)kB", Path(f"/proc/{pid}/status").read_text()):
                         peaks[pid] = 1024 * int(peak[1])
-            time.sleep(0.01)
+            time.sleep(_PERIOD)
         out.seek(0)
         seconds = time.perf_counter() - start
         return Footprint(process.returncode, out.read(), seconds, sum(peaks.values()), disk)

@@ -42,15 +42,16 @@ def planted(fault, release="b9222", source="caches"):
     return {"LD_PRELOAD": _library(source, release), "FAULT": fault} if fault else {}
 
 
-@contextlib.contextmanager
-def server(out, *flags, fault=None):
-    """Gives the recording of a llama-server, and a function that posts to it."""
+def server_command(*flags):
+    """A llama-server on a spare port of this machine, and that port."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     where = ("--host", "127.0.0.1", "--port", str(port), "-c", "512")
-    live = gg.record(
-        command("llama-server", *where, *flags), out=out, wait=False, env=planted(fault)
-    )
+    return command("llama-server", *where, *flags), port
+
+
+def client(port, is_running):
+    """A function that posts to a server, once that is ready."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(path, **body):
@@ -58,12 +59,20 @@ def server(out, *flags, fault=None):
             with contextlib.suppress(urllib.error.URLError):
                 url = f"http://127.0.0.1:{port}/{path}"
                 return json.load(opener.open(url, json.dumps(body).encode()))
-            assert live.running, live.stderr
+            assert is_running(), "the server has ended"
             time.sleep(0.1)
         raise TimeoutError(path)
 
+    return post
+
+
+@contextlib.contextmanager
+def server(out, *flags, fault=None):
+    """Gives the recording of a llama-server, and a function that posts to it."""
+    words, port = server_command(*flags)
+    live = gg.record(words, out=out, wait=False, env=planted(fault))
     try:
-        yield live, post
+        yield live, client(port, lambda: live.running)
     finally:
         live.stop()
 

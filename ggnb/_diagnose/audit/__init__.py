@@ -1,5 +1,6 @@
 """`gg.audit`: recompute each node from its own inputs, so that no error is inherited."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
@@ -26,6 +27,7 @@ from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
 
 _NO_MATCH = "none"
+_SCREEN = "native"
 _REMEDY = (
     "audit needs each node's inputs and result: record whole layers, without keep= or mode=. "
     "Ops that ggnb does not know can be compared with another run."
@@ -61,10 +63,21 @@ class _Evaluation(NamedTuple):
 
 
 class Audit:
-    """The `Tool` behind `audit`. With `focus`, it looks at that node alone."""
+    """The `Tool` behind `audit`. With `focus`, it looks at that node alone.
 
-    def __init__(self, title: str, focus: Value | None = None, backend: str = "reference") -> None:
-        self.focus, self.backend = focus, backend
+    With `screen`, a node after the first evaluation passes if the native kernels, which are faster,
+    match it in the arithmetic that `backend` found for its like. Any other is left to `backend`.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        focus: Value | None = None,
+        backend: str = "reference",
+        *,
+        screen: bool = False,
+    ) -> None:
+        self.focus, self.backend, self.screen = focus, backend, screen
         self.ledger = Ledger(f"audit of {title}")
         self.ledger.remedy = _REMEDY
         self.counts: Counter[tuple[str, str]] = Counter()  # of nodes, by op and label
@@ -109,7 +122,8 @@ class Audit:
             if not node.opaque and not trace.store.has(node):
                 raise Error(f"it has no values: {trace.store.why_missing(node)}")
             alone, result = isolate(trace, node), trace.store.strided(node)
-            best = self._best(alone, result, Setting.of(evaluation.provenance, node))
+            setting = Setting.of(evaluation.provenance, node)
+            best = self._best(alone, result, setting, screen=self._is_screened(evaluation))
         except Error as error:
             self.ledger.skip(trace, node, str(error), by_choice=_is_left_out(trace, node))
             return
@@ -125,13 +139,21 @@ class Audit:
             self.shown = evaluation
         self._flag(trace, node, alone, result, best)
 
-    def _best(self, node: Isolated, result: Strided, setting: Setting) -> Fit:
+    def _is_screened(self, evaluation: _Evaluation) -> bool:
+        is_own = evaluation.trace.about.backend == _SCREEN  # it would agree with itself
+        return self.screen and evaluation is not self.shown and not is_own
+
+    def _best(self, node: Isolated, result: Strided, setting: Setting, *, screen: bool) -> Fit:
         """The first arithmetic that matches, or else the nearest."""
         candidates = legitimate(node, setting)
         parts = functools.partial(pieces, attended(node), result)
         types = tuple(operand.layout.type.name if operand else None for operand in node.operands)
         key = (node.op, setting, types, len(candidates))
         likely = self.likely.get(key, 0)
+        if screen and key in self.likely and candidates[likely].tight:
+            with contextlib.suppress(Error):
+                if (attempt := fit(parts(), candidates[likely], _SCREEN, whole=False)).ok:
+                    return attempt
         misses = []
         for number in dict.fromkeys([likely, *range(len(candidates))]):
             attempt = fit(parts(), candidates[number], self.backend, whole=False)
