@@ -299,13 +299,25 @@ def moment(finding: Finding) -> Rank:
     return finding.evaluation or 0, places(trace.graph)[trace.graph[finding.index]]
 
 
+def _told_once(reports: Iterable[Report]) -> list[list[Finding]]:
+    """Each report's findings, but for those of an earlier one. compare also audits, in part."""
+    told: set[Hashable] = set()
+    found = []
+    for report in reports:
+        sites = [(f.kind, f.node, f.index, f.about.trace) for f in report.findings]
+        both = zip(report.findings, sites, strict=True)
+        found.append([finding for finding, site in both if site not in told])
+        told.update(sites)
+    return found
+
+
 def combined(title: str, reports: Mapping[str, Report]) -> Report:
     """Several tools' reports on one run, by tool name, as one. Each tool's own order is kept.
 
     It is incomplete if any of them is.
     """
     ledger = Ledger(title)
-    merged = heapq.merge(*(report.findings for report in reports.values()), key=moment)
+    merged = heapq.merge(*_told_once(reports.values()), key=moment)
     for place, finding in enumerate(merged):
         ledger.adopt(finding, (place,))
     ledger.checked = max((report.checked for report in reports.values()), default=0)

@@ -274,8 +274,8 @@ def test_diagnose_against_a_file(capfd):
 
 
 def test_diagnose_tells_a_wrong_kernel_once():
-    report = gg.diagnose(run(fault="mask row wraps"), reference=run("-ub", "4"))
-    only_finding(report, "__fattn__-0")
+    new, old = run(kind="Q8_0", fault="tail dropped"), run(kind="Q8_0", release="b6191")
+    only_finding(gg.diagnose(new, reference=old), "ffn_out-0")
 
 
 def test_a_comparison_keeps_few_evaluations_and_reports_at_any_time():
