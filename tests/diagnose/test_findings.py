@@ -15,7 +15,7 @@ PINNED = {
     "crash, changed cell, empty cell, misplaced write, other sequence, future token, "
     "missing context, repeated token, wrong shift, wrong restore, wrong state, inconsistent values",
     AuditKind: "wrong result, scaled result, wrong elements, strides ignored, offset ignored, "
-    "low precision",
+    "low precision, fused kernel",
     CompareKind: "input, hyperparameter, weight, weight-scale, weight-offset, weight-order, "
     "weight-swap, weight-missing, parameter, op, mask, rope-factors, operands, broadcast, axes, "
     "extra-op, missing-op, missing-scale, missing-bias, structure, shape, difference, unexplained, "
