@@ -105,6 +105,8 @@ def pools(graph: Graph) -> Sequence[Pool]:
     """A cache that is read under several masks belongs to the first."""
     found: dict[Tensor, Pool] = {}
     taken: set[Tensor] = set()
+    if not topology.caches(graph):  # nor has a log any, which shows only two sources of a node
+        return []
     for node in (node for node in topology.working(graph) if node.op in traits.ATTENTION):
         mask, operands = _given_mask(node), _operands(graph, node)
         caches = [_attended(reader, slot, _queries(node)) for reader, slot in operands]
