@@ -1,5 +1,6 @@
 """Which leaf is the tokens, and which axis; token sequences from evaluation to evaluation."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,6 @@ class Step(NamedTuple):
     trace: Trace
     start: int  # how many tokens came before
     ids: list[int]
-    positions: list[int] | None  # as the graph was told them
 
 
 @dataclass
@@ -27,6 +27,14 @@ class Passage:
 
     steps: list[Step] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
+    restored: int = 0  # how many of the first tokens no evaluation computed
+    earlier: list[int] = field(default_factory=list)  # where batches ended that are not in `steps`
+
+    @property
+    def batches(self) -> list[list[int]]:
+        """The ids as they were evaluated. Restored ones count to the batch after them."""
+        ends = sorted({0, *self.earlier, *(step.start + len(step.ids) for step in self.steps)})
+        return [self.ids[start:end] for start, end in itertools.pairwise(ends)]
 
     def batch_end(self, count: int) -> int:
         """How many tokens had been evaluated once the first `count` were."""
@@ -94,21 +102,6 @@ def _inherited_axis(
     return axes[source]
 
 
-def passages(traces: Iterable[Trace]) -> list[Passage]:
-    """Split evaluations wherever the positions go back. Those without tokens are left out."""
-    found: list[Passage] = []
-    for trace in traces:
-        if not (ids := token_ids(trace)):
-            continue
-        told = _integers(trace, position_leaf(trace.graph)) or []
-        positions = told[: len(ids)] if len(told) >= len(ids) else None
-        if not found or _restarts(found[-1].steps[-1], positions):
-            found.append(Passage())
-        found[-1].steps.append(Step(trace, len(found[-1].ids), ids, positions))
-        found[-1].ids += ids
-    return found
-
-
 def nearest(found: Sequence[Passage], ids: Sequence[int]) -> Passage:
     """The passage that begins most like `ids`; of equals, the longest."""
     return max(found, key=lambda passage: (common_prefix(passage.ids, ids), len(passage.ids)))
@@ -128,10 +121,6 @@ def without_warmups(recording: Sequence[Trace], numbers: Iterable[int]) -> list[
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))
-
-
-def _restarts(last: Step, positions: list[int] | None) -> bool:
-    return bool(positions and last.positions and positions[0] <= last.positions[-1])
 
 
 def _integers(trace: Trace, leaf: Tensor | None) -> list[int] | None:

@@ -65,7 +65,10 @@ def retokenised(tokenizer: Any, prompt: Prompt, run: Passage) -> tuple[list[int]
     for way in ways:
         if way and run.ids[: len(way)] == way:
             end = run.batch_end(len(way))
-            if set(run.ids[len(way) : end]) <= set(tokenizer.all_special_ids):
+            extra = run.ids[len(way) : end]
+            # With all of the prompt restored, there are no logits yet to draw a token from.
+            again = run.restored == len(way) and extra == way[-1:]
+            if again or set(extra) <= set(tokenizer.all_special_ids):
                 return way + run.ids[end:], len(way)
             return run.ids, end
     given, generated = run.ids[: run.prompt_length], run.ids[run.prompt_length :]

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,13 +60,38 @@ def capture(
     notes: tuple[str, ...] = (),
 ) -> Trace:
     """Run a module that nobody else holds: it lends its weights."""
+    tape = _Tape(lambda _, array: array.copy())
+    _run(tape, module, inputs, keywords, title)
+    if not tape.calls[-1]["outputs"]:
+        raise Error(f"{title} returned no tensor, so there is nothing to compare with.")
+    buffers = [name for name, weight in module.named_buffers() if weight.is_floating_point()]
+    nodes = [tensor for tensor in tape.buffers if not tensor.is_leaf]
+    leaves = [tensor for tensor in tape.buffers if tensor.is_leaf]
+    described = _config(module) | known._replace(calls=tape.calls, buffers=buffers).metadata()
+    graph = graph_of(nodes, leaves)
+    return Trace(graph, Store(tape.buffers), title=title, metadata=described, notes=notes)
+
+
+def visit(
+    module: Any, keywords: Mapping[str, Any], title: str, see: Callable[[str, Array], None]
+) -> None:
+    """Show `see` what `capture` would keep, but for weights. The arrays are only lent."""
+
+    def keep(name: str, array: Array) -> Array:
+        see(name, array)
+        return np.zeros(0, array.dtype)
+
+    _run(_Tape(keep), module, (), keywords, title)
+
+
+def _run(
+    tape: "_Tape", module: Any, inputs: tuple[Any, ...], keywords: Mapping[str, Any], title: str
+) -> None:
     import torch
 
-    tape = _Tape()
     for name, weight in (*module.named_parameters(), *module.named_buffers()):
         if weight.is_floating_point():
             tape.add(weight, name, flag="weight")
-    buffers = [name for name, weight in module.named_buffers() if weight.is_floating_point()]
     inputs, keywords = _as_torch(inputs), _as_torch(dict(keywords))
     for name, tensor in (*_tensors(inputs, "input"), *_tensors(keywords, "")):
         tape.add(tensor, name, flag="input")
@@ -88,24 +113,18 @@ def capture(
     finally:
         for hook in tape.hooks:
             hook.remove()
-    if not tape.calls[-1]["outputs"]:
-        raise Error(f"{title} returned no tensor, so there is nothing to compare with.")
-    nodes = [tensor for tensor in tape.buffers if not tensor.is_leaf]
-    leaves = [tensor for tensor in tape.buffers if tensor.is_leaf]
-    described = _config(module) | known._replace(calls=tape.calls, buffers=buffers).metadata()
-    graph = graph_of(nodes, leaves)
-    return Trace(graph, Store(tape.buffers), title=title, metadata=described, notes=notes)
 
 
 class _Tape:
     """The tensors and calls of one forward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep: Callable[[str, Array], Array]) -> None:
         from torch.utils.weak import WeakIdKeyDictionary
 
+        self.keep = keep  # what to store of a tensor that is no weight
+        self.hooks: list[Any] = []
         self.buffers: dict[Tensor, Bytes] = {}
         self.calls: list[dict[str, Any]] = []  # in the order in which they returned
-        self.hooks: list[Any] = []
         self._open: list[dict[str, Any]] = []
         self._names: Counter[str] = Counter()
         self._kept = WeakIdKeyDictionary()  # a torch tensor -> its version, and its copy here
@@ -119,10 +138,12 @@ class _Tape:
             version = 0 if value.is_inference() else value._version
             if (kept := self._kept.get(value)) and kept[0] == version:
                 return str(kept[1].name)
-            array = _as_numpy(value, copy=flag != "weight")
+            array = _as_numpy(value)
         self._names[name] += 1
         if self._names[name] > 1:
             name += f"#{self._names[name]}"
+        if flag != "weight":
+            array = self.keep(name, array)
         shape = array.shape if array.ndim <= 4 else (array[..., 0, 0, 0].size, *array.shape[-3:])
         tensor = Tensor(
             op,
@@ -207,9 +228,9 @@ def _as_torch(value: Any) -> Any:
         return value.detach().to("cpu", dtype).clone()
 
 
-def _as_numpy(tensor: Any, copy: bool) -> Array:
+def _as_numpy(tensor: Any) -> Array:
     plain = tensor.detach().float() if tensor.is_floating_point() else tensor.detach().long()
-    return np.array(plain.numpy(), order="C", copy=copy or None)
+    return np.asarray(plain.numpy(), order="C")
 
 
 def _config(module: Any) -> dict[str, Any]:

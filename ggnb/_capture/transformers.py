@@ -1,21 +1,29 @@
 """`gg.from_transformers`: a Hugging Face model, run on the tokens of a ggml run."""
 
 import contextlib
+import functools
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from ggnb._analysis.chats import Chat
-from ggnb._analysis.tokens import Passage, history, nearest, passages, without_warmups
+from ggnb._analysis.lines import Lines, passages
+from ggnb._analysis.tokens import Passage, Step, history, nearest, token_ids, without_warmups
 from ggnb._capture.chat import judge_chat
 from ggnb._capture.chat_options import chat_options
 from ggnb._capture.prompt import prompt_of, readings, retokenised
-from ggnb._capture.torch import capture, working_copy
-from ggnb._core import Provenance, Trace
+from ggnb._capture.torch import capture, visit, working_copy
+from ggnb._core import Array, Provenance, Trace
 from ggnb._core.errors import Error, printable, require
 from ggnb._formats.load import load
+
+_MODELS: WeakKeyDictionary[Trace, "Pretrained"] = WeakKeyDictionary()
 
 
 def from_transformers(
@@ -39,6 +47,11 @@ def from_transformers(
         raise Error("from_transformers needs something to run on: like=a_trace or prompt='…'.")
     runs = [] if like is None else _passages(like)
     return Pretrained(name_or_model, prompt, tokenizer, trust_remote_code).run(runs)
+
+
+def model_behind(reference: Trace) -> "Pretrained | None":
+    """The model that made a Trace, unless that has been saved and loaded since."""
+    return _MODELS.get(reference)
 
 
 class Pretrained:
@@ -69,15 +82,72 @@ class Pretrained:
 
         chats: list[Chat] = []
         ids, length, note = _tokens(runs, self.prompt, self.tokenizer, chats)
-        size = self.model.get_input_embeddings().weight.shape[0]
-        if not ids or not all(0 <= id < size for id in ids):
+        size = self._size
+        if not ids or self.readable(ids) < len(ids):
             wrong = next((f"id {id}" for id in ids if not 0 <= id < size), "no tokens")
             raise Error(f"from_transformers: got {wrong}, but the model's ids are 0 to {size - 1}.")
         texts = None if self.tokenizer is None else [self.tokenizer.decode([id]) for id in ids]
         known = Provenance(prompt_length=length, token_texts=texts)
         known = known._replace(chats=[chat.saved() for chat in chats] or None)
         inputs = {"input_ids": torch.tensor([ids])}
-        return capture(self.model, (), inputs, title=self.title, known=known, notes=note)
+        trace = capture(self.model, (), inputs, title=self.title, known=known, notes=note)
+        _MODELS[trace] = self
+        return trace
+
+    def chats(self, run: Passage) -> list[Chat]:
+        """What `run` would find of the chat template in this sequence."""
+        found: list[Chat] = []
+        _tokens([run], self.prompt, self.tokenizer, found)
+        return found
+
+    def readable(self, ids: Sequence[int]) -> int:
+        """How many ids come before the first that the model does not have."""
+        return next((n for n, id in enumerate(ids) if not 0 <= id < self._size), len(ids))
+
+    def activations(self, passes: Sequence[tuple[list[int], list[int]]]) -> dict[str, Array]:
+        """By name, a row for each chosen token. A pass is its ids, and the positions chosen."""
+        axes, total = self._token_axes, sum(len(chosen) for _, chosen in passes)
+        found: dict[str, Array] = {}
+        filled: Counter[str] = Counter()
+
+        def see(count: int, chosen: list[int], name: str, array: Array) -> None:
+            axis = axes.get(name)
+            if axis is None or axis >= array.ndim or array.shape[axis] != count:
+                return
+            rows = np.moveaxis(array, axis, 0)[chosen]
+            if name not in found:
+                found[name] = np.empty((total, *rows.shape[1:]), rows.dtype)
+            if found[name].shape[1:] == rows.shape[1:]:
+                found[name][filled[name] : filled[name] + len(rows)] = rows
+                filled[name] += len(rows)
+
+        for ids, chosen in passes:
+            self._visit(ids, functools.partial(see, len(ids), chosen))
+        return {name: array for name, array in found.items() if filled[name] == total}
+
+    @functools.cached_property
+    def _size(self) -> int:
+        return int(self.model.get_input_embeddings().weight.shape[0])
+
+    @functools.cached_property
+    def _token_axes(self) -> dict[str, int]:
+        """Of each activation that has one, the axis that grows from two tokens to three."""
+        two, three, found = self._shapes([0] * 2), self._shapes([0] * 3), {}
+        for name, shape in two.items():
+            for axis in (axis for axis, n in enumerate(shape) if n == 2):
+                if three.get(name) == (*shape[:axis], 3, *shape[axis + 1 :]):
+                    found[name] = axis
+        return found
+
+    def _shapes(self, ids: list[int]) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {}
+        self._visit(ids, lambda name, array: shapes.update({name: array.shape}))
+        return shapes
+
+    def _visit(self, ids: list[int], see: Callable[[str, Array], None]) -> None:
+        import torch
+
+        visit(self.model, {"input_ids": torch.tensor([ids])}, self.title, see)
 
 
 def _passages(like: Any) -> list[Passage]:
@@ -87,15 +157,18 @@ def _passages(like: Any) -> list[Passage]:
     if isinstance(like, Trace):
         later = like.about.recording or ()
         rest = without_warmups(later, range((like.evaluation or 0) + 1, len(later)))
-        found = passages([*history(like), *rest])
-        found = [run for run in found if any(step.trace is like for step in run.steps)]
+        traces = [*history(like), *rest]
     elif isinstance(like, Sequence) and all(isinstance(t, Trace) for t in like[-1:]):
-        found = passages(without_warmups(like, range(len(like))))
+        traces = without_warmups(like, range(len(like)))
     else:
         raise Error(f"from_transformers: like= is a Trace or Recording, not {type(like).__name__}.")
-    if not found:
-        raise Error("from_transformers: like= holds no token ids. Give prompt= in its place.")
-    return found
+    found = passages(map(Lines().follow, traces))
+    if found := [run for run in found if any(step.trace is like for step in run.steps)] or found:
+        return found
+    for trace in traces:
+        if ids := token_ids(trace):  # whatever came before them is not known
+            return [Passage([Step(trace, 0, ids)], ids)]
+    raise Error("from_transformers: like= holds no token ids. Give prompt= in its place.")
 
 
 def _tokens(
@@ -125,7 +198,7 @@ def _tokens(
     if tokenizer is not None:
         passage = nearest(runs, readings(tokenizer, known)[0] if known else [])
         options = chat_options(passage.steps[0].trace.metadata)
-        judged = judge_chat(tokenizer, [step.ids for step in passage.steps], known, options)
+        judged = judge_chat(tokenizer, passage.batches, known, options)
         chats += judged.chats
         if judged.length is not None:
             return judged.ids, judged.length, ()

@@ -39,6 +39,9 @@ class Tally(Sequence[Unchecked]):
         """A plain list, if it is short enough."""
         return Tally(self) if self.rest else list(self.named)
 
+    def __copy__(self) -> "Tally":
+        return Tally(self)
+
     def __len__(self) -> int:
         return len(self.named) + self.rest.total()
 

@@ -11,7 +11,7 @@ from ggnb._diagnose.subject import Subject
 
 
 class Tool(Protocol):
-    """A tool keeps no trace but those that it will show, and nothing else that grows with the run.
+    """A tool keeps a bounded number of traces, and nothing else that grows with the run.
 
     What it keeps, be it a trace, a tensor or an array, stays readable and so keeps its space on
     disk. Earlier evaluations cannot be had from `trace.about.recording`, which may also be growing.

@@ -226,9 +226,7 @@ def test_one_decode_step_is_compared_with_its_history(tmp_path):
     report = gg.compare(run[2], gg.from_transformers(model, like=run[2]))
     assert_healthy(report, 0.99)
     assert report.checked < len(run[2].graph.nodes) + 1
-    alone = gg.compare(gg.run(run[2].graph), ref)
-    assert not alone.findings
-    assert "were not recorded" in alone.unchecked[0].reason
+    assert_healthy(gg.compare(gg.run(run[2].graph), ref), 0.99)  # its cache tells the tokens
 
 
 def test_fresh_norms_and_biases_are_told_apart_by_their_place(tmp_path):

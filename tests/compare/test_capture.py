@@ -135,7 +135,7 @@ def tokenizer():
 def again(prompt, *batches):
     run = Passage()
     for ids in batches:
-        run.steps.append(Step(None, len(run.ids), ids, None))
+        run.steps.append(Step(None, len(run.ids), ids))
         run.ids += ids
     return retokenised(tokenizer(), prompt, run)
 

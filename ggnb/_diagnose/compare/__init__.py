@@ -1,6 +1,5 @@
 """`gg.compare`: tells what kind of pair it was given."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -8,20 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._analysis.tokens import history
 from ggnb._capture.transformers import Pretrained
-from ggnb._core import LEAF, Error, Gap, Provenance, Report, Store, Tensor, Trace, Value, graph_of
+from ggnb._core import LEAF, Error, Provenance, Report, Store, Tensor, Trace, Value, graph_of
 from ggnb._core.encode import stored
 from ggnb._core.progress import progress
-from ggnb._core.unchecked import Tally
-from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs, torch
-from ggnb._diagnose.findings import Ledger, amended
+from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs
+from ggnb._diagnose.compare.sides.torch_run import AgainstTorch
+from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import in_turn
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
-
-_COLLECTED = 8  # evaluations; the sides need all of theirs at once
 
 
 class Side(Enum):
@@ -58,7 +54,7 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
     if pairs is not None and not isinstance(pairs, Mapping):
         raise Error(f"compare: pairs is a dict by tensor name, but got {type(pairs).__name__}.")
     mine, theirs = _subject(obj), _subject(ref)
-    ledger = _ledger(mine.title, theirs)
+    ledger = _ledger(mine.title, theirs.title, _side(theirs.first))
     ledger.lose(mine.losses)
     with np.errstate(all="ignore"):
         shown = _compare(ledger, mine, theirs, pairs or {})
@@ -66,70 +62,77 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
     return _report(ledger, theirs, shown)
 
 
-def _ledger(title: str, theirs: Subject) -> Ledger:
-    ledger = Ledger(f"compare of {title} with {theirs.title}")
-    ledger.remedy = _REMEDIES[_side(theirs.first)]
-    return ledger
-
-
-def _report(ledger: Ledger, theirs: Subject, shown: Shown) -> Report:
-    # The reference may have lost its end after all that was needed of it.
-    if ledger.missed or (not theirs.focus and theirs.first.store.losses()):
-        for missing, remedy in theirs.losses:
-            ledger.incomplete(f"in the reference, {missing}", remedy)
-    ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
-    return ledger.report(*shown)
-
-
 class Comparison:
     """The `Tool` that compares a run with a model that is yet to be run, or as `compare` does."""
 
     def __init__(self, reference: Any) -> None:
-        self.reference = reference
         # An unusable one is refused before the run.
-        self.theirs = None if isinstance(reference, Pretrained) else _subject(reference)
-        self.runs: runs.Runs | None = None
-        self.collected: list[Trace] = []
-        self.rest = Ledger("compare")
-        self._report: Report | None = None  # of those collected
+        self._reference = reference if isinstance(reference, Pretrained) else _subject(reference)
+        self._side: AgainstTorch | runs.Runs | _AtOnce | None = None
 
     def feed(self, trace: Trace) -> None:
-        if trace.warmup:
-            return
-        theirs = self.theirs
-        if theirs and not theirs.focus and (self.runs or _side(theirs.first) is Side.RUN):
+        if not trace.warmup:
             with np.errstate(all="ignore"):
-                self.runs = self.runs or runs.Runs(
-                    _ledger(trace.about.title, theirs), trace, theirs, {}
-                )
-                self.runs.feed(trace)
-            return
-        if len(self.collected) == _COLLECTED:
-            self.rest.cover(trace, (), f"only the first {_COLLECTED} evaluations are compared")
-            return
-        self.collected.append(trace)
-        self._report = None
-        if len(self.collected) == _COLLECTED:
-            self.report()  # while the run's earlier evaluations can still be read
+                self._side = self._side or self._begin(trace)
+                self._side.feed(trace)
 
     def report(self) -> Report:
-        if self.runs and self.theirs:
-            ledger = self.runs.ledger.copy()
-            return _report(ledger, self.theirs, self.runs.conclude(ledger))
-        if not self.collected:
-            return self.rest.report()
-        if self._report is None:
-            reference = self.reference
-            if isinstance(reference, Pretrained):
-                reference = reference.like(self.collected)
-            self._report = compare(self.collected, reference)
-        unchecked = Tally(self._report.unchecked)
-        unchecked.extend(self.rest.unchecked)
-        report = dataclasses.replace(self._report, unchecked=unchecked.copy())
-        if self.rest.unchecked and report.checked < len(unchecked):
-            missing = f"only the first {_COLLECTED} evaluations were compared"
-            return amended(report, [Gap(missing, "Keep the recording, and use compare on it.")])
-        return report
+        side, theirs = self._side, self._reference
+        if side is None:
+            return Ledger("compare").report()
+        with np.errstate(all="ignore"):
+            if isinstance(side, AgainstTorch):
+                side.flush()
+            ledger = side.ledger.copy()
+            shown = side.conclude(ledger)
+        return _report(ledger, theirs if isinstance(theirs, Subject) else None, shown)
+
+    def _begin(self, first: Trace) -> "AgainstTorch | runs.Runs | _AtOnce":
+        theirs, title = self._reference, first.about.title
+        if isinstance(theirs, Pretrained):
+            if _side(first) is Side.RUN:
+                return AgainstTorch(_ledger(title, theirs.title, Side.TORCH), theirs, {})
+            theirs = _subject(theirs.like([first]))
+        ledger = _ledger(title, theirs.title, _side(theirs.first))
+        match _side(first), None if theirs.focus else _side(theirs.first):
+            case Side.RUN, Side.TORCH:
+                return AgainstTorch(ledger, theirs.first, {})
+            case Side.RUN, Side.RUN:
+                return runs.Runs(ledger, first, theirs, {})
+        return _AtOnce(ledger, theirs)
+
+
+class _AtOnce:
+    """For logs, files and arrays: holds as many evaluations as the reference has."""
+
+    def __init__(self, ledger: Ledger, theirs: Subject) -> None:
+        self.ledger, self._theirs = ledger, theirs
+        self._held: list[Trace] = []
+
+    def feed(self, trace: Trace) -> None:
+        if len(self._held) < len(self._theirs):
+            self._held.append(trace)
+            return
+        by_choice = _side(self._theirs.first) in (Side.LOG, Side.ARRAYS)
+        self.ledger.cover(trace, (), "the reference has no such evaluation", by_choice=by_choice)
+
+    def conclude(self, ledger: Ledger) -> Shown:
+        return _compare(ledger, _subject(self._held), self._theirs, {})
+
+
+def _ledger(title: str, other: str, reference: Side) -> Ledger:
+    ledger = Ledger(f"compare of {title} with {other}")
+    ledger.remedy = _REMEDIES[reference]
+    return ledger
+
+
+def _report(ledger: Ledger, theirs: Subject | None, shown: Shown) -> Report:
+    # The reference may have lost its end after all that was needed of it.
+    if theirs and (ledger.missed or (not theirs.focus and theirs.first.store.losses())):
+        for missing, remedy in theirs.losses:
+            ledger.incomplete(f"in the reference, {missing}", remedy)
+    ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
+    return ledger.report(*shown)
 
 
 def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> Shown:
@@ -141,17 +144,26 @@ def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> 
         case Side.TORCH, Side.RUN:
             raise Error("compare takes the ggml run first, and the PyTorch reference second.")
         case Side.RUN, Side.TORCH:
-            return torch.against_torch(ledger, list(mine), history(a)[:-1], b, chosen)
+            side = AgainstTorch(ledger, b, chosen)
+            side.catch_up(a)
+            _feed(side, mine)
+            side.flush()
+            return side.conclude(ledger)
         case Side.RUN, Side.RUN:
             both = runs.Runs(ledger, a, theirs, chosen)
-            for trace in in_turn(progress(mine.with_warmups(), "compare", len(mine.source))):
-                both.feed(trace)
+            _feed(both, mine)
             return both.conclude(ledger)
         case Side.RUN | Side.LOG, Side.RUN | Side.LOG:
             return logs.against_log(ledger, list(mine), list(theirs), chosen)
         case sides if Side.MODEL in sides and not {Side.LOG, Side.ARRAYS} & {*sides}:
             return files.against_file(ledger, a, b, chosen)
     return arrays.against_arrays(ledger, a, None, b, chosen)
+
+
+def _feed(side: AgainstTorch | runs.Runs, mine: Subject) -> None:
+    for trace in in_turn(progress(mine.with_warmups(), "compare", len(mine.source))):
+        if not trace.warmup:
+            side.feed(trace)
 
 
 def _side(trace: Trace) -> Side:

@@ -130,4 +130,4 @@ def _unexplained(done: Verification, miss: Miss) -> Mismatch:
 
 def _rank(replay: Replay, tensor: Tensor) -> Rank:
     """Execution order, and only then the evaluation: a fault may first show in a later one."""
-    return topology.places(replay.graph)[tensor], replay.start
+    return topology.places(replay.graph)[tensor], replay.trace.evaluation or 0

@@ -25,9 +25,8 @@ _HOW = {
 }
 
 
-def enter_chats(ledger: Ledger, run: Passage, saved: Iterable[Mapping[str, Any]] | None) -> None:
+def enter_chats(ledger: Ledger, run: Passage, chats: Iterable[Chat]) -> None:
     """Of the chats that the reference has judged, those with which this sequence begins."""
-    chats = [Chat.restored(entry) for entry in saved or ()]
     chats = [chat for chat in chats if run.ids[: len(chat.ids)] == chat.ids]
     told, metadata = {Difference.NONE}, run.steps[0].trace.metadata
     for place, chat in enumerate(chats):

@@ -4,9 +4,10 @@ A node that uses a paired weight does what that weight's module did, so the modu
 output belong before and after it. No activation is matched by its value, which a fault would spoil.
 """
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -51,6 +52,7 @@ class Checkpoint:
     name: str  # the reference's
     expected: Array  # flat
     known: Array | None  # which elements the reference has, if not all
+    for_rows: Callable[[Array], Array] | None = None  # `expected` for as many other tokens
     error: float = 0.0  # before any repair
     limit: float = tol.FLOOR
     nodes: list[Tensor] = field(default_factory=list)  # of its segment
@@ -121,7 +123,7 @@ def _from_results(reference: Reference, replay: Replay, pairs: Pairs) -> Iterato
     if reference.users.keys() - used - set(reference.buffers):
         names = names[:1]  # the others may come from a head that the graph leaves out
     returned = [reference.trace[name].tensor for name in names]
-    rows = [tensor.ne[0] for tensor in returned if replay.count]
+    rows = [tensor.ne[0] for tensor in returned if replay.tokens]
     sizes = [tensor.layout.size for tensor in returned]
     outputs = (n for n in topology.computed(graph) if "output" in n.flags or n in graph.outputs)
     fitting = [node for node in outputs if node.layout.size in sizes or node.ne[0] in rows]
@@ -171,7 +173,7 @@ def resolve(
 ) -> Checkpoint | None:
     """The most trusted candidate that fits the node's size; of those, the nearest to `values`.
 
-    tokens: the sets of the reference's tokens that a node of this evaluation may hold.
+    tokens: the sets of the reference's rows that a node of this evaluation may hold.
     """
     for role in Role:
         distinct = {(c.names, c.view.layout): c for c in found if c.role == role}.values()
@@ -187,12 +189,12 @@ def resolve(
 
 def token_sets(replay: Replay) -> list[Array]:
     """All of an evaluation's tokens, and each selection of them that it goes on with."""
-    if replay.count is None:
+    if replay.tokens is None:
         return []
-    found = [replay.start + np.arange(replay.count)]
+    found = [replay.tokens.rows]
     for node in topology.working(replay.graph):
         if node.op in traits.LOOKUP and (rows := node.src[0]) and (ids := node.src[1]):
-            chosen = not rows.owner.is_leaf and rows.ne[1:] == (replay.count, 1, 1)
+            chosen = not rows.owner.is_leaf and rows.ne[1:] == (len(found[0]), 1, 1)
             if chosen and ids.is_leaf and replay.trace.store.has(ids):
                 found.append(found[0].take(replay.trace[ids].numpy().reshape(-1), mode="clip"))
     return list({tuple(tokens): tokens for tokens in found}.values())
@@ -205,32 +207,35 @@ def _arrangements(
     view, array = candidate.view, _features(reference, candidate)
     if array is None:
         return
-    wanted = tuple(n for n in view.shape if n > 1)
-    for part, known in _parts(array, view.layout.size, len(reference.tokens or ()), tokens):
-        plain = tuple(range(part.ndim))
-        orders = [o for o in itertools.permutations(plain) if part.transpose(o).shape == wanted]
-        for order in [plain] if part.shape == wanted else [*orders, plain]:
-            expected = _as_owner(part.transpose(order), view)
-            mask = None if known is None else _as_owner(known.transpose(order), view)
-            yield Checkpoint(view.owner, listed(candidate.names), expected, mask)
+    name = listed(candidate.names)
+    by_token = reference.by_token(array) if tokens else []
+    if not by_token and array.size == view.layout.size:
+        for order in _orders(np.squeeze(array), view):
+            yield Checkpoint(view.owner, name, _laid(array, order, view), None)
+    for table, rows in itertools.product(by_token, tokens):
+        if table[0].size * len(rows) == view.layout.size and rows.max() >= 0:
+            known = np.broadcast_to(rows >= 0, (len(rows), *table.shape[1:])[::-1]).T
+            for order in _orders(np.squeeze(known), view):
+                mask = None if rows.min() >= 0 else _laid(known, order, view)
+                for_rows = functools.partial(_for_rows, table, order, view)
+                yield Checkpoint(view.owner, name, for_rows(rows), mask, for_rows)
 
 
-def _parts(
-    array: Array, size: int, total: int, tokens: Sequence[Array]
-) -> Iterator[tuple[Array, Array | None]]:
-    """Parts of `size` elements, for each set of the `total` tokens, and which of them are known."""
-    array = array[None] if total == 1 else array
-    axes = [axis for axis, n in enumerate(array.shape) if n == total and tokens]
-    if not axes and array.size == size:
-        yield np.squeeze(array), None
-    for axis, chosen in itertools.product(axes, tokens):
-        if array.size // total * len(chosen) == size and chosen.min() < total:
-            part = np.moveaxis(array, axis, 0)[np.minimum(chosen, total - 1)]
-            known = np.broadcast_to(chosen < total, part.shape[::-1]).T
-            yield np.squeeze(part), None if chosen.max() < total else np.squeeze(known)
+def _orders(part: Array, view: Tensor) -> list[tuple[int, ...]]:
+    """The orders of its axes that give `part` the view's shape, and last its own."""
+    wanted, plain = tuple(n for n in view.shape if n > 1), tuple(range(part.ndim))
+    if part.shape == wanted:
+        return [plain]
+    return [*(o for o in itertools.permutations(plain) if part.transpose(o).shape == wanted), plain]
+
+
+def _for_rows(table: Array, order: Sequence[int], view: Tensor, rows: Array) -> Array:
+    return _laid(table[rows], order, view)
 
 
 def _features(reference: Reference, candidate: Candidate) -> Array | None:
+    if not all(map(reference.has, candidate.names)):
+        return None
     arrays, rows = [reference[name] for name in candidate.names], candidate.rows
     if rows is None:
         return arrays[0]
@@ -243,7 +248,9 @@ def _features(reference: Reference, candidate: Candidate) -> Array | None:
     return result
 
 
-def _as_owner(array: Array, view: Tensor) -> Array:
+def _laid(part: Array, order: Sequence[int], view: Tensor) -> Array:
+    """As the view's owner holds it."""
+    array = np.squeeze(part).transpose(order)
     if view.layout.contiguous:
         return array.reshape(-1)
     flat = np.zeros(array.size, array.dtype)

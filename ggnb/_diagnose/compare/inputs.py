@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis.measures import nmse
-from ggnb._analysis.tokens import Passage, Step, position_leaf, token_leaf
+from ggnb._analysis.tokens import Passage, common_prefix, position_leaf, token_leaf
 from ggnb._core import Array, ElementType, Tensor, Trace
 from ggnb._core.words import counted, listed, plural, ranges
 from ggnb._diagnose.compare import tolerances as tol
@@ -35,11 +35,8 @@ def token_fault(
     end = run.batch_end(length)
     if run.ids[:end] == ids[:end] and (end >= length or not whole):
         return None
-    given, wanted = run.ids[: max(run.prompt_length, min(end, length))], ids[:length]
-    if given == wanted:
-        given = run.ids[:end]
-    elif run.ids[: run.prompt_length] == wanted[1:]:
-        given = wanted[1:]  # with a generated token after it, this would look like a shift
+    wanted = ids[:length]
+    given = _given_for(wanted, run, end)
     edits = difflib.SequenceMatcher(None, wanted, given, autojunk=False).get_opcodes()
     (kind, i, j, k, m), *others = (edit for edit in edits if edit[0] != "equal")
     step = next((s for s in run.steps if k < s.start + len(s.ids)), run.steps[-1])
@@ -55,6 +52,12 @@ def token_fault(
         text = f"the tokens {shift}: they begin {shown(given[:3])}"
     elif len(given) == len(wanted) > 1 and len(offset := set(np.subtract(given, wanted))) == 1:
         text = f"every token id is off by {offset.pop()}"
+    elif twice := _fed_twice(run, wanted):
+        text = (
+            f"the token {shown(given[twice : twice + 1])} is fed twice: it was restored at "
+            f"position {twice - 1}, and is fed again at position {twice}"
+        )
+        fix = "After restoring a cache, feed only the tokens that it does not hold."
     elif kind == "replace":
         text = f"at position {k} the run has {extra}, where the reference has {missing}"
     else:
@@ -68,22 +71,41 @@ def token_fault(
     assert leaf is not None
     right = np.array(ids[step.start :][: len(step.ids)])
     fault = Mismatch(trace, Kind.INPUT, [leaf], text, fix, rank=FIRST)
-    if len(given) == len(wanted) and len(right) == len(step.ids):
+    if len(given) == len(wanted) and len(right) == len(step.ids) == leaf.layout.size:
         fault.patch = {trace[leaf].index: str(right.tolist())}
         fault.expected = lambda: right.reshape(leaf.shape)
     return fault
 
 
-def position_fault(step: Step) -> Mismatch | None:
-    trace, right = step.trace, list(range(step.start, step.start + len(step.ids)))
-    if not step.positions or step.positions == right or not (leaf := position_leaf(trace.graph)):
+def _given_for(wanted: list[int], run: Passage, end: int) -> list[int]:
+    """The run's tokens that stand for the prompt, whose last batch ends at `end`."""
+    given = run.ids[: max(run.prompt_length, min(end, len(wanted)))]
+    if given == wanted:
+        return run.ids[:end]
+    if run.ids[: run.prompt_length] == wanted[1:]:
+        return wanted[1:]  # with a generated token after it, this would look like a shift
+    return given
+
+
+def _fed_twice(run: Passage, wanted: list[int]) -> int | None:
+    """The position of the first token fed, if it repeats the last restored one and should not."""
+    at, ids = run.restored, run.ids
+    if 0 < at < len(ids) and ids[at] == ids[at - 1] and common_prefix(ids, wanted) >= at:
+        rest = ids[at + 1 : len(wanted) + 1]
+        return at if rest == wanted[at : at + len(rest)] else None
+    return None
+
+
+def position_fault(trace: Trace, told: list[int], right: list[int]) -> Mismatch | None:
+    if told == right or not (leaf := position_leaf(trace.graph)):
         return None
-    offsets = set(np.subtract(step.positions, right).tolist())
+    offsets = set(np.subtract(told, right).tolist())
     how = f"shifted by {offsets.pop()}" if len(offsets) == 1 else "wrong"
-    given = listed(step.positions, _POSITIONS_SHOWN)
-    text = f"the positions are {how}: {given} for {ranges(right)}"
+    counting = right == list(range(right[0], right[-1] + 1))
+    wanted = ranges(right) if counting else listed(right, _POSITIONS_SHOWN)
+    text = f"the positions are {how}: {listed(told, _POSITIONS_SHOWN)} for {wanted}"
     fault = Mismatch(trace, Kind.INPUT, [leaf], text, "Number the tokens from 0.", rank=FIRST)
-    if leaf.layout.size == len(right):
+    if counting and leaf.layout.size == len(right):
         fault.patch = {trace[leaf].index: f"np.arange({right[0]}, {right[-1] + 1})"}
     return fault
 

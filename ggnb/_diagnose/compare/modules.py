@@ -1,7 +1,9 @@
 """A Trace from `gg.from_torch`, read as the calls of its modules."""
 
+import copy
 import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +33,7 @@ class Reference:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.provenance = trace, Provenance.of(trace.metadata)
         self._activations: dict[str, Array] = {}
+        self._other: Mapping[str, Array] | None = None
         try:
             self.calls = [Call(**call) for call in self.provenance.calls or ()]
             self.whole = self.calls[-1]
@@ -50,9 +53,28 @@ class Reference:
     def __getitem__(self, name: str) -> Array:
         if name in self.catalogue.values:
             return values_of(self.trace[name])
+        if self._other is not None:
+            return self._other[name]
         if name not in self._activations:
             self._activations[name] = values_of(self.trace[name])
         return self._activations[name]
+
+    def with_rows(self, activations: Mapping[str, Array]) -> "Reference":
+        """The same module on other tokens, which lie along the first axis of each activation."""
+        other = copy.copy(self)
+        vars(other).update(_other=activations, _by_size={}, tokens=None)
+        return other
+
+    def has(self, name: str) -> bool:
+        return self._other is None or name in self._other or name in self.catalogue.values
+
+    def by_token(self, array: Array) -> list[Array]:
+        """An activation with each axis first that may be the tokens'."""
+        if self._other is not None:
+            return [array]
+        total = len(self.tokens or ())
+        array = array[None] if total == 1 else array
+        return [np.moveaxis(array, axis, 0) for axis, n in enumerate(array.shape) if n == total]
 
     def floats(self, names: list[str]) -> list[str]:
         values = (self.trace[name] for name in names)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,14 +32,19 @@ def formula(node: Tensor, operands: Operands, float: Any = np.float64) -> Array:
     return result.astype(np.int64) if node.layout.type.integer else result
 
 
+class Tokens(NamedTuple):
+    """What is known of each row of a batch. -1 stands for none."""
+
+    rows: Array  # the reference's
+    positions: Array  # the right ones
+    keys: Mapping[Tensor | None, Sequence[Array]]  # by mask: each column's position in its sequence
+
+
 class Replay:
-    """One evaluation, with some values replaced and some nodes edited.
+    """One evaluation, with some values replaced and some nodes edited."""
 
-    start, count: where the evaluation's tokens lie in their sequence, if it has any.
-    """
-
-    def __init__(self, trace: Trace, start: int = 0, count: int | None = None) -> None:
-        self.trace, self.graph, self.start, self.count = trace, trace.graph, start, count
+    def __init__(self, trace: Trace, tokens: Tokens | None = None) -> None:
+        self.trace, self.graph, self.tokens = trace, trace.graph, tokens
         self.keys, self.tensors = identity.keys(self.graph), identity.by_key(self.graph)
         self.name, self.index = self.graph.index.name, self.graph.index.of
         # In place of the trace's own leaves, or checkpoints that are fetched only if needed.
@@ -47,6 +52,15 @@ class Replay:
         self.noise: dict[Tensor, float] = {}  # the NMSE of leaves that are not exact
         self.fixed: dict[Tensor, Array] = {}  # the checkpoints: given, not computed
         self.edits: dict[Tensor, list[Edit]] = {}
+        self.for_rows: dict[Tensor, Callable[[Array], Array]] = {}  # checkpoints, for other tokens
+        # Leaves that the graph's own nodes have made, under edits and `through`; None if unchanged.
+        self.edited: dict[Tensor, Callable[[Edits, Collection[Tensor]], Buffer | None]] = {}
+
+    def positions(self, count: int) -> Array:
+        """Of `count` tokens: the batch's, if it has so many."""
+        if self.tokens is None or len(self.tokens.positions) != count:
+            return np.arange(count)
+        return self.tokens.positions
 
     def give(self, leaf: Tensor, buffer: Buffer) -> None:
         self.leaves[leaf] = lambda: buffer
@@ -70,9 +84,10 @@ class Replay:
             rule = functools.partial(edit, rule, self)
         return rule
 
-    def state(self) -> dict[Key, Buffer]:
+    def state(self, but: Collection[Tensor] = ()) -> dict[Key, Buffer]:
         """What the evaluation leaves in its caches."""
-        segments = {leaf: Segment(self, last) for leaf, last in topology.caches(self.graph).items()}
+        caches = topology.caches(self.graph).items()
+        segments = {leaf: Segment(self, last) for leaf, last in caches if leaf not in but}
         return {self.keys[leaf]: s.run() for leaf, s in segments.items() if not s.obstacle}
 
     def resume(self, state: Mapping[Key, Buffer]) -> None:
@@ -87,7 +102,7 @@ class Segment:
     """The nodes between `target` and the leaves and checkpoints before it, but for `through`."""
 
     def __init__(self, replay: Replay, target: Tensor, through: Collection[Tensor] = ()) -> None:
-        self.replay, self.target = replay, target
+        self.replay, self.target, self.through = replay, target, through
         found, edge, stack = {target}, set(), [target]
         while stack:
             for owner in topology.inputs_of(stack.pop()):
@@ -125,6 +140,10 @@ class Segment:
         if not edits and float is np.float64:
             return self.buffers[self.target]
         buffers, changed = dict(self.buffers), set[Tensor]()
+        for leaf in self.replay.edited.keys() & self.edge:
+            if edits and (buffer := self.replay.edited[leaf](edits, self.through)) is not None:
+                buffers[leaf] = buffer
+                changed.add(leaf)
         for node in self.nodes:
             if not edits or node in edits or changed.intersection(topology.inputs_of(node)):
                 operands, own = self._read(node, buffers, changed), (edits or {}).get(node, ())

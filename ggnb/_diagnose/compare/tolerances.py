@@ -11,6 +11,7 @@ from ggnb._core import ElementType
 FLOOR = 1e-12  # f32 rounds to (2⁻²⁴)² / 3 = 1e-15; a segment's thousand roundings stay below this
 NO_EFFECT = FLOOR / 100  # two f64 replays from the same values are this near, or nearer
 REWRITTEN = 1e-10  # two spellings of a formula, whose constants agree to five digits
+OTHER_PASS = 1e-10  # two f32 passes over the same tokens, whose sums differ in order layer on layer
 MARGIN = 10  # over a noise that was estimated from one sample of it: three standard deviations
 GROSS = 1e-4  # 1% in amplitude, which no later sum dilutes to FLOOR
 UNRELATED = 0.5  # unrelated values of one size give 2, and all zeros 1

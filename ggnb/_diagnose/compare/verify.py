@@ -132,6 +132,9 @@ class Verification:
         if point.known is not None and values is not None:
             point.expected = np.where(point.known, point.expected, values)
         self.replay.fixed[node] = point.expected
+        if point.for_rows:
+            self.replay.for_rows[node] = point.for_rows
+        point.for_rows = None  # it holds on to the reference's values for other evaluations
         if obstacle:
             self.obstacles |= dict.fromkeys(segment.nodes, obstacle)
             return

@@ -31,4 +31,4 @@ def shifted(failure: Failure) -> Iterator[Change]:
 
 
 def _counting(replay: Replay) -> Edit:
-    return on_operand(1, lambda ids: replay.start + np.arange(ids.size).reshape(ids.shape))
+    return on_operand(1, lambda ids: replay.positions(ids.size).reshape(ids.shape))

@@ -1,4 +1,4 @@
-"""Attention sees other positions. Cache cells are taken to be filled in order."""
+"""Attention sees other positions."""
 
 from collections.abc import Iterator
 from enum import Enum
@@ -25,6 +25,7 @@ class Shape(Enum):
     SLIDING = "a sliding window of {width}"
     CHUNKS = "a causal mask in chunks of {width}"
     SYMMETRIC = "a window of {reach} to either side"
+    FOREIGN = "a mask that shows it tokens from outside its sequence"
     OTHER = "a mask that is not causal"
 
 
@@ -45,14 +46,27 @@ class Pattern(NamedTuple):
         return (query >= key) | (self.shape is Shape.NONE)
 
 
+class Grid(NamedTuple):
+    """The positions of queries and keys, by stream, head, query and cell. -1 stands for none."""
+
+    query: Array
+    key: Array
+
+    def seen(self, pattern: Pattern) -> Any:
+        return pattern.sees(self.query, self.key) & (self.key >= 0)
+
+    @property
+    def total(self) -> int:
+        return int(self.key.max()) + 1
+
+
 @hypothesis(cost=50)
 def other_masks(failure: Failure) -> Iterator[Change]:
     for node in (node for node in failure.suspects if mask_slot(node) is not None):
         slot, operands = mask_slot(node) or 0, failure.segment.operands(node)
-        queries, cells = _extent(node, operands)
-        total = min(failure.replay.start + queries, cells)
-        now = _pattern(operands[slot] if slot < len(operands) else None, queries, total)
-        widths = _widths(failure, queries, total, now.width)
+        grid = _grid(failure.replay, node, operands)
+        now = _pattern(operands[slot] if slot < len(operands) else None, grid)
+        widths = _widths(failure, grid, now.width)
         patterns = [Pattern(Shape.CAUSAL), Pattern(Shape.NONE)]
         patterns += [Pattern(Shape.SLIDING, width) for width in widths]
         patterns += [Pattern(shape, w) for w in widths for shape in (Shape.CHUNKS, Shape.SYMMETRIC)]
@@ -65,54 +79,72 @@ def other_masks(failure: Failure) -> Iterator[Change]:
                 f"Give it {new}.",
                 detail=(now, new),
                 setting=Setting(WINDOW, now.width or None, new.width) if sliding else None,
-                patch=_narrowed(failure, node, slot, now, new) if sliding else {},
+                patch=_narrowed(failure, node, grid, now, new) if sliding else {},
             )
 
 
-def _extent(node: Tensor, operands: Operands) -> tuple[int, int]:
-    """How many queries and cells there are."""
-    return operands[0].shape[2], node.ne[0] if node.op in traits.SOFTMAX else operands[1].shape[2]
+def _grid(replay: Replay, node: Tensor, operands: Operands) -> Grid:
+    """Where nothing else is known, cells are taken to be filled in order."""
+    streams, _, queries, _ = operands[0].shape
+    cells = node.ne[0] if node.op in traits.SOFTMAX else operands[1].shape[2]
+    tokens, key = replay.tokens, np.arange(cells).reshape(1, 1, 1, -1)
+    if tokens is None or len(tokens.rows) != streams * queries:
+        return Grid(np.arange(queries).reshape(1, 1, -1, 1), key)
+    query = tokens.positions.reshape(streams, 1, queries, 1)
+    known = tokens.keys.get(leaf_behind(node, mask_slot(node) or 0), tokens.keys.get(None))
+    if known and len(known[0]) == cells:
+        return Grid(query, np.reshape(known, (streams, 1, queries, cells)))
+    return Grid(query, np.where(key <= query.max(), key, -1))
 
 
 def _masked(slot: int, pattern: Pattern) -> Edit:
     def edit(rule: Rule, replay: Replay, node: Tensor, operands: Operands) -> Array:
-        queries, cells = _extent(node, operands)
-        q, k = replay.start + np.arange(queries)[:, None], np.arange(cells)
-        seen = pattern.sees(q, k) & (k < (replay.start + queries if replay.count else cells))
+        grid = _grid(replay, node, operands)
 
         def mask(old: Array | None) -> Array:
-            terms = np.zeros((1, 1, 1, 1)) if old is None else old[:, :, :queries]
-            return np.where(seen, np.where(hidden(terms), 0, terms), -np.inf)
+            terms = np.zeros((1, 1, 1, 1)) if old is None else old[:, :, : grid.query.shape[2]]
+            new = np.where(grid.seen(pattern), np.where(hidden(terms), 0, terms), -np.inf)
+            return np.where(grid.query < 0, terms, new)
 
         return on_operand(slot, mask)(rule, replay, node, operands)
 
     return edit
 
 
-def _pattern(mask: Array | None, queries: int, total: int) -> Pattern:
-    if mask is None or ((seen := ~hidden(mask[0, 0, :queries, :total])).all() and queries > 1):
+def _pattern(mask: Array | None, grid: Grid) -> Pattern:
+    if mask is None:
         return Pattern(Shape.NONE)
-    window = Pattern(Shape.SLIDING, int(seen[-1].sum()))
-    q, k = np.arange(total - len(seen), total)[:, None], np.arange(total)
-    if not np.array_equal(seen, window.sees(q, k)):
-        return Pattern(Shape.OTHER)
-    return Pattern(Shape.CAUSAL) if window.width == total else window
+    seen = ~hidden(mask[: len(grid.query), :1, : grid.query.shape[2]]) & (grid.query >= 0)
+    if (seen & (grid.key < 0)).any() and not seen.all():
+        return Pattern(Shape.FOREIGN)
+    window = Pattern(Shape.SLIDING, int(seen.sum(axis=-1).max()))
+    for pattern in (Pattern(Shape.CAUSAL), window, Pattern(Shape.NONE)):
+        if (seen == (grid.seen(pattern) & (grid.query >= 0))).all():
+            return pattern
+    return Pattern(Shape.NONE if seen.all() else Shape.OTHER)
 
 
-def _widths(failure: Failure, queries: int, total: int, window: int) -> list[int]:
+def _widths(failure: Failure, grid: Grid, window: int) -> list[int]:
     """Windows worth trying. A missing one first shows at the position that equals its width."""
     guesses, point = [int(n) for n in failure.reference.numbers if n.is_integer()], failure.point
-    if point.known is None and point.expected.size % queries == 0:
-        rows = np.square(point.residual(failure.segment.result())).reshape(queries, -1).sum(1)
-        guesses.insert(0, failure.replay.start + int(np.argmax(rows > FIRST_SHOWS * rows.max())))
+    positions = grid.query.reshape(-1)
+    if point.known is None and point.expected.size % len(positions) == 0:
+        squares = np.square(point.residual(failure.segment.result()))
+        rows = squares.reshape(len(positions), -1).sum(axis=1)
+        guesses.insert(0, int(positions[rows > FIRST_SHOWS * rows.max()].min(initial=grid.total)))
     if window:
         guesses += [window + 1, window - 1, 2 * window]
-    return [w for w in dict.fromkeys([*guesses, *_SMALL_WIDTHS]) if 0 < w < total and w != window]
+    widths = dict.fromkeys([*guesses, *_SMALL_WIDTHS])
+    return [width for width in widths if 0 < width < grid.total and width != window]
 
 
-def _narrowed(failure: Failure, node: Tensor, slot: int, now: Pattern, new: Pattern) -> Patch:
-    if (leaf := leaf_behind(node, slot)) is None or 0 < now.width < new.width:
+def _narrowed(failure: Failure, node: Tensor, grid: Grid, now: Pattern, new: Pattern) -> Patch:
+    """A patch can narrow the window of one sequence whose cells lie in order."""
+    if (leaf := leaf_behind(node, mask_slot(node) or 0)) is None or 0 < now.width < new.width:
         return {}
-    index, (cells, rows) = failure.replay.index[leaf], leaf.ne[:2]
-    too_far = f"np.tri({rows}, {cells}, {failure.replay.start - new.width}, bool)"
+    index, (cells, rows), start = failure.replay.index[leaf], leaf.ne[:2], int(grid.query.min())
+    in_order = (grid.key == np.arange(cells))[..., : grid.total].all()
+    if not in_order or len(grid.query) > 1 or (np.diff(grid.query.reshape(-1)) != 1).any():
+        return {}
+    too_far = f"np.tri({rows}, {cells}, {start - new.width}, bool)"
     return {index: f"np.where({too_far}, -np.inf, trace[{index}].numpy())"}

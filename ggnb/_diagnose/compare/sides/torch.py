@@ -1,17 +1,16 @@
-"""A ggml run against PyTorch: inputs, then weights, then each segment between checkpoints."""
+"""Evaluations against PyTorch: inputs, then weights, then each segment between checkpoints."""
 
+import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ggnb._analysis import identity, tokens, topology
-from ggnb._analysis.masks import hidden, mask_slot
-from ggnb._core import Array, Error, Provenance, Table, Tensor, Trace, Value, suggestion
-from ggnb._core.progress import progress
+from ggnb._analysis import identity, topology
+from ggnb._core import Array, Error, Table, Tensor, Trace, Value, suggestion
 from ggnb._core.words import counted, listed
-from ggnb._diagnose.compare import blame, chats, config, inputs
+from ggnb._diagnose.compare import blame, config, inputs
 from ggnb._diagnose.compare.modules import Reference
 from ggnb._diagnose.compare.numbers import rounded
 from ggnb._diagnose.compare.replay import Replay
@@ -24,122 +23,112 @@ from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb.ops._arithmetic import ADD, MUL
 
 
-def against_torch(
-    ledger: Ledger, traces: Sequence[Trace], earlier: Sequence[Trace], ref: Trace, chosen: Chosen
-) -> Shown:
-    """`earlier` are replayed only for what they leave in the caches."""
-    ledger.notes += ref.about.notes
-    side = _Inputs(ledger, traces, earlier, Reference(ref))
-    run = _paired(traces[0], side.replays, side.reference, chosen)
-    shown: Verification | None = None
-    for replay in progress(side.replays, "compare"):
-        before = list(ledger.faults.values())
-        done = Verification(run, replay)
-        blame.enter(ledger, done, explained_only=not side.aligned)
-        if replay is not side.replays[-1]:
-            run.caches |= replay.state()
-        if side.left_out.pop(replay.trace, None):
-            _count(ledger, done, side.aligned)
-            first = len(ledger.faults) > len(before) and all(f.rank == inputs.FIRST for f in before)
-            shown = done if first or shown is None else shown
-    for trace in (trace for trace in traces if trace in side.left_out):
-        for node in topology.computed(trace.graph):
-            ledger.skip(trace, node, side.left_out[trace])
-    enter_scales(ledger, run.pairing)
-    trace = shown.replay.trace if shown else traces[0]
-    ledger.notes += _notes(ledger, run, trace, replayed=bool(side.replays))
-    weights = [run.pairing.describe(weight) for weight in _listed_weights(run.pairing)]
-    ledger.tables["weights"] = Table("Weights and their partners", weights)
-    title = "Nodes and their partners, each replayed from the ones before"
-    ledger.tables["points"] = Table(title, [*side.rows, *_rows(shown)] if shown else side.rows)
-    ledger.tables["hyperparameters"] = config.table(trace.metadata, ref.metadata)
-    if shown is None:
-        return Shown(trace)
-    return Shown(trace, _errors(shown), functools.partial(_other_side, shown))
+class Verifier:
+    """Enters the replays of one run in a ledger."""
 
+    def __init__(self, ledger: Ledger, reference: Reference, chosen: Chosen) -> None:
+        self.ledger, self.reference, self.chosen = ledger, reference, chosen
+        self._run: Run | None = None
+        self._weights: dict[identity.Key, Value] = {}
+        self._coming: Sequence[Trace] = ()
+        self._first: Trace | None = None
+        self._shown: Verification | None = None
+        self._inputs: dict[str, dict[str, Any]] = {}  # rows of the table, by the reference's name
 
-class _Inputs:
-    """The replays of the evaluations that the reference was run on, given its inputs."""
+    def expect(self, traces: Sequence[Trace]) -> None:
+        """Weights pair best all at once, and an evaluation without outputs lacks the last ones."""
+        self._coming = traces
 
-    def __init__(
-        self, ledger: Ledger, traces: Sequence[Trace], earlier: Sequence[Trace], ref: Reference
-    ) -> None:
-        self.ledger, self.reference = ledger, ref
-        reason = "the reference was not run on this evaluation's input"
-        self.left_out = dict.fromkeys(traces, reason)
-        self.aligned = True  # whether the run has as many tokens as the reference
-        self.rows: list[dict[str, Any]] = []
-        found = tokens.passages([*earlier, *traces]) if ref.tokens else []
-        found = [run for run in found if any(step.trace in self.left_out for step in run.steps)]
-        if ref.tokens and found:
-            self.replays = list(self._by_tokens(tokens.nearest(found, ref.tokens), ref.tokens))
-        else:
-            self.replays = [self._by_values(traces)]
-
-    def _by_tokens(self, run: tokens.Passage, ids: list[int]) -> Iterator[Replay]:
-        if _has_history(run.steps[0]):
-            for step in run.steps:
-                self.left_out[step.trace] = "it continues evaluations that were not recorded"
-            return
-        known, last = self.reference.provenance, run.steps[-1].trace
-        length = known.prompt_length or len(ids)
-        # A recorded graph that was run again is one evaluation of who knows how many.
-        whole = Provenance.of(last.metadata).command is None
-        if last.about.recording is not None:
-            whole = last.evaluation == len(last.about.recording) - 1
-        chats.enter_chats(self.ledger, run, known.chats)
-        if fault := inputs.token_fault(run, ids, length, known.token_texts, whole):
-            self.ledger.add((Kind.INPUT, "tokens"), fault)
-            self.aligned = run.prompt_length == length
-        for step in (step for step in run.steps if step.start < len(ids)):
-            replay, count = Replay(step.trace, step.start, len(step.ids)), len(step.ids)
-            if leaf := tokens.token_leaf(replay.graph):
-                replay.give(leaf, np.array((ids[step.start :] + [0] * count)[:count]))
-            if known.prompt_length and (fault := inputs.position_fault(step)):
-                self.ledger.add((Kind.INPUT, "positions"), fault)
-                if fault.culprits[0].layout.size == count:
-                    replay.give(fault.culprits[0], step.start + np.arange(count))
-            self._give(replay, self.reference.floats(self.reference.whole.inputs))
-            yield replay
-
-    def _by_values(self, traces: Sequence[Trace]) -> Replay:
-        """The one evaluation whose inputs are most like the reference's."""
-        names = self.reference.whole.inputs
-
-        def unlikeness(trace: Trace) -> tuple[int, float]:
-            found = self._partners(trace, names, ())
-            return -len(found), sum(partner.error for partner in found)
-
-        replay = Replay(min(traces, key=unlikeness) if traces[1:] else traces[0])
-        self._give(replay, names)
-        paired = [row["reference"] for row in self.rows]
-        if missing := listed(name for name in names if name not in paired):
-            self.ledger.notes.append(f"No leaf could be paired with the reference's {missing}.")
-        return replay
-
-    def _partners(
-        self, trace: Trace, names: list[str], taken: Collection[Tensor]
-    ) -> list[inputs.Partner]:
-        leaves = [t for t in _leaves(trace) if "weight" not in t.flags and t not in taken]
-        return list(inputs.partners(trace, leaves, {name: self.reference[name] for name in names}))
-
-    def _give(self, replay: Replay, names: list[str]) -> None:
-        for leaf, name, right, error in self._partners(replay.trace, names, replay.leaves):
-            self.rows.append(row(replay.trace[leaf], name, rounded(error)))
+    def give(self, replay: Replay, names: list[str]) -> None:
+        """Judge the leaves that stand for these inputs of the reference, and replace them."""
+        for leaf, name, right, error in _partners(
+            replay.trace, self.reference, names, replay.leaves
+        ):
+            self._inputs.setdefault(name, row(replay.trace[leaf], name, rounded(error)))
             if fault := inputs.input_fault(replay.trace, leaf, name, right, leaf.layout.type):
                 self.ledger.add((Kind.INPUT, leaf.layout.type, name), fault)
             replay.give(leaf, right.reshape(-1))
 
+    def verify(
+        self, replay: Replay, reference: Reference, aligned: bool = True, *, counts: bool = True
+    ) -> Verification:
+        """aligned: whether the run has as many tokens as `reference`, which holds their rows."""
+        ledger, before = self.ledger, list(self.ledger.faults.values())
+        done = Verification(dataclasses.replace(self._paired(replay), reference=reference), replay)
+        blame.enter(ledger, done, explained_only=not aligned)
+        if counts:
+            _count(ledger, done, aligned)
+            first = len(ledger.faults) > len(before) and all(f.rank == inputs.FIRST for f in before)
+            if first or self._shown is None:
+                self._shown = done
+        return done
 
-def _paired(trace: Trace, replays: Sequence[Replay], reference: Reference, chosen: Chosen) -> Run:
-    weights: dict[identity.Key, Value] = {}
+    def by_values(self, trace: Trace) -> Shown:
+        """Compare a single evaluation, whose inputs are found by their values."""
+        replay, names = Replay(trace), self.reference.whole.inputs
+        self.give(replay, names)
+        if missing := listed(name for name in names if name not in self._inputs):
+            self.ledger.notes.append(f"No leaf could be paired with the reference's {missing}.")
+        self.verify(replay, self.reference)
+        return self.conclude(self.ledger, trace)
+
+    def conclude(self, ledger: Ledger, first: Trace) -> Shown:
+        """Give a ledger its notes and tables."""
+        shown, ref = self._shown, self.reference.trace
+        trace = shown.replay.trace if shown else first
+        run = self._run or _run_of(trace, {}, self.reference, self.chosen)
+        enter_scales(ledger, run.pairing)
+        ledger.notes[:0] = ref.about.notes
+        ledger.notes += _notes(ledger, run, trace, replayed=self._run is not None)
+        weights = [run.pairing.describe(weight) for weight in _listed_weights(run.pairing)]
+        ledger.tables["weights"] = Table("Weights and their partners", weights)
+        title = "Nodes and their partners, each replayed from the ones before"
+        rows = [*self._inputs.values(), *(_rows(shown) if shown else ())]
+        ledger.tables["points"] = Table(title, rows)
+        ledger.tables["hyperparameters"] = config.table(trace.metadata, ref.metadata)
+        if shown is None:
+            return Shown(trace)
+        return Shown(trace, _errors(shown), functools.partial(_other_side, shown))
+
+    def _paired(self, replay: Replay) -> Run:
+        """Pairs the weights anew whenever there are more."""
+        count, self._first = len(self._weights), self._first or replay.trace
+        if self._run is None:
+            self._take(replay.trace, [t for t in _leaves(replay.trace) if t not in replay.leaves])
+        for trace in self._coming:
+            self._take(trace, [leaf for leaf in _leaves(trace) if "weight" in leaf.flags])
+        self._coming = ()
+        if self._run is None or len(self._weights) > count:
+            new = _run_of(self._first, self._weights, self.reference, self.chosen)
+            self._run = dataclasses.replace(self._run or new, pairing=new.pairing, pairs=new.pairs)
+        return self._run
+
+    def _take(self, trace: Trace, leaves: Sequence[Tensor]) -> None:
+        keys = identity.keys(trace.graph)
+        for leaf in leaves:
+            if not leaf.layout.type.integer and leaf.layout.contiguous:
+                self._weights.setdefault(keys[leaf], trace[leaf])
+
+
+def unlikeness(trace: Trace, reference: Reference) -> tuple[int, float]:
+    """Of an evaluation's inputs and the reference's."""
+    found = _partners(trace, reference, reference.whole.inputs, ())
+    return -len(found), sum(partner.error for partner in found)
+
+
+def _partners(
+    trace: Trace, reference: Reference, names: list[str], taken: Collection[Tensor]
+) -> list[inputs.Partner]:
+    leaves = [t for t in _leaves(trace) if "weight" not in t.flags and t not in taken]
+    return list(inputs.partners(trace, leaves, {name: reference[name] for name in names}))
+
+
+def _run_of(
+    trace: Trace, weights: Mapping[identity.Key, Value], reference: Reference, chosen: Chosen
+) -> Run:
     biased: dict[Value, Value] = {}
-    for replay in replays:
-        leaves = (t for t in _leaves(replay.trace) if t not in replay.leaves)
-        plain = (t for t in leaves if not t.layout.type.integer and t.layout.contiguous)
-        if new := [leaf for leaf in plain if replay.keys[leaf] not in weights]:
-            weights |= {replay.keys[leaf]: replay.trace[leaf] for leaf in new}
-            biased.update(_biases(replay.trace))
+    for holder in dict.fromkeys(weight.trace for weight in weights.values()):
+        biased.update(_biases(holder))
     named: dict[str, str | None] = {}
     points, bypassed, keys = {}, set(), identity.keys(trace.graph)
     for key, name in chosen.items():
@@ -174,16 +163,6 @@ def _biases(trace: Trace) -> Iterator[tuple[Value, Value]]:
             weight = topology.leaf_behind(product, 1 if product.op == MUL.name else 0)
             if weight:
                 yield trace[bias], trace[weight]
-
-
-def _has_history(step: tokens.Step) -> bool:
-    """Whether the first evaluation of a passage attends to cells that it did not write."""
-    if not step.positions or not step.positions[0]:
-        return False
-    for node in topology.working(step.trace.graph):
-        if (slot := mask_slot(node)) is not None and (mask := step.trace.store.operand(node, slot)):
-            return bool((~hidden(mask.numpy()[0, 0])).any(axis=0).sum() > len(step.ids))
-    return False
 
 
 def _count(ledger: Ledger, done: Verification, aligned: bool) -> None:

@@ -78,7 +78,7 @@ def _fault(prompt: _Prompt, end: Token) -> Mismatch | None:
     given, wanted = ([t.id for t in side if t.id is not None] for side in (mine, theirs))
     batch = tokens.token_ids(trace) or []
     start = next((n for n, t in enumerate(mine) if t.evaluation == trace.evaluation), 0)
-    run = tokens.Passage([tokens.Step(trace, start, given[start:], None)], given)
+    run = tokens.Passage([tokens.Step(trace, start, given[start:])], given)
     if fault := inputs.token_fault(run, wanted, len(wanted), None, whole=True):
         if batch != given[start:]:
             fault.patch, fault.expected = {}, None
@@ -99,7 +99,7 @@ def batch_fault(mine: Trace, theirs: Trace) -> Mismatch | None:
     given, wanted = tokens.token_ids(mine), tokens.token_ids(theirs)
     if not given or not wanted:
         return None
-    run = tokens.Passage([tokens.Step(mine, 0, given, None)], given)
+    run = tokens.Passage([tokens.Step(mine, 0, given)], given)
     return inputs.token_fault(run, wanted, len(wanted), None, whole=True)
 
 
