@@ -7,6 +7,8 @@ The metadata ties them together by name, so that a saved reference needs no torc
 
 import copy
 import dataclasses
+import functools
+import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +18,7 @@ import numpy as np
 
 from ggnb._core import TYPES, Array, Bytes, Layout, Provenance, Store, Trace, as_bytes, graph_of
 from ggnb._core.errors import Error, require
+from ggnb._core.spool import Spool
 from ggnb._core.tensor import LEAF, Flag, Tensor
 
 _MAX_SOURCES = 10  # as in ggml
@@ -37,7 +40,8 @@ def from_torch(module: Any, /, *inputs: Any, **keywords: Any) -> Trace:
     )
 
 
-def working_copy(module: Any) -> Any:
+def working_copy(module: Any, copies: Mapping[int, Any] | None = None) -> Any:
+    """copies: by `id`, what is to stand for some of its tensors."""
     import torch
 
     # Tensors derived from parameters, such as weight_norm's, refuse to be copied deeply.
@@ -45,7 +49,7 @@ def working_copy(module: Any) -> Any:
     derived = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and t.grad_fn}
     try:
         with torch.inference_mode(False):
-            return copy.deepcopy(module, derived).to("cpu").float().eval()
+            return copy.deepcopy(module, {**derived, **(copies or {})}).to("cpu").float().eval()
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"Cannot make an f32 copy of the module on the CPU: {error}") from error
 
@@ -60,16 +64,22 @@ def capture(
     notes: tuple[str, ...] = (),
 ) -> Trace:
     """Run a module that nobody else holds: it lends its weights."""
-    tape = _Tape(lambda _, array: array.copy())
+    spool = Spool()
+    tape = _Tape(lambda _, array: spool.copy(array))
     _run(tape, module, inputs, keywords, title)
     if not tape.calls[-1]["outputs"]:
-        raise Error(f"{title} returned no tensor, so there is nothing to compare with.")
-    buffers = [name for name, weight in module.named_buffers() if weight.is_floating_point()]
-    nodes = [tensor for tensor in tape.buffers if not tensor.is_leaf]
-    leaves = [tensor for tensor in tape.buffers if tensor.is_leaf]
+        if not tape.missed:
+            raise Error(f"{title} returned no tensor, so there is nothing to compare with.")
+        known = known._replace(missing=list(tape.missed))
+    weights = {tensor.name for tensor in tape.tensors if "weight" in tensor.flags}
+    buffers = [name for name, _ in module.named_buffers() if name in weights]
+    nodes = [tensor for tensor in tape.tensors if not tensor.is_leaf]
+    leaves = [tensor for tensor in tape.tensors if tensor.is_leaf]
     described = _config(module) | known._replace(calls=tape.calls, buffers=buffers).metadata()
     graph = graph_of(nodes, leaves)
-    return Trace(graph, Store(tape.buffers), title=title, metadata=described, notes=notes)
+    return Trace(
+        graph, _Tensors(tape.buffers, tape.makers), title=title, metadata=described, notes=notes
+    )
 
 
 def visit(
@@ -89,8 +99,12 @@ def _run(
 ) -> None:
     import torch
 
+    from ggnb._capture.lazy import Missing
+
     for name, weight in (*module.named_parameters(), *module.named_buffers()):
-        if weight.is_floating_point():
+        if isinstance(weight, Missing):
+            weight.on_use = functools.partial(tape.missed.setdefault, name)
+        elif weight.is_floating_point():
             tape.add(weight, name, flag="weight")
     inputs, keywords = _as_torch(inputs), _as_torch(dict(keywords))
     for name, tensor in (*_tensors(inputs, "input"), *_tensors(keywords, "")):
@@ -115,15 +129,35 @@ def _run(
             hook.remove()
 
 
+class _Tensors(Store):
+    """makers: of the weights that are converted when they are asked for. The last one is kept."""
+
+    def __init__(
+        self, buffers: Mapping[Tensor, Bytes], makers: Mapping[Tensor, Callable[[], Array]]
+    ) -> None:
+        super().__init__(buffers)
+        self._makers = makers
+        self._made = functools.lru_cache(maxsize=1)(lambda weight: as_bytes(makers[weight]()))
+
+    def has(self, owner: Tensor) -> bool:
+        return owner in self.buffers or owner in self._makers
+
+    def buffer(self, owner: Tensor) -> Bytes:
+        return self._made(owner) if owner in self._makers else self.buffers[owner]
+
+
 class _Tape:
-    """The tensors and calls of one forward pass."""
+    """The tensors and calls of one forward pass, until it uses a weight that is missing."""
 
     def __init__(self, keep: Callable[[str, Array], Array]) -> None:
         from torch.utils.weak import WeakIdKeyDictionary
 
         self.keep = keep  # what to store of a tensor that is no weight
         self.hooks: list[Any] = []
+        self.tensors: list[Tensor] = []
         self.buffers: dict[Tensor, Bytes] = {}
+        self.makers: dict[Tensor, Callable[[], Array]] = {}  # of lazy weights
+        self.missed: dict[str, None] = {}  # the missing weights that were used
         self.calls: list[dict[str, Any]] = []  # in the order in which they returned
         self._open: list[dict[str, Any]] = []
         self._names: Counter[str] = Counter()
@@ -131,14 +165,19 @@ class _Tape:
         self._sources = WeakIdKeyDictionary()  # a torch tensor -> the kept ones that it comes from
 
     def add(self, value: Any, name: str, op: str = LEAF, flag: Flag | None = None) -> str:
-        """Keep a tensor, unless it is kept and unchanged, and give its name."""
+        """Keep a tensor, unless it is kept and unchanged, and give its name; "" if it is not."""
         import torch
 
+        from ggnb._capture.lazy import Lazy
+
+        lazy = flag == "weight" and isinstance(value, Lazy)
         with torch._C.DisableTorchFunction():
             version = 0 if value.is_inference() else value._version
             if (kept := self._kept.get(value)) and kept[0] == version:
                 return str(kept[1].name)
-            array = _as_numpy(value)
+            array = np.broadcast_to(np.float32(0), tuple(value.shape)) if lazy else _as_numpy(value)
+        if self.missed:
+            return ""
         self._names[name] += 1
         if self._names[name] > 1:
             name += f"#{self._names[name]}"
@@ -153,7 +192,11 @@ class _Tape:
             flags=frozenset([flag] if flag else []),
             opaque=None if flag else "PyTorch computed it",
         )
-        self.buffers[tensor] = as_bytes(array)
+        self.tensors.append(tensor)
+        if lazy:
+            self.makers[tensor] = value.numpy
+        else:
+            self.buffers[tensor] = as_bytes(array)
         self._kept[value], self._sources[value] = (version, tensor), (tensor,)
         return name
 
@@ -186,7 +229,9 @@ class _Tape:
         def leave(_: Any, args: Any, result: Any) -> None:
             returned = _tensors(result, name or "output")
             outputs = [self.add(tensor, key, f"nn.{kind}") for key, tensor in returned]
-            self.calls.append({**self._open.pop(), "outputs": outputs})
+            call = {**self._open.pop(), "outputs": list(itertools.takewhile(bool, outputs))}
+            if not self.missed or not self._open:
+                self.calls.append(call)
 
         self.hooks.append(module.register_forward_pre_hook(enter, with_kwargs=True))
         self.hooks.append(module.register_forward_hook(leave))

@@ -17,10 +17,12 @@ from ggnb._analysis.lines import Lines, passages
 from ggnb._analysis.tokens import Passage, Step, history, nearest, token_ids, without_warmups
 from ggnb._capture.chat import judge_chat
 from ggnb._capture.chat_options import chat_options
+from ggnb._capture.checkpoint import Source, load_model
 from ggnb._capture.prompt import prompt_of, readings, retokenised
-from ggnb._capture.torch import capture, visit, working_copy
+from ggnb._capture.torch import capture, visit
 from ggnb._core import Array, Provenance, Trace
-from ggnb._core.errors import Error, printable, require
+from ggnb._core.errors import Error, require
+from ggnb._core.spool import Spool
 from ggnb._formats.load import load
 
 _MODELS: WeakKeyDictionary[Trace, "Pretrained"] = WeakKeyDictionary()
@@ -36,7 +38,8 @@ def from_transformers(
 ) -> Trace:
     """Run a transformers model in f32, as a reference for `gg.compare`.
 
-    name_or_model: a name on the Hub, a folder, or a loaded model, which stays as it is.
+    name_or_model: a name on the Hub, with "@revision" if wanted; a folder; or a loaded model,
+        which stays as it is.
     like: a Trace or Recording whose tokens to run on, generated ones included.
     prompt: text or token ids. With `like`, it defaults to the recorded command line's prompt,
         and is tokenised again, so that `gg.compare` notices a run that was given wrong tokens.
@@ -67,8 +70,10 @@ class Pretrained:
         require("torch", "gg.from_transformers", "torch")
         transformers = require("transformers", "gg.from_transformers", "torch")
         with _quiet(transformers):
-            self.model, source = _model(transformers, name_or_model, trust_remote_code)
-            self.tokenizer = tokenizer or _tokenizer(transformers, source, trust_remote_code)
+            loaded = load_model(transformers, name_or_model, trust_remote_code)
+            self.tokenizer = tokenizer or _tokenizer(transformers, loaded.source)
+        self.model, self.source, self.notes = loaded
+        source = self.source.name
         self.prompt = prompt
         on_the_hub = source and not Path(source).exists()
         self.title = Path(source).name if on_the_hub else type(self.model).__name__
@@ -90,7 +95,8 @@ class Pretrained:
         known = Provenance(prompt_length=length, token_texts=texts)
         known = known._replace(chats=[chat.saved() for chat in chats] or None)
         inputs = {"input_ids": torch.tensor([ids])}
-        trace = capture(self.model, (), inputs, title=self.title, known=known, notes=note)
+        notes = (*self.notes, *note)
+        trace = capture(self.model, (), inputs, title=self.title, known=known, notes=notes)
         _MODELS[trace] = self
         return trace
 
@@ -109,6 +115,7 @@ class Pretrained:
         axes, total = self._token_axes, sum(len(chosen) for _, chosen in passes)
         found: dict[str, Array] = {}
         filled: Counter[str] = Counter()
+        spool = Spool()
 
         def see(count: int, chosen: list[int], name: str, array: Array) -> None:
             axis = axes.get(name)
@@ -116,7 +123,7 @@ class Pretrained:
                 return
             rows = np.moveaxis(array, axis, 0)[chosen]
             if name not in found:
-                found[name] = np.empty((total, *rows.shape[1:]), rows.dtype)
+                found[name] = spool.copy(np.broadcast_to(0, (total, *rows.shape[1:])), rows.dtype)
             if found[name].shape[1:] == rows.shape[1:]:
                 found[name][filled[name] : filled[name] + len(rows)] = rows
                 filled[name] += len(rows)
@@ -210,48 +217,11 @@ def _tokens(
     return passage.ids, passage.prompt_length, (note,)
 
 
-def _model(transformers: Any, given: Any, trust_remote_code: bool) -> tuple[Any, str]:
-    """A private f32 model with eager attention, the only kind that honours every option."""
-    import torch
-
-    if isinstance(given, transformers.PreTrainedModel):
-        model, source = working_copy(given), str(given.name_or_path)
-        model.set_attn_implementation("eager")
-        for name, part in given.named_modules():
-            # `.half()` also rounds RoPE's frequencies, which no checkpoint holds.
-            if getattr(getattr(part, "inv_freq", None), "itemsize", 4) < 4:
-                model.set_submodule(name, type(part)(part.config))
-    elif isinstance(given, str | os.PathLike):
-        source = os.fspath(given).removeprefix("hf://")
-        try:
-            config = transformers.AutoConfig.from_pretrained(
-                source, trust_remote_code=trust_remote_code
-            )
-            named = getattr(transformers, (config.architectures or [""])[0], None)
-            is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-            loader: Any = named if is_model else transformers.AutoModelForCausalLM
-            options = {} if is_model else {"trust_remote_code": trust_remote_code}
-            model = loader.from_pretrained(
-                source, dtype=torch.float32, attn_implementation="eager", **options
-            ).eval()
-        except Exception as error:  # the Hub, the files and the model's code each have their own
-            raise Error(printable(f"from_transformers cannot load {source}: {error}")) from error
-    else:
-        raise Error(
-            "from_transformers takes a name, a folder or a transformers model, "
-            f"but got {type(given).__name__}. For any other module, use gg.from_torch."
-        )
-    model.config.use_cache = False
-    return model, source
-
-
-def _tokenizer(transformers: Any, source: str, trust_remote_code: bool) -> Any:
-    if not source:
+def _tokenizer(transformers: Any, source: Source) -> Any:
+    if not source.name:
         return None
     try:
-        found = transformers.AutoTokenizer.from_pretrained(
-            source, trust_remote_code=trust_remote_code
-        )
+        found = source.load(transformers.AutoTokenizer)
     except Exception:  # the model is usable without one
         return None
     # Without its files, a tokenizer is made up of its special tokens alone.

@@ -193,7 +193,7 @@ def _add_report(sub: Parser) -> None:
 
 
 def _add_reference(sub: Parser) -> None:
-    sub.add_argument("--hf", metavar="NAME", help="a transformers model, by Hub name or folder")
+    sub.add_argument("--hf", metavar="NAME", help="a transformers model: NAME[@revision] or folder")
     sub.add_argument("--prompt", help="with --hf: the text that the program was given")
     sub.add_argument(
         "--trust-remote-code", action="store_true", help="with --hf: run the model's own code"

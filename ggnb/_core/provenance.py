@@ -23,6 +23,7 @@ class Provenance(NamedTuple):
     # Of a PyTorch module.
     calls: list[dict[str, Any]] | None = None  # module, kind, inputs, outputs, weights, innermost
     buffers: list[str] | None = None  # the weights that are not parameters
+    missing: list[str] | None = None  # weights that its checkpoint lacks and its result needs
     prompt_length: int | None = None  # how many of the input ids were not generated
     token_texts: list[str] | None = None
     chats: list[dict[str, Any]] | None = None  # how the run's tokens fit the tokenizer's template

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,12 +38,21 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}{number + 1:05}{match[3]}" for number in range(int(match[4]))]
 
 
+class StoredArray(NamedTuple):
+    """A tensor in its file's own dtype and rank. `read` gives it, in C order or in `shape`."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+
+
 class Leaves(Store):
     """Collects the tensors of one file or of its shards, and is their Trace's store."""
 
     def __init__(self, title: str, *flags: Flag) -> None:
         super().__init__()
         self.paths: list[Path] = []  # of archives and safetensors, which may be saved back
+        self.arrays: dict[str, StoredArray] = {}
         self._title = printable(title)
         self._flags = frozenset(flags)
         self._tensors: dict[str, Tensor] = {}
@@ -61,9 +70,14 @@ class Leaves(Store):
 
     def add_undecodable(self, name: str, type: str, shape: Sequence[int]) -> None:
         """A tensor whose shape is known, but whose elements ggnb cannot read."""
-        leaf = self.add(name, self._layout(name, unknown_type(type), shape), None)
-        self._reasons[leaf] = f"this ggnb cannot decode the element type {type!r}"
-        self._remark(name, f"Without values, because {self._reasons[leaf]}")
+        reason = f"this ggnb cannot decode the element type {type!r}"
+        self.add_unreadable(name, unknown_type(type), shape, reason)
+
+    def add_unreadable(
+        self, name: str, type: ElementType, shape: Sequence[int], reason: str
+    ) -> None:
+        self._reasons[self.add(name, self._layout(name, type, shape), None)] = reason
+        self._remark(name, f"Without values, because {reason}")
 
     def add_array(
         self, name: str, dtype: np.dtype[Any], shape: Sequence[int], read: Callable[[], Array]
@@ -83,6 +97,7 @@ class Leaves(Store):
             return as_bytes(np.require(array, type.dtype, ["ALIGNED"]))
 
         self.add(name, self._layout(name, type, shape), data)
+        self.arrays[name] = StoredArray(dtype, tuple(shape), read)
 
     def trace(self, metadata: Mapping[str, Any], notes: Sequence[str] = ()) -> Trace:
         remarks = []

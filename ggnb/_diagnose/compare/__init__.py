@@ -11,6 +11,7 @@ from ggnb._capture.transformers import Pretrained
 from ggnb._core import LEAF, Error, Provenance, Report, Store, Tensor, Trace, Value, graph_of
 from ggnb._core.encode import stored
 from ggnb._core.progress import progress
+from ggnb._core.words import listed
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs
 from ggnb._diagnose.compare.sides.torch_run import AgainstTorch
 from ggnb._diagnose.findings import Ledger
@@ -18,6 +19,7 @@ from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import in_turn
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
+from ggnb._formats.scaled import with_scales
 
 
 class Side(Enum):
@@ -156,7 +158,7 @@ def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> 
         case Side.RUN | Side.LOG, Side.RUN | Side.LOG:
             return logs.against_log(ledger, list(mine), list(theirs), chosen)
         case sides if Side.MODEL in sides and not {Side.LOG, Side.ARRAYS} & {*sides}:
-            return files.against_file(ledger, a, b, chosen)
+            return files.against_file(ledger, _scaled(ledger, a), _scaled(ledger, b), chosen)
     return arrays.against_arrays(ledger, a, None, b, chosen)
 
 
@@ -164,6 +166,15 @@ def _feed(side: AgainstTorch | runs.Runs, mine: Subject) -> None:
     for trace in in_turn(progress(mine.with_warmups(), "compare", len(mine.source))):
         if not trace.warmup:
             side.feed(trace)
+
+
+def _scaled(ledger: Ledger, trace: Trace) -> Trace:
+    """An FP8 or MXFP4 checkpoint with its scales applied."""
+    if (scaled := with_scales(trace)) is not trace:
+        ledger.notes += scaled.about.notes
+        if unread := listed(value.name for value in scaled if not value.complete):
+            ledger.incomplete(f"{unread} could not be read", "Compare the unquantised checkpoint.")
+    return scaled
 
 
 def _side(trace: Trace) -> Side:

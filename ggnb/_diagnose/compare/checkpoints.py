@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis import lora, topology
+from ggnb._analysis.layers import layers
 from ggnb._analysis.measures import nmse
 from ggnb._core import Array, Graph, Tensor, listed
 from ggnb._diagnose.compare import tolerances as tol
@@ -22,7 +23,7 @@ from ggnb._diagnose.compare.buffers import laid_out
 from ggnb._diagnose.compare.modules import Reference
 from ggnb._diagnose.compare.replay import Replay
 from ggnb._diagnose.compare.weights.judging import Pair
-from ggnb._diagnose.compare.weights.rows import Rows
+from ggnb._diagnose.compare.weights.rows import Rows, picked
 from ggnb.ops import _traits as traits
 from ggnb.ops._arithmetic import ADD, MUL
 
@@ -89,7 +90,18 @@ def candidates(
         owner = candidate.view.owner
         if topology.is_dense(owner) and owner.layout.size == candidate.view.layout.size:
             by_owner.setdefault(owner, []).append(candidate)
-    return {node: by_owner[node] for node in topology.computed(replay.graph) if node in by_owner}
+    nodes = [node for node in topology.computed(replay.graph) if node in by_owner]
+    if reference.provenance.missing:
+        nodes = _without_last_layer(replay.graph, nodes)
+    return {node: by_owner[node] for node in nodes}
+
+
+def _without_last_layer(graph: Graph, nodes: list[Tensor]) -> list[Tensor]:
+    """Where a reference breaks off, it cannot show whether the graph makes up for a difference."""
+    numbers = [layers(graph)[graph.index.of[node]] for node in nodes]
+    while numbers and numbers[-1] == layers(graph)[graph.index.of[nodes[-1]]]:
+        numbers.pop()
+    return nodes[: len(numbers)] if set(numbers) - {None} else []
 
 
 def _from_weights(reference: Reference, graph: Graph, pairs: Pairs) -> list[Candidate]:
@@ -230,7 +242,7 @@ def _orders(part: Array, view: Tensor) -> list[tuple[int, ...]]:
 
 
 def _for_rows(table: Array, order: Sequence[int], view: Tensor, rows: Array) -> Array:
-    return _laid(table[rows], order, view)
+    return _laid(picked(table, rows) if rows.min() >= 0 else table[rows], order, view)
 
 
 def _features(reference: Reference, candidate: Candidate) -> Array | None:
@@ -239,13 +251,15 @@ def _features(reference: Reference, candidate: Candidate) -> Array | None:
     arrays, rows = [reference[name] for name in candidate.names], candidate.rows
     if rows is None:
         return arrays[0]
+    if not rows.origin.any() and np.array_equal(rows.row, np.arange(arrays[0].shape[-1])):
+        return arrays[0]
     result = np.zeros((*arrays[0].shape[:-1], len(rows.row)), np.float32)
     for origin, array in enumerate(arrays):
         chosen = rows.origin == origin
         if array.shape[:-1] != result.shape[:-1] or rows.row[chosen].max() >= array.shape[-1]:
             return None
         result[..., chosen] = array[..., rows.row[chosen]]
-    return result
+    return reference.spool.keep(result)
 
 
 def _laid(part: Array, order: Sequence[int], view: Tensor) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ggnb._analysis.measures import nmse
 from ggnb._core import Array, Error, Provenance, Trace
+from ggnb._core.spool import Spool
 from ggnb._diagnose.compare import config, tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.weights.rows import Catalogue
@@ -34,6 +35,7 @@ class Reference:
         self.trace, self.provenance = trace, Provenance.of(trace.metadata)
         self._activations: dict[str, Array] = {}
         self._other: Mapping[str, Array] | None = None
+        self.spool = Spool()  # for what is derived from the activations, and kept
         try:
             self.calls = [Call(**call) for call in self.provenance.calls or ()]
             self.whole = self.calls[-1]

@@ -131,7 +131,7 @@ class Verification:
         point.nodes, point.edge = segment.nodes, segment.edge
         if point.known is not None and values is not None:
             point.expected = np.where(point.known, point.expected, values)
-        self.replay.fixed[node] = point.expected
+        self.replay.fixed[node] = point.expected = self.run.reference.spool.keep(point.expected)
         if point.for_rows:
             self.replay.for_rows[node] = point.for_rows
         point.for_rows = None  # it holds on to the reference's values for other evaluations

@@ -79,6 +79,9 @@ class Verifier:
         run = self._run or _run_of(trace, {}, self.reference, self.chosen)
         enter_scales(ledger, run.pairing)
         ledger.notes[:0] = ref.about.notes
+        if missing := self.reference.provenance.missing:
+            lacks = f"the reference's checkpoint lacks {listed(missing)}, which its result needs"
+            ledger.incomplete(lacks, "Compare with a checkpoint that has all of its weights.")
         ledger.notes += _notes(ledger, run, trace, replayed=self._run is not None)
         weights = [run.pairing.describe(weight) for weight in _listed_weights(run.pairing)]
         ledger.tables["weights"] = Table("Weights and their partners", weights)
