@@ -62,7 +62,7 @@ install_js_tools() {
     echo "$lock" >"$stamp"
 }
 
-# Two older releases of llama.cpp, with their programs, to record. Tests say so if they are missing.
+# Two older releases of llama.cpp and one of whisper.cpp, to record. Tests say so if they are missing.
 install_llama_cpp() {
     local cache="${GGNB_TEST_CACHE:-$HOME/.cache/ggnb-tests}" conda release
     # Where these are shell functions, only the variables name the program.
@@ -75,4 +75,8 @@ install_llama_cpp() {
         "$conda" create -qy -p "$cache/b$release" --override-channels -c conda-forge \
             "llama.cpp=$release=cpu*" || echo "Could not fetch llama.cpp b$release." >&2
     done
+    [ -x "$cache/whisper-1.8.3/bin/whisper-cli" ] && return
+    echo "Fetching whisper.cpp 1.8.3 from conda-forge into $cache"
+    "$conda" create -qy -p "$cache/whisper-1.8.3" --override-channels -c conda-forge \
+        whisper.cpp=1.8.3 || echo "Could not fetch whisper.cpp." >&2
 }

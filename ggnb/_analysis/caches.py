@@ -228,7 +228,10 @@ def _attended(reader: Tensor, slot: int, tokens: int) -> Cache | None:
     if rest or not width or leaf.layout.size % width or width % leaf.layout.type.block:
         return None
     transposed = write.ne[0] < width if write.op in traits.SCATTER else not write.layout.contiguous
-    return Cache(leaf, write, reader, write, width, transposed) if leaf.layout.contiguous else None
+    cache = Cache(leaf, write, reader, write, width, transposed)
+    if transposed and write.op in traits.COPY and write.nb[1] != cache.size * leaf.layout.type.size:
+        return None  # the leaf holds other layers too, so its cells lie otherwise
+    return cache if leaf.layout.contiguous else None
 
 
 def _source(node: Tensor, slot: int = 0) -> Tensor:

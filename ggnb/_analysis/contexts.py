@@ -14,6 +14,7 @@ import numpy as np
 
 from ggnb._analysis import caches, topology
 from ggnb._analysis.caches import Cache, Pool
+from ggnb._analysis.masks import hidden, mask_leaves
 from ggnb._analysis.memory import Change, Memory, Token, hashed, hashes_of
 from ggnb._analysis.restored import identified
 from ggnb._analysis.tokens import token_ids, token_positions
@@ -205,6 +206,8 @@ class Contexts:
             return starts[row].token if known else self._token(None, (position or 0) - 1, None)
         # With no cache to read, a sequence goes on for as long as its positions rise.
         before = made.get(row - 1) or (self._last if topology.caches(batch.trace.graph) else None)
+        if position is None and row and _is_apart(batch.trace, row):
+            return None
         return before if before and (position is None or position > before.position) else None
 
     def _keep(self, batch: Batch) -> None:
@@ -251,6 +254,15 @@ def key_of(leaf: Tensor) -> Hashable:
 def first_values(pool: Pool) -> Cache:
     """The first layer's V, which follows its K."""
     return pool.caches[:2][-1]
+
+
+def _is_apart(trace: Trace, row: int) -> bool:
+    """Whether, in a graph without a cache, every mask hides from a token the one before it."""
+    masks = [mask for mask in mask_leaves(trace.graph) if trace.store.has(mask)]
+    if topology.caches(trace.graph) or not masks or any(row >= min(m.ne[:2]) for m in masks):
+        return False
+    cell = [np.array([at]) for at in (0, 0, row, row - 1)]
+    return all(hidden(trace.store.take(mask, cell)).all() for mask in masks)
 
 
 def _latest(memory: Memory, cells: Array, position: int | None) -> Token | None:

@@ -15,6 +15,7 @@ class Key(NamedTuple):
     name: str
     op: str
     occurrence: int  # among the tensors with that name and op
+    part: int = 0  # tells apart the graphs of one model, such as its encoder's and its decoder's
 
 
 def occurrences(items: Iterable[Hashable]) -> Iterator[int]:
@@ -35,6 +36,12 @@ def keys(graph: Graph) -> Mapping[Tensor, Key]:
 @per_graph
 def by_key(graph: Graph) -> Mapping[Key, Tensor]:
     return {key: tensor for tensor, key in keys(graph).items()}
+
+
+def keys_in(graph: Graph, part: int) -> Mapping[Tensor, Key]:
+    if not part:
+        return keys(graph)
+    return {tensor: key._replace(part=part) for tensor, key in keys(graph).items()}
 
 
 def counterpart(tensor: Tensor, graph: Graph, other: Graph) -> Tensor | None:

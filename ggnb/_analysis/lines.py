@@ -55,8 +55,12 @@ class Lines:
         self._last: Token | None = None
         self._complete = True  # whether all that was done to the caches was seen
 
-    def follow(self, trace: Trace) -> tuple[Batch, list[Line]]:
+    def follow(self, trace: Trace, embeddings: Sequence[int] = ()) -> tuple[Batch, list[Line]]:
+        """embeddings: ids for a batch that has no tokens."""
         batch = self._contexts.follow(trace)
+        if len(embeddings) == len(batch.tokens):
+            for token, id in zip(batch.tokens, embeddings, strict=True):
+                token.id = id
         self._mend(batch)
         parents = {token.parent for token in batch.tokens}
         lines = [_line(batch, token) for token in batch.tokens if token not in parents]

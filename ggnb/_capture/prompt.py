@@ -19,6 +19,7 @@ class Prompt(NamedTuple):
     text: str
     system: str | None = None
     certain: bool = True  # if not, it counts only when the run's tokens spell it
+    separator: str | None = None  # between texts that are each evaluated by themselves
 
 
 def words_of(command: Any) -> list[str]:
@@ -30,8 +31,11 @@ def prompt_of(command: Any, given: str | None = None) -> Prompt | None:
     words = words_of(command)
     texts: dict[str, str] = {}
     certain = any(PurePath(word).name in _PROMPTED for word in words)
+    separator = "\n" if any(PurePath(word).name == "llama-embedding" for word in words) else None
     for flag, word in itertools.pairwise(words):
-        if flag in ("-p", "--prompt"):
+        if flag == "--embd-separator":
+            separator = word
+        elif flag in ("-p", "--prompt"):
             texts["user"] = word
         elif flag in ("-sys", "--system-prompt"):
             texts["system"] = word
@@ -41,8 +45,21 @@ def prompt_of(command: Any, given: str | None = None) -> Prompt | None:
     if "--no-escape" not in words:
         texts = {role: _unescaped(text) for role, text in texts.items()}
     if given is not None:
-        return Prompt(given, texts.get("system"))
-    return Prompt(texts["user"], texts.get("system"), certain) if texts.get("user") else None
+        return Prompt(given, texts.get("system"), separator=separator)
+    if not texts.get("user"):
+        return None
+    return Prompt(texts["user"], texts.get("system"), certain, separator)
+
+
+def one_of(tokenizer: Any, prompt: Prompt, runs: Sequence[Passage]) -> Prompt:
+    """Of several texts, the first that no sequence spells rightly, or else the very first."""
+    texts = (
+        [text for text in prompt.text.split(prompt.separator) if text] if prompt.separator else []
+    )
+    prompts = [prompt._replace(text=text) for text in texts[: len(runs)]] or [prompt]
+    given = [run.ids for run in runs]
+    wrong = (p for p in prompts if not any(way in given for way in readings(tokenizer, p)))
+    return next(wrong, prompts[0])
 
 
 def readings(tokenizer: Any, prompt: Prompt) -> list[list[int]]:

@@ -11,17 +11,21 @@ import functools
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from ggnb._capture.feeding import DECODER_IDS
 from ggnb._core import TYPES, Array, Bytes, Layout, Provenance, Store, Trace, as_bytes, graph_of
 from ggnb._core.errors import Error, require
 from ggnb._core.spool import Spool
 from ggnb._core.tensor import LEAF, Flag, Tensor
 
+FUNCTION = "nn.functional"  # the op of an activation that is no module
+
 _MAX_SOURCES = 10  # as in ggml
+_ACTIVATIONS = ("gelu", "relu", "silu")
 
 
 def from_torch(module: Any, /, *inputs: Any, **keywords: Any) -> Trace:
@@ -113,10 +117,14 @@ def _run(
         if not isinstance(part, torch.jit.ScriptModule):
             tape.watch(part, name)
 
+    # One of an encoder's graphs may end in an activation, with no weight after it to check it by.
+    kept = _ACTIVATIONS if DECODER_IDS in keywords else ()
+
     class Flow(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = f(*args, **kwargs or {})
             tape.derive(result, (args, kwargs))
+            tape.between(result, getattr(f, "__name__", ""), kept)
             return result
 
     try:
@@ -207,6 +215,11 @@ class _Tape:
             sources = tuple(dict.fromkeys(source for some in used for source in some))
             for tensor in made:
                 self._sources[tensor] = sources[:_MAX_SOURCES]
+
+    def between(self, result: Any, function: str, kept: Collection[str]) -> None:
+        """Keep a function's result, if a module that has called others has called it."""
+        if function in kept and self._open and not self._open[-1]["innermost"]:
+            self.add(result, f"{self._open[-1]['module']}:{function}", FUNCTION)
 
     def watch(self, module: Any, name: str) -> None:
         kind = type(module).__name__

@@ -1,6 +1,7 @@
 """`gg.from_transformers`: a Hugging Face model, run on the tokens of a ggml run."""
 
 import contextlib
+import copy
 import functools
 import operator
 import os
@@ -14,17 +15,20 @@ import numpy as np
 
 from ggnb._analysis.chats import Chat
 from ggnb._analysis.lines import Lines, passages
+from ggnb._analysis.stages import FrontInput
 from ggnb._analysis.tokens import Passage, Step, history, nearest, token_ids, without_warmups
 from ggnb._capture.chat import judge_chat
 from ggnb._capture.chat_options import chat_options
 from ggnb._capture.checkpoint import Source, load_model
-from ggnb._capture.prompt import prompt_of, readings, retokenised
+from ggnb._capture.feeding import Feed, FirstPass, Pictured, feeds_for, first_pass, has_front
+from ggnb._capture.prompt import one_of, prompt_of, readings, retokenised
 from ggnb._capture.torch import capture, visit
 from ggnb._core import Array, Provenance, Trace
 from ggnb._core.errors import Error, require
 from ggnb._core.spool import Spool
 from ggnb._formats.load import load
 
+_ON_TRUST = "The run's token ids, and the features that it was fed, are taken on trust."
 _MODELS: WeakKeyDictionary[Trace, "Pretrained"] = WeakKeyDictionary()
 
 
@@ -40,7 +44,8 @@ def from_transformers(
 
     name_or_model: a name on the Hub, with "@revision" if wanted; a folder; or a loaded model,
         which stays as it is.
-    like: a Trace or Recording whose tokens to run on, generated ones included.
+    like: a Trace or Recording whose tokens to run on, generated ones included. An encoder or a
+        vision tower is given the tokens, mel or pixels that the run gave its own.
     prompt: text or token ids. With `like`, it defaults to the recorded command line's prompt,
         and is tokenised again, so that `gg.compare` notices a run that was given wrong tokens.
     tokenizer: by default, the one that is stored with the model.
@@ -48,8 +53,9 @@ def from_transformers(
     """
     if like is None and prompt is None:
         raise Error("from_transformers needs something to run on: like=a_trace or prompt='…'.")
-    runs = [] if like is None else _passages(like)
-    return Pretrained(name_or_model, prompt, tokenizer, trust_remote_code).run(runs)
+    run = None if like is None else _evaluations(like)
+    model = Pretrained(name_or_model, prompt, tokenizer, trust_remote_code)
+    return model.run([]) if run is None else model.following(*run)
 
 
 def model_behind(reference: Trace) -> "Pretrained | None":
@@ -74,31 +80,86 @@ class Pretrained:
             self.tokenizer = tokenizer or _tokenizer(transformers, loaded.source)
         self.model, self.source, self.notes = loaded
         source = self.source.name
-        self.prompt = prompt
+        self.prompt, self.feed = prompt, Feed()
         on_the_hub = source and not Path(source).exists()
         self.title = Path(source).name if on_the_hub else type(self.model).__name__
 
     def like(self, run: Any) -> Trace:
         """The reference for a run's tokens."""
-        return self.run(_passages(run))
+        return self.following(*_evaluations(run))
+
+    def following(self, like: Any, traces: Sequence[Trace]) -> Trace:
+        """The same, given the run's evaluations."""
+        notes: tuple[str, ...] = ()
+        if has_front(self.model) and (found := first_pass(traces)):
+            try:
+                return self._staged(found)
+            except Error as error:
+                if self.model.config.is_encoder_decoder:
+                    raise
+                notes = (f"The reference was run on the text alone. With the run's image, {error}",)
+        trace = self.run(_passages(like, traces))
+        trace.about.notes += notes
+        return trace
+
+    def _staged(self, found: FirstPass) -> Trace:
+        """The reference for a run's first image or encoder input, and the tokens that follow."""
+        source, passage, ids = found
+        known = Provenance(prompt_length=max(len(ids), 1))
+        notes: tuple[str, ...] = (_ON_TRUST,)
+        if passage:
+            right, length, notes = _tokens([passage], self.prompt, self.tokenizer, [])
+            source = FrontInput(np.array(right), 0)
+            known = Provenance(prompt_length=length, token_texts=self._texts(right))
+        refusals = []
+        for feed in feeds_for(self.model, source):
+            some, model = ids[: feed.readable(ids, self._size)], self._with(feed)
+            if not some or (isinstance(feed, Pictured) and min(some) >= 0):
+                some = feed.opening(source)
+            try:
+                return model.captured(some, known, notes)
+            except Error as error:
+                refusals.append(error)
+        kind = "token ids" if passage else f"features of shape {source.values.shape}"
+        raise refusals[0] if refusals else Error(f"{self.title} does not take the run's {kind}.")
+
+    def after(self, sources: Sequence[FrontInput]) -> "Pretrained":
+        """The decoder that follows these passes of its encoder or vision tower."""
+        return self._with(self.feed.after(sources))
+
+    def front(self, source: FrontInput) -> Trace:
+        """The reference for another image or encoder input."""
+        return self.after([source]).captured(self.feed.opening(source), Provenance(), ())
 
     def run(self, runs: list[Passage]) -> Trace:
-        import torch
-
         chats: list[Chat] = []
         ids, length, note = _tokens(runs, self.prompt, self.tokenizer, chats)
         size = self._size
         if not ids or self.readable(ids) < len(ids):
             wrong = next((f"id {id}" for id in ids if not 0 <= id < size), "no tokens")
             raise Error(f"from_transformers: got {wrong}, but the model's ids are 0 to {size - 1}.")
-        texts = None if self.tokenizer is None else [self.tokenizer.decode([id]) for id in ids]
-        known = Provenance(prompt_length=length, token_texts=texts)
+        known = Provenance(prompt_length=length, token_texts=self._texts(ids))
         known = known._replace(chats=[chat.saved() for chat in chats] or None)
-        inputs = {"input_ids": torch.tensor([ids])}
-        notes = (*self.notes, *note)
+        if self.model.config.is_encoder_decoder and has_front(self.model):
+            source = FrontInput(np.array(ids), 0)
+            for feed in feeds_for(self.model, source):
+                return self._with(feed).captured(feed.opening(source), known, note)
+        return self.captured(ids, known, note)
+
+    def captured(self, ids: list[int], known: Provenance, notes: tuple[str, ...]) -> Trace:
+        """One forward pass, with what its feed adds to these ids."""
+        inputs, notes = self.feed.keywords(ids), (*self.notes, *notes)
         trace = capture(self.model, (), inputs, title=self.title, known=known, notes=notes)
         _MODELS[trace] = self
         return trace
+
+    def _with(self, feed: Feed) -> "Pretrained":
+        other = copy.copy(self)
+        other.feed = feed
+        return other
+
+    def _texts(self, ids: Sequence[int]) -> list[str] | None:
+        return None if self.tokenizer is None else [self.tokenizer.decode([id]) for id in ids]
 
     def chats(self, run: Passage) -> list[Chat]:
         """What `run` would find of the chat template in this sequence."""
@@ -108,7 +169,7 @@ class Pretrained:
 
     def readable(self, ids: Sequence[int]) -> int:
         """How many ids come before the first that the model does not have."""
-        return next((n for n, id in enumerate(ids) if not 0 <= id < self._size), len(ids))
+        return self.feed.readable(ids, self._size)
 
     def activations(self, passes: Sequence[tuple[list[int], list[int]]]) -> dict[str, Array]:
         """By name, a row for each chosen token. A pass is its ids, and the positions chosen."""
@@ -129,7 +190,7 @@ class Pretrained:
                 filled[name] += len(rows)
 
         for ids, chosen in passes:
-            self._visit(ids, functools.partial(see, len(ids), chosen))
+            self._visit(ids, functools.partial(see, self.feed.length(ids), chosen))
         return {name: array for name, array in found.items() if filled[name] == total}
 
     @functools.cached_property
@@ -152,12 +213,11 @@ class Pretrained:
         return shapes
 
     def _visit(self, ids: list[int], see: Callable[[str, Array], None]) -> None:
-        import torch
-
-        visit(self.model, {"input_ids": torch.tensor([ids])}, self.title, see)
+        visit(self.model, self.feed.keywords(ids), self.title, see)
 
 
-def _passages(like: Any) -> list[Passage]:
+def _evaluations(like: Any) -> tuple[Any, list[Trace]]:
+    """`like`, loaded if it is a path, and all the evaluations of its run."""
     if isinstance(like, str | os.PathLike):
         trace = load(like)
         like = trace.about.recording or trace
@@ -169,6 +229,10 @@ def _passages(like: Any) -> list[Passage]:
         traces = without_warmups(like, range(len(like)))
     else:
         raise Error(f"from_transformers: like= is a Trace or Recording, not {type(like).__name__}.")
+    return like, traces
+
+
+def _passages(like: Any, traces: Sequence[Trace]) -> list[Passage]:
     found = passages(map(Lines().follow, traces))
     if found := [run for run in found if any(step.trace is like for step in run.steps)] or found:
         return found
@@ -203,6 +267,7 @@ def _tokens(
     command = Provenance.of(runs[0].steps[0].trace.metadata).command
     known = prompt_of(command, prompt)
     if tokenizer is not None:
+        known = known and one_of(tokenizer, known, runs)
         passage = nearest(runs, readings(tokenizer, known)[0] if known else [])
         options = chat_options(passage.steps[0].trace.metadata)
         judged = judge_chat(tokenizer, passage.batches, known, options)

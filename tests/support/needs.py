@@ -73,6 +73,15 @@ def llama_program(name, release="b9222"):
     return str(path)
 
 
+def whisper_program():
+    """whisper-cli, from conda-forge's build of whisper.cpp."""
+    slow()
+    path = CACHE / "whisper-1.8.3" / "bin" / "whisper-cli"
+    if not path.exists():
+        missing("whisper.cpp", "install micromamba or conda; scripts/test fetches it")
+    return str(path)
+
+
 def quantiser(type):
     """ggml's quantiser, which for some types first builds search tables for many seconds."""
     if type.startswith(("iq1", "iq2")):

@@ -157,29 +157,40 @@ def _partner(trace: Trace, leaf: Tensor, name: str, array: Array) -> Partner:
 def input_fault(
     trace: Trace, leaf: Tensor, name: str, right: Array, their_type: ElementType
 ) -> Mismatch | None:
+    if fault := _fault(trace, leaf, f"the reference's {name}", right, their_type):
+        fault.patch = {trace[leaf].index: f"ref[{name!r}].numpy().reshape{leaf.shape}"}
+    return fault
+
+
+def _fault(
+    trace: Trace, leaf: Tensor, called: str, right: Array, their_type: ElementType
+) -> Mismatch | None:
     values, integer = values_of(trace[leaf]), leaf.layout.type.integer
     mine, theirs = (side.reshape(-1, leaf.ne[0]).astype(np.float32) for side in (values, right))
     noise = max(tol.type_noise(leaf.layout.type), tol.type_noise(their_type), tol.COMPUTED)
     fit = Fit.of(row_sums(mine, theirs), leaf.ne[0], noise, 2 * noise)
-    found = deviation(mine, theirs, fit, leaf.type, f"the reference's {name}")
+    found = deviation(mine, theirs, fit, leaf.type, called)
     if np.array_equal(values, right) if integer else found is None:
         return None
     if shift := _shift(values, right):
-        text = f"against the reference's {name}, its values {shift}"
+        text = f"against {called}, its values {shift}"
     elif values.ndim > 1 and nmse(values, right.reshape(values.shape[::-1]).T) < tol.SAME_INPUT:
-        text = f"it is the transpose of the reference's {name}"
+        text = f"it is the transpose of {called}"
     elif found and found.scale is not None:
         text = f"it {found.text}"
     else:
-        text = f"it differs from the reference's {name}"
+        text = f"it differs from {called}"
         wrong = np.argwhere(~np.isclose(values, right, rtol=0 if integer else tol.ALIKE_ELEMENT))
         if len(wrong):
             text += f" in {counted(len(wrong), 'element')}, first at {wrong[0].tolist()}"
         text += f" (NMSE {error_text(fit.error)})"
     fix = "Check how the input is prepared."
-    fault = Mismatch(trace, Kind.INPUT, [leaf], text, fix, rank=FIRST, expected=lambda: right)
-    fault.patch = {trace[leaf].index: f"ref[{name!r}].numpy().reshape{leaf.shape}"}
-    return fault
+    return Mismatch(trace, Kind.INPUT, [leaf], text, fix, rank=FIRST, expected=lambda: right)
+
+
+def handed_fault(trace: Trace, leaf: Tensor, right: Array) -> Mismatch | None:
+    """How a leaf differs from the result that an earlier graph made for it."""
+    return _fault(trace, leaf, "the result of the graph before", right, leaf.layout.type)
 
 
 def _shift(values: Array, right: Array) -> str | None:

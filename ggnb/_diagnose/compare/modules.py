@@ -67,6 +67,12 @@ class Reference:
         vars(other).update(_other=activations, _by_size={}, tokens=None)
         return other
 
+    def part(self, calls: list[Call], outputs: list[str], tokens: list[int] | None) -> "Reference":
+        """Some of the calls, as a module that is given only these tokens and returns `outputs`."""
+        other, whole = copy.copy(self), self.whole._replace(inputs=[], outputs=outputs)
+        vars(other).update(calls=[*calls, whole], whole=whole, tokens=tokens)
+        return other
+
     def has(self, name: str) -> bool:
         return self._other is None or name in self._other or name in self.catalogue.values
 

@@ -43,9 +43,10 @@ class Tokens(NamedTuple):
 class Replay:
     """One evaluation, with some values replaced and some nodes edited."""
 
-    def __init__(self, trace: Trace, tokens: Tokens | None = None) -> None:
+    def __init__(self, trace: Trace, tokens: Tokens | None = None, part: int = 0) -> None:
         self.trace, self.graph, self.tokens = trace, trace.graph, tokens
-        self.keys, self.tensors = identity.keys(self.graph), identity.by_key(self.graph)
+        self.keys = identity.keys_in(self.graph, part)
+        self.tensors = {key: tensor for tensor, key in self.keys.items()}
         self.name, self.index = self.graph.index.name, self.graph.index.of
         # In place of the trace's own leaves, or checkpoints that are fetched only if needed.
         self.leaves: dict[Tensor, Callable[[], Buffer]] = {}

@@ -13,6 +13,7 @@ NO_EFFECT = FLOOR / 100  # two f64 replays from the same values are this near, o
 REWRITTEN = 1e-10  # two spellings of a formula, whose constants agree to five digits
 OTHER_PASS = 1e-10  # two f32 passes over the same tokens, whose sums differ in order layer on layer
 MARGIN = 10  # over a noise that was estimated from one sample of it: three standard deviations
+SCORE_ROUNDING = 3e-7  # relative; a head of up to 256 products, summed in turn: 3e-8 · √(256 / 3)
 GROSS = 1e-4  # 1% in amplitude, which no later sum dilutes to FLOOR
 UNRELATED = 0.5  # unrelated values of one size give 2, and all zeros 1
 BETTER = 2  # two errors of one noise, over a few dozen values, differ by less

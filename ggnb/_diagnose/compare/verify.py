@@ -17,6 +17,7 @@ from ggnb._core import Array, Error, Tensor
 from ggnb._diagnose.compare import checkpoints, tolerances as tol
 from ggnb._diagnose.compare.buffers import Buffer, values_of
 from ggnb._diagnose.compare.checkpoints import Candidate, Checkpoint
+from ggnb._diagnose.compare.conditioning import magnified
 from ggnb._diagnose.compare.hypotheses import Change, Failure
 from ggnb._diagnose.compare.modules import Reference
 from ggnb._diagnose.compare.replay import Edit, Edits, Replay, Segment
@@ -152,7 +153,7 @@ class Verification:
         if (error := point.distance(exact)) <= tol.FLOOR:
             return error, tol.FLOOR
         noise = nmse(segment.result(float=np.float32), exact)
-        noise = noise if math.isfinite(noise) else 0.0
+        noise = (noise if math.isfinite(noise) else 0.0) + magnified(segment)
         noise += tol.MARGIN * sum(self.replay.noise.get(leaf, 0.0) for leaf in segment.edge)
         return error, max(tol.FLOOR, tol.MARGIN * noise)
 

@@ -52,6 +52,8 @@ class Task:
 class Windows:
     """model: runs the reference on other tokens than its own, if it can be."""
 
+    part = 0  # see `identity.Key`
+
     def __init__(self, reference: Reference, model: Pretrained | None) -> None:
         self.reference, self.model, self.ids = reference, model, reference.tokens or []
         self._shelf = Shelf()
@@ -106,7 +108,7 @@ class Windows:
         rows[list(own)] = [self._rows[entry.context] for entry in own.values()]
         for line in task.entries:
             positions[line.rows] = np.arange(line.start, len(line.tokens))
-        replay = Replay(batch.trace, Tokens(rows, positions, dict(_keys(task))))
+        replay = Replay(batch.trace, Tokens(rows, positions, dict(_keys(task))), self.part)
         if leaf := token_leaf(replay.graph):
             replay.give(leaf, np.array([own[r].id if r in own else 0 for r in range(len(rows))]))
         fillings = []

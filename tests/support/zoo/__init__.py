@@ -34,26 +34,44 @@ def convert(folder, out):
     return out
 
 
+def beyond(name):
+    """The checkpoint of "t5", "whisper", "idefics3" or "gemma3". Any GGUF files lie beside it."""
+    return _folder("beyond") / name
+
+
+def converted(hub_name):
+    """A model of the Hub in f32, made once. An encoder keeps its vocabulary."""
+    needs.module("transformers")
+    source, path = models.hub_folder(hub_name), needs.CACHE / "models" / f"{hub_name}.gguf"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            _make("convert", source, path.with_suffix(".partial"), program="beyond")
+            path.with_suffix(".partial").replace(path)
+    return path
+
+
 @functools.cache
-def _folder():
+def _folder(program="make"):
     """Made once for each version of the zoo and of transformers."""
     needs.module("llama_cpp")
     needs.module("transformers")
-    sources = (Path(__file__).with_name(name).read_bytes() for name in ("make.py", "table.py"))
+    files = ("make.py", "table.py" if program == "make" else f"{program}.py")
+    sources = (Path(__file__).with_name(name).read_bytes() for name in files)
     version = zlib.crc32(b"".join(sources) + importlib.metadata.version("transformers").encode())
     folder = needs.CACHE / "zoo" / f"{version:08x}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if not (folder / ".done").exists():
-            _make("zoo", folder)
+            _make("zoo", folder, program=program)
             (folder / ".done").touch()
     return folder
 
 
-def _make(*arguments):
+def _make(*arguments, program="make"):
     folders = llama_source(), llama_source() / "gguf-py", needs.ROOT / "tests"
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders)), "TQDM_DISABLE": "1"}
-    command = [sys.executable, "-m", "support.zoo.make", *arguments]
+    command = [sys.executable, "-m", f"support.zoo.{program}", *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
 

@@ -8,6 +8,7 @@ import numpy as np
 from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, Parameter, hypothesis
 from ggnb._diagnose.compare.hypotheses._sites import Site, activations, vectors
 from ggnb._diagnose.compare.numbers import literal, term
+from ggnb.ops import _traits as traits
 
 
 @hypothesis(cost=90)
@@ -18,6 +19,15 @@ def factors_and_terms(failure: Failure) -> Iterator[Parameter]:
         yield Parameter(functools.partial(_scaled, failure, site), 1.0)
     for site in activations(failure):
         yield Parameter(functools.partial(_offset, site), 0.0, (1.0, -1.0))
+
+
+@hypothesis(cost=15)  # before L2_NORM, which is RMS_NORM over a constant
+def scaled_norms(failure: Failure) -> Iterator[Parameter]:
+    """A norm with its weight is right but for a factor."""
+    node = failure.point.node
+    if any(node.reads[0] is norm and norm.op in traits.ROW_NORM for norm in failure.suspects):
+        for site in (site for site in activations(failure) if site.tensor is node):
+            yield Parameter(functools.partial(_scaled, failure, site), 1.0)
 
 
 def _scaled(failure: Failure, site: Site, factor: float) -> Change:

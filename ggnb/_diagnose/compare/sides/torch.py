@@ -30,14 +30,14 @@ class Verifier:
         self.ledger, self.reference, self.chosen = ledger, reference, chosen
         self._run: Run | None = None
         self._weights: dict[identity.Key, Value] = {}
-        self._coming: Sequence[Trace] = ()
+        self._coming: Sequence[tuple[Trace, int]] = ()
         self._first: Trace | None = None
         self._shown: Verification | None = None
         self._inputs: dict[str, dict[str, Any]] = {}  # rows of the table, by the reference's name
 
-    def expect(self, traces: Sequence[Trace]) -> None:
+    def expect(self, traces: Sequence[Trace], parts: Sequence[int] = ()) -> None:
         """Weights pair best all at once, and an evaluation without outputs lacks the last ones."""
-        self._coming = traces
+        self._coming = list(zip(traces, parts or [0] * len(traces), strict=True))
 
     def give(self, replay: Replay, names: list[str]) -> None:
         """Judge the leaves that stand for these inputs of the reference, and replace them."""
@@ -97,17 +97,20 @@ class Verifier:
         """Pairs the weights anew whenever there are more."""
         count, self._first = len(self._weights), self._first or replay.trace
         if self._run is None:
-            self._take(replay.trace, [t for t in _leaves(replay.trace) if t not in replay.leaves])
-        for trace in self._coming:
-            self._take(trace, [leaf for leaf in _leaves(trace) if "weight" in leaf.flags])
+            leaves = [leaf for leaf in _leaves(replay.trace) if leaf not in replay.leaves]
+            self._take(replay.trace, leaves, replay.keys)
+        for trace, part in self._coming:
+            leaves = [leaf for leaf in _leaves(trace) if "weight" in leaf.flags]
+            self._take(trace, leaves, identity.keys_in(trace.graph, part))
         self._coming = ()
         if self._run is None or len(self._weights) > count:
             new = _run_of(self._first, self._weights, self.reference, self.chosen)
             self._run = dataclasses.replace(self._run or new, pairing=new.pairing, pairs=new.pairs)
         return self._run
 
-    def _take(self, trace: Trace, leaves: Sequence[Tensor]) -> None:
-        keys = identity.keys(trace.graph)
+    def _take(
+        self, trace: Trace, leaves: Sequence[Tensor], keys: Mapping[Tensor, identity.Key]
+    ) -> None:
         for leaf in leaves:
             if not leaf.layout.type.integer and leaf.layout.contiguous:
                 self._weights.setdefault(keys[leaf], trace[leaf])

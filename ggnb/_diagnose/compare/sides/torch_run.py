@@ -1,15 +1,15 @@
 """A whole ggml run against PyTorch, a window of evaluations at a time."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from ggnb._analysis import caches
 from ggnb._analysis.contexts import Batch
-from ggnb._analysis.lines import Line, Lines, passages
+from ggnb._analysis.lines import Line, Lines, Unfollowed, passages
 from ggnb._analysis.tokens import history, token_leaf
 from ggnb._capture.transformers import Pretrained, model_behind
-from ggnb._core import Error, Provenance, Trace
+from ggnb._core import Error, Gap, Provenance, Trace
 from ggnb._diagnose.check.run.shifts import Shifts
 from ggnb._diagnose.compare import inputs
 from ggnb._diagnose.compare.modules import Reference
@@ -17,6 +17,7 @@ from ggnb._diagnose.compare.prompts import PromptCheck
 from ggnb._diagnose.compare.replay import Replay
 from ggnb._diagnose.compare.sides import Chosen, Shown
 from ggnb._diagnose.compare.sides.torch import Verifier, unlikeness
+from ggnb._diagnose.compare.sides.torch_stages import Front, front_input
 from ggnb._diagnose.compare.windows import NOT_RUN, Task, Windows
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.kinds import CompareKind as Kind
@@ -27,6 +28,10 @@ _SHIFTS = "it shifts the cache, which the reference never does"
 _REBUILT = (
     "Restored and shifted cells were replayed with the reference's K and V for their tokens. "
     "What the run's own cells hold is for gg.check to judge."
+)
+_EMBEDDINGS = Gap(
+    "the run takes embeddings in place of tokens, and the reference did not compute them",
+    "Compare what makes them by itself, with gg.from_torch on that module.",
 )
 _OTHER_MODEL = "it runs another model than the first evaluation does"
 
@@ -82,6 +87,8 @@ class _Run:
         self.windows = Windows(self.reference, model_behind(ref))
         self.prompt = PromptCheck(self.reference, self.windows.model)
         self.shifts = Shifts()  # the reference makes none, so they are held to the run's own RoPE
+        name = front_input(self.reference)
+        self.front = Front(ledger, self.verifier, self.windows.model, name) if name else None
         self.first: Trace | None = None
         self.by_tokens = False  # until an evaluation has tokens, `likest` is the one to compare
         self.likest: Trace | None = None
@@ -89,6 +96,10 @@ class _Run:
     def compare(self, window: dict[Trace, bool]) -> None:
         asked = [trace for trace in window if window[trace]]
         self.first = self.first or next(iter(asked), None)
+        if self.front:
+            for windows, tasks in self.front.compare(window):
+                self._replay(windows, tasks, window)
+            return
         followed = list(self._follow(window)) if self.reference.tokens else []
         self.by_tokens |= any(lines for _, lines in followed)
         if not self.by_tokens:
@@ -100,9 +111,7 @@ class _Run:
         self.prompt.judge(passages(followed))
         tasks = [self.windows.task(batch, lines, self.prompt.mistaken) for batch, lines in followed]
         self.verifier.expect([task.batch.trace for task in tasks if task.entries])
-        with self.windows.opened(tasks) as reference:
-            for task in tasks:
-                self._work(task, reference, window[task.batch.trace])
+        self._replay(self.windows, tasks, window)
 
     def conclude(self, ledger: Ledger) -> Shown:
         if self.likest:
@@ -127,18 +136,23 @@ class _Run:
         for trace in (trace for trace in traces if trace is not self.likest):
             self.ledger.cover(trace, (), NOT_RUN)
 
-    def _work(self, task: Task, reference: Reference, asked: bool) -> None:
+    def _replay(self, windows: Windows, tasks: Sequence[Task], asked: dict[Trace, bool]) -> None:
+        with windows.opened(tasks) as reference:
+            for task in tasks:
+                self._work(windows, task, reference, asked[task.batch.trace])
+
+    def _work(self, windows: Windows, task: Task, reference: Reference, asked: bool) -> None:
         trace, reason = task.batch.trace, task.reason
         for cause in self.shifts.judge(task.batch):
             if asked:
                 self.ledger.add(cause.likeness, cause)
         if task.entries:
-            replay, fillings = self.windows.replay(task)
+            replay, fillings = windows.replay(task)
             if _REBUILT not in self.ledger.notes and any(map(_is_rebuilt, task.entries)):
                 self.ledger.notes.append(_REBUILT)
             if task.batch.told and self.reference.provenance.prompt_length:
                 self._check_positions(task, replay)
-            self.verifier.give(replay, self.reference.floats(self.reference.whole.inputs))
+            self.verifier.give(replay, reference.floats(reference.whole.inputs))
             aligned = self.prompt.aligned or self.windows.model is not None
             done = self.verifier.verify(replay, reference, aligned, counts=asked and not reason)
             done.run.caches |= replay.state(but=task.pooled)
@@ -150,6 +164,8 @@ class _Run:
             reason = _SHIFTS if caches.shifts(trace.graph) else NOT_RUN
         if asked and reason:
             self.ledger.cover(trace, (), reason)
+        if asked and reason == Unfollowed.EMBEDDINGS.value:
+            self.ledger.incomplete(*_EMBEDDINGS)
 
     def _check_positions(self, task: Task, replay: Replay) -> None:
         told = [token.position for token in task.batch.tokens]
