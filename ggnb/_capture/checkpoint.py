@@ -16,6 +16,7 @@ from ggnb._core.errors import Error, printable
 from ggnb._core.spool import Spool
 from ggnb._formats.folder import indexed_files
 from ggnb._formats.leaves import Leaves, StoredArray
+from ggnb._formats.mapped import MappedFile
 from ggnb._formats.safetensors import read_safetensors
 from ggnb._formats.scaled import joined, quantisation
 
@@ -103,7 +104,6 @@ def _copy_of(given: Any) -> Any:
         plain = type(weight) is torch.nn.Parameter and not weight.is_meta
         if plain and weight.is_floating_point() and weight.ndim > 1:
             array = spool.copy(lazy.as_stored(weight.cpu()))
-            array.flags.writeable = False
             copy = lazy.Lazy.of(array.shape, functools.partial(np.asarray, array))
             copies[id(weight)] = torch.nn.Parameter(copy, weight.requires_grad)
     model = working_copy(given, copies)
@@ -128,6 +128,8 @@ def _from_files(transformers: Any, source: Source) -> Loaded:
     foreign = found.unknown or (settings and not found.scaled and not found.lacking)
     state = {} if foreign else _state(found.arrays, absent)
     if state:
+        if kind.config_class is type(config.get_text_config()):
+            config = config.get_text_config()
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
         with _without_load_report(transformers):
@@ -183,9 +185,11 @@ def _model_class(transformers: Any, source: Source, config: Any) -> tuple[Any, l
         return kind, []
     kind = getattr(transformers, named, None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        if own and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ValueError("it needs its own code. To run that, set trust_remote_code=True.")
-        kind = transformers.AutoModelForCausalLM
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind is None and own:
+        raise ValueError("it needs its own code. To run that, set trust_remote_code=True.")
+    if kind is None:
+        raise ValueError('config.json\'s "architectures" names no class that transformers has.')
     note = "The model has code of its own, but transformers' ran: trust_remote_code is not set."
     return kind, [note] if own else []
 
@@ -220,10 +224,17 @@ def _stored(transformers: Any, source: Source, config: Any, kind: Any) -> dict[s
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except RuntimeError:  # the format from before torch 1.6 cannot be mapped
             return {}
+        file = MappedFile(path)
         for name, tensor in tensors.items():
             array = as_stored(tensor)
-            leaves.add_array(name, array.dtype, array.shape, functools.partial(np.asarray, array))
+            leaves.add_array(name, array.dtype, array.shape, functools.partial(_from, file, array))
     return leaves.arrays if len(leaves.arrays) == len(leaves) else {}
+
+
+def _from(file: MappedFile, array: Array) -> Array:
+    """An array in torch's own mapping of a file, which must not be read if that has changed."""
+    file.bytes()
+    return array
 
 
 def _missing_experts(

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ggnb._core import Array
-from ggnb._core.spool import Spool
+from ggnb._core.spool import Spool, is_mapped
 from ggnb._core.types import dtype_named
 
 _ATEN = torch.ops.aten
@@ -177,11 +177,17 @@ def spool_once(weight: Lazy, spool: Spool) -> None:
     """Keep a weight's f32 values in a file from their first use on, if they are not in one."""
     for root in weight.roots():
         if root.stored:
-            root.make = functools.cache(functools.partial(_spooled, root, root.stored, spool))
-            root.stored = None
+            root.make, root.stored = _spooling(root.shape, root.stored, spool), None
 
 
-def _spooled(root: Lazy, stored: Callable[[], Array], spool: Spool) -> Any:
-    array = stored()
-    is_mapped_f32 = array.dtype == np.float32 and not array.flags.writeable
-    return as_torch(array if is_mapped_f32 else spool.copy(array, np.float32)).view(root.shape)
+def _spooling(shape: Any, stored: Callable[[], Array], spool: Spool) -> Callable[[], Any]:
+    copy: Array | None = None
+
+    def make() -> Any:
+        nonlocal copy
+        array = stored() if copy is None else copy
+        if copy is None and not (array.dtype == np.float32 and is_mapped(array)):
+            array = copy = spool.copy(array, np.float32)
+        return as_torch(array).view(shape)
+
+    return make

@@ -138,20 +138,19 @@ def _run(
 
 
 class _Tensors(Store):
-    """makers: of the weights that are converted when they are asked for. The last one is kept."""
+    """makers: of the weights that are converted each time they are asked for."""
 
     def __init__(
         self, buffers: Mapping[Tensor, Bytes], makers: Mapping[Tensor, Callable[[], Array]]
     ) -> None:
         super().__init__(buffers)
         self._makers = makers
-        self._made = functools.lru_cache(maxsize=1)(lambda weight: as_bytes(makers[weight]()))
 
     def has(self, owner: Tensor) -> bool:
         return owner in self.buffers or owner in self._makers
 
     def buffer(self, owner: Tensor) -> Bytes:
-        return self._made(owner) if owner in self._makers else self.buffers[owner]
+        return as_bytes(self._makers[owner]()) if owner in self._makers else self.buffers[owner]
 
 
 class _Tape:

@@ -18,6 +18,13 @@ _PIECE = 2**22  # elements that are converted at once
 _ALIGNMENT = 64
 
 
+def is_mapped(array: Array) -> bool:
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return isinstance(owner, mmap.mmap)
+
+
 class Spool:
     """Makes copies. A file has no name, and goes with the last array that lies in it."""
 
@@ -27,10 +34,7 @@ class Spool:
 
     def keep(self, array: Array) -> Array:
         """The array itself if it is small or lies in a mapping, or else a copy."""
-        owner: Any = array
-        while isinstance(owner, np.ndarray | memoryview):
-            owner = owner.obj if isinstance(owner, memoryview) else owner.base
-        return array if array.nbytes < _SMALL or isinstance(owner, mmap.mmap) else self.copy(array)
+        return array if array.nbytes < _SMALL or is_mapped(array) else self.copy(array)
 
     def copy(self, array: Array, dtype: Any = None) -> Array:
         """In C order, and converted to `dtype` if that is given."""

@@ -16,6 +16,7 @@ import ggnb as gg
 from ggnb._analysis.measures import nmse
 from ggnb._capture.transformers import model_behind
 from ggnb._core import spool
+from ggnb._diagnose.compare import blame
 from support import checkpoints, conversion, mock_hub, needs, recordings, zoo
 from support.comparing import assert_healthy
 from support.zoo.table import VOCAB
@@ -27,6 +28,13 @@ lazy = importlib.import_module("ggnb._capture.lazy")  # which imports torch
 IDS = [1, 5, 9, 3, 7, 20]
 # Experts that are stacked on load, weights used by a parent module, and a renamed, tied head.
 SAMPLE = ["mixtral", "mamba", "llama3"]
+
+
+@pytest.fixture
+def spooled(monkeypatch):
+    """Even a tiny model's arrays go to files."""
+    monkeypatch.setattr(spool, "IN_MEMORY", 0)
+    monkeypatch.setattr(spool, "_SMALL", 1)
 
 
 def recorded(gguf):
@@ -56,8 +64,7 @@ def assert_same(ref, other):
         np.testing.assert_allclose(mine.numpy(), theirs.numpy(), 1e-4, 1e-5, err_msg=mine.name)
 
 
-def test_streaming_changes_no_name_and_no_value(exhaustive, monkeypatch):
-    monkeypatch.setattr(spool, "IN_MEMORY", 0)
+def test_streaming_changes_no_name_and_no_value(exhaustive, spooled):
     for name in zoo.NAMES if exhaustive else SAMPLE:
         model = loaded(zoo.checkpoint(name))
         model.config.use_cache = False
@@ -69,8 +76,7 @@ def test_streaming_changes_no_name_and_no_value(exhaustive, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SAMPLE)
-def test_no_more_than_a_layer_is_in_memory(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "IN_MEMORY", 0)
+def test_no_more_than_a_layer_is_in_memory(name, tmp_path, monkeypatch, spooled):
     loaded(zoo.checkpoint(name), dtype=torch.bfloat16).save_pretrained(tmp_path)
     made, peaks, dense = weakref.WeakValueDictionary(), [], lazy.Lazy.dense
 
@@ -89,8 +95,22 @@ def test_no_more_than_a_layer_is_in_memory(name, tmp_path, monkeypatch):
     assert not made
 
 
-def test_a_saved_reference_has_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "IN_MEMORY", 0)
+def test_activations_and_checkpoints_lie_in_files(spooled, monkeypatch):
+    verifications, enter = [], blame.enter
+
+    def noting(ledger, done, **options):
+        verifications.append(done)
+        enter(ledger, done, **options)
+
+    monkeypatch.setattr(blame, "enter", noting)
+    run = run_of("llama")
+    ref = gg.from_transformers(zoo.checkpoint("llama"), like=run)
+    assert_healthy(gg.compare(run, ref))
+    assert all(spool.is_mapped(ref.store.buffer(node)) for node in ref.graph.nodes)
+    assert all(map(spool.is_mapped, verifications[0].replay.fixed.values()))
+
+
+def test_a_saved_reference_has_the_weights(tmp_path, spooled):
     ref = gg.from_transformers(zoo.checkpoint("mixtral"), prompt=IDS)
     gg.save(ref, tmp_path / "ref.ggtrace")
     assert_same(gg.load(tmp_path / "ref.ggtrace"), ref)
@@ -101,6 +121,17 @@ def test_a_loaded_model_may_change_afterwards():
     ref, before = gg.from_transformers(model, prompt=IDS), model.lm_head.weight.detach().float()
     model.lm_head.weight.data.zero_()
     assert np.array_equal(ref["lm_head.weight"].numpy(), before.numpy())
+
+
+def test_an_overwritten_checkpoint_is_an_error(tmp_path):
+    folder = changed(tmp_path / "model", "llama", architectures=None)
+    ref = gg.from_transformers(folder, prompt=IDS)
+    weights = ref["lm_head.weight"], ref["model.layers.0.mlp.up_proj.weight"]
+    assert all(weight.numpy().any() for weight in weights)
+    (folder / "model.safetensors").write_bytes(b"")
+    for weight in weights:
+        with pytest.raises(gg.Error, match="has changed since it was opened"):
+            weight.numpy()
 
 
 def test_a_lazy_weight_can_be_written_to():
@@ -218,6 +249,12 @@ def test_no_missing_weight_causes_a_finding(exhaustive, tmp_path):
             report = gg.compare(run, gg.from_transformers(folder, like=run))
             assert {f.kind for f in report.findings} <= {f.kind for f in whole.findings}, report
             assert "checkpoint lacks" in str(report)
+
+
+@pytest.mark.parametrize("lacking", ["lm_head.weight", "model.layers.1.input_layernorm.weight"])
+def test_a_file_is_not_judged_against_what_a_folder_lacks(lacking, tmp_path):
+    report = gg.compare(zoo.gguf("llama"), changed(tmp_path / "model", "llama", [lacking]))
+    assert (len(report.findings), len(report.unchecked)) == (0, 1), report
 
 
 def test_a_missing_weight_that_the_result_does_not_need_is_only_noted(tmp_path):

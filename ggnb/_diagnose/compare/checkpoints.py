@@ -99,9 +99,9 @@ def candidates(
 def _without_last_layer(graph: Graph, nodes: list[Tensor]) -> list[Tensor]:
     """Where a reference breaks off, it cannot show whether the graph makes up for a difference."""
     numbers = [layers(graph)[graph.index.of[node]] for node in nodes]
-    while numbers and numbers[-1] == layers(graph)[graph.index.of[nodes[-1]]]:
-        numbers.pop()
-    return nodes[: len(numbers)] if set(numbers) - {None} else []
+    if len(set(numbers) - {None}) < 2:
+        return []  # what the graph prepares for all layers is not used up yet
+    return nodes[: max(place for place, n in enumerate(numbers, 1) if n != numbers[-1])]
 
 
 def _from_weights(reference: Reference, graph: Graph, pairs: Pairs) -> list[Candidate]:
