@@ -9,11 +9,13 @@ import numpy as np
 from ggnb._analysis.lines import passages
 from ggnb._analysis.stages import DECODER, FrontInput, Stages, embedding_id, embedding_of
 from ggnb._analysis.tokens import Passage, Step
-from ggnb._core import Trace
+from ggnb._core import Array, Error, Trace
 
 IDS, DECODER_IDS, PIXELS = "input_ids", "decoder_input_ids", "pixel_values"
 
 _MARKS = ("token_type_ids", "mm_token_type_ids")  # say which tokens are an image's
+_GRID = "image_grid_thw"
+_PATCHING = ("patch_size", "spatial_merge_size", "temporal_patch_size")
 _IMAGE_AXES = 3
 
 
@@ -74,9 +76,8 @@ class Pictured(Feed):
         whole = np.array([[*ids, *rest]], np.int64)  # the model takes no part of an image
         found = {IDS: np.where(whole < 0, self.token, whole)}
         if shown:
-            images = [s.values.reshape(-1, *s.values.shape[-_IMAGE_AXES:]) for s in shown]
-            pixels = np.concatenate(images)
-            found[PIXELS] = pixels[None] if self.by_prompt else pixels
+            batches = (s.values.reshape(-1, *s.values.shape[-_IMAGE_AXES:]) for s in shown)
+            found |= self._pixels([image for batch in batches for image in batch])
         marks = (name for name in _MARKS if name in _parameters(self.model))
         return found | dict.fromkeys(marks, (whole < 0).astype(np.int64))
 
@@ -90,16 +91,38 @@ class Pictured(Feed):
         return len(ids)
 
     def after(self, sources: Sequence[FrontInput]) -> Feed:
-        return Pictured(self.model, sources, self.by_prompt)
+        return type(self)(self.model, sources, self.by_prompt)
 
     def length(self, ids: Sequence[int]) -> int:
         return len(ids) + len(self._shown(ids)[1])
+
+    def _pixels(self, images: Sequence[Array]) -> dict[str, Array]:
+        return {PIXELS: np.array([images] if self.by_prompt else images)}
 
     def _shown(self, ids: Sequence[int]) -> tuple[list[FrontInput], list[int]]:
         """The images in order, and the ids that the last one lacks."""
         rows = [embedding_of(id) for id in ids if id < 0]
         shown = [self.sources[number] for number, row in rows if not row]
         return shown, shown[-1].ids[rows[-1][1] + 1 :] if shown else []
+
+
+class Patched(Pictured):
+    """For a tower that takes rows of patches and their grid. Its positions are not a count."""
+
+    def _pixels(self, images: Sequence[Array]) -> dict[str, Array]:
+        """The patches that are merged later lie together, and each is repeated as a still video."""
+        config = self.model.config.vision_config
+        size, merged = config.patch_size, config.spatial_merge_size
+        patches, grids = [], []
+        for _, height, width in (image.shape for image in images):
+            if height % (size * merged) or width % (size * merged):
+                raise Error(f"{width} × {height} pixels are no whole number of merged patches.")
+            grids.append([1, height // size, width // size])
+        for image, (_, rows, _) in zip(images, grids, strict=True):
+            blocks = image.reshape(len(image), rows // merged, merged, size, -1, merged, size)
+            still = blocks.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, len(image), 1, size * size)
+            patches.append(still.repeat(config.temporal_patch_size, 2).reshape(len(still), -1))
+        return {PIXELS: np.concatenate(patches), _GRID: np.array(grids, np.int64)}
 
 
 def has_front(model: Any) -> bool:
@@ -115,6 +138,9 @@ def feeds_for(model: Any, source: FrontInput) -> list[Feed]:
         return [Encoded(model, source)] if fits else []
     if source.values.ndim < _IMAGE_AXES:
         return []
+    if _GRID in _parameters(model):
+        known = all(hasattr(getattr(model.config, "vision_config", None), k) for k in _PATCHING)
+        return [Patched(model, [source], False)] if known else []
     return [Pictured(model, [source], by_prompt) for by_prompt in (False, True)]
 
 

@@ -20,7 +20,15 @@ from ggnb._analysis.tokens import Passage, Step, history, nearest, token_ids, wi
 from ggnb._capture.chat import judge_chat
 from ggnb._capture.chat_options import chat_options
 from ggnb._capture.checkpoint import Source, load_model
-from ggnb._capture.feeding import Feed, FirstPass, Pictured, feeds_for, first_pass, has_front
+from ggnb._capture.feeding import (
+    Feed,
+    FirstPass,
+    Patched,
+    Pictured,
+    feeds_for,
+    first_pass,
+    has_front,
+)
 from ggnb._capture.prompt import one_of, prompt_of, readings, retokenised
 from ggnb._capture.torch import capture, visit
 from ggnb._core import Array, Provenance, Trace
@@ -116,6 +124,8 @@ class Pretrained:
             some, model = ids[: feed.readable(ids, self._size)], self._with(feed)
             if not some or (isinstance(feed, Pictured) and min(some) >= 0):
                 some = feed.opening(source)
+            if isinstance(feed, Patched):
+                known = Provenance()  # without a prompt, positions are not held to a count
             try:
                 return model.captured(some, known, notes)
             except Error as error:

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import ggnb as gg
+from ggnb import ops
+from ggnb._analysis.lines import Lines
 from support import models, needs, recordings, runs, tampering, whisper, zoo
 from support.comparing import assert_healthy
 from support.zoo import editing
@@ -22,6 +24,7 @@ MINILM, T5, WHISPER = (
 TANH_GELU = ("op", "GELU")
 UNSCALED_LOGITS = ("missing-scale", "MUL")
 PADDING = ("mask", "FLASH_ATTN_EXT")
+NO_EPSILON = ("parameter", "RMS_NORM")  # b9222 does not read it for Qwen2-VL
 SCALED = "weight-scale"
 
 
@@ -93,13 +96,22 @@ def test_each_prompt_is_tokenised_again(tmp_path):
     assert "'small'" in wrong.message
 
 
+def test_sequences_without_positions_are_told_apart_by_their_mask():
+    ids = [5, 6, 7, 8, 9]
+    apart = np.equal.outer([0, 0, 0, 1, 1], [0, 0, 0, 1, 1])
+    x = ops.get_rows(ops.tensor(np.eye(16, dtype=np.float32)), ops.tensor(ids))
+    mask = ops.tensor(np.where(apart, 0, -np.inf).astype(np.float32))
+    _, lines = Lines().follow(gg.run(ops.soft_max(ops.mul_mat(x, x), mask)))
+    assert [line.ids for line in lines] == [ids[:3], ids[3:]]
+
+
 # Encoder-decoders
 
 
 def t5(real):
     if real:
         return zoo.converted(T5), models.hub_folder(T5)
-    return zoo.beyond("t5").with_suffix(".gguf"), zoo.beyond("t5")
+    return zoo.multipart("t5").with_suffix(".gguf"), zoo.multipart("t5")
 
 
 @functools.cache
@@ -163,7 +175,7 @@ def test_the_encoder_is_held_to_the_prompt():
 
 
 def whisper_checkpoint(real):
-    return models.hub_folder(WHISPER) if real else zoo.beyond("whisper")
+    return models.hub_folder(WHISPER) if real else zoo.multipart("whisper")
 
 
 def test_whisper_attends_to_its_padding(real, tmp_path):
@@ -191,18 +203,18 @@ def test_whisper_with_a_wrong_weight_in_each_graph(real, tmp_path):
 # Vision towers
 
 
-def mtmd(model, tower, folder):
+def mtmd(model, tower, folder, width=32):
     """Shows two pictures of noise."""
-    rng, size, pictures = np.random.default_rng(0), 32, [folder / "a.ppm", folder / "b.ppm"]
+    rng, pictures = np.random.default_rng(0), [folder / "a.ppm", folder / "b.ppm"]
     for path in pictures:
-        path.write_bytes(b"P6 %d %d 255\n" % (size, size) + rng.bytes(3 * size * size))
+        path.write_bytes(b"P6 %d %d 255\n" % (width, 32) + rng.bytes(3 * width * 32))
     files = ["-m", model, "--mmproj", tower, "--image", ",".join(map(str, pictures))]
     fixed = ["-p", "what is it", "-n", "2", "-t", "1", "--temp", "0", "--chat-template", "chatml"]
     return [needs.llama_program("llama-mtmd-cli"), *map(str, files), *fixed, "-c", "512"]
 
 
 def vision(name):
-    checkpoint = zoo.beyond(name)
+    checkpoint = zoo.multipart(name)
     return checkpoint, checkpoint.with_suffix(".gguf"), checkpoint.with_suffix(".mmproj.gguf")
 
 
@@ -221,6 +233,13 @@ def test_a_vision_model_with_a_wrong_weight_in_each_part(tmp_path):
     command = mtmd(model, edited.write(tmp_path / tower.name), tmp_path)
     theirs = ["text_model.layers.1.mlp.down_proj", "encoder.layers.0.self_attn.k_proj", "connector"]
     assert_found(compared(command, checkpoint, tmp_path), [], theirs)
+
+
+def test_a_tower_that_takes_patches(tmp_path):
+    checkpoint, model, tower = vision("qwen2vl")
+    tower = scaled(tower, tmp_path, "v.patch_embd.weight.1", "v.blk.1.attn_k.weight")
+    report = compared(mtmd(model, tower, tmp_path, width=64), checkpoint, tmp_path)
+    assert_found(report, [NO_EPSILON, TANH_GELU], ["patch_embed.proj", "blocks.1.attn.qkv"])
 
 
 def test_images_that_the_reference_has_not_seen_are_incomplete(tmp_path):

@@ -118,9 +118,11 @@ def _from_weights(reference: Reference, graph: Graph, pairs: Pairs) -> list[Cand
                 if not made:
                     last_use |= dict.fromkeys(pair.rows.names, end)
     placed = {name for c in found if c.role == Role.OUTPUT for name in c.names}
+    # A kernel that is split into several has its result only in their sum.
+    parts = Counter(name for pair in pairs.values() for name in pair.rows.names)
     for call in reference.calls[:-1]:
         ends = [last_use[name] for name in call.weights if name in last_use]
-        once = all(len(reference.users[name]) == 1 for name in call.weights)
+        once = all(len(reference.users[name]) == 1 and parts[name] < 2 for name in call.weights)
         plain = call.innermost and len(call.outputs) == 1 and call.outputs[0] not in placed
         if plain and ends and (once or ends[0].op in traits.LOOKUP):
             end = max(ends, key=graph.index.of.__getitem__)

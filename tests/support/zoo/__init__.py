@@ -34,8 +34,8 @@ def convert(folder, out):
     return out
 
 
-def beyond(name):
-    """The checkpoint of "t5", "whisper", "idefics3" or "gemma3". Any GGUF files lie beside it."""
+def multipart(name):
+    """The checkpoint of one of beyond.py's models. Any GGUF files lie beside it."""
     return _folder("beyond") / name
 
 

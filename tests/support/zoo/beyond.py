@@ -53,6 +53,11 @@ TINY = {
         vision_config=VISION | dict(image_size=64, vision_use_head=False),
         mm_tokens_per_image=16, image_token_index=2, boi_token_index=3, eoi_token_index=4,
     )),
+    "qwen2vl": ("Qwen2VLForConditionalGeneration", dict(
+        text_config=TEXT | dict(rope_parameters=dict(rope_theta=1e4, mrope_section=[2, 3, 3])),
+        vision_config=dict(depth=3, embed_dim=32, hidden_size=64, num_heads=2, image_size=56),
+        image_token_id=2, video_token_id=5, vision_start_token_id=3, vision_end_token_id=4,
+    )),
 }  # fmt: skip
 
 

@@ -86,7 +86,7 @@ class Front:
     def _is_own(self, values: Array) -> bool:
         """A reference that cannot be run again is held against the first features of its size."""
         own = self.reference[self.name]
-        if own.size != values.size:
+        if own.shape != values.shape:
             return False
         if self.model is None and not self._sources and own.dtype.kind == values.dtype.kind == "f":
             return True
