@@ -79,7 +79,7 @@ class Leader(Follower):
 
     def __init__(self, argv: list[str], out: PathLike | None, **options: Any) -> None:
         self.interrupted = False
-        self._kept = False
+        self._was_busy = self._kept = False
         with contextlib.ExitStack() as stack:
             self._folder = Path(tempfile.mkdtemp(prefix="ggnb-"))
             stack.callback(self._tidy)
@@ -116,6 +116,10 @@ class Leader(Follower):
             self._program.kill()
         self.recording.refresh()
 
+    def was_idle(self) -> bool:
+        """Whether the program wanted no evaluation, from the interruption until its end."""
+        return not self._was_busy and not self._pace.is_busy()
+
     def notes(self) -> list[str]:
         """What a reader of the report must know."""
         notes, released = [], self.recording.about.ending.released
@@ -149,6 +153,7 @@ class Leader(Follower):
             raise KeyboardInterrupt
         self.interrupted = True
         self._program.asked = True
+        self._was_busy = self._pace.is_busy()
         threading.Thread(target=self._stop, name="ggnb stop", daemon=True).start()
 
     def _stop(self) -> None:

@@ -45,11 +45,20 @@ class Pace:
             fields = _FIELDS.pack(time.monotonic_ns(), *self._state)
             os.pwrite(self._file.fileno(), fields + struct.pack("<Q", zlib.crc32(fields)), 0)
 
+    def is_busy(self) -> bool:
+        """Whether the program is in an evaluation or waits for one, or has since `closed`."""
+        return bool(self._marks())
+
+    def _marks(self) -> list[Path]:
+        return list(self.path.parent.glob(f"{self.path.name}.*"))
+
     def close(self) -> None:
         self._ended.set()
         with self._writing:
             self._file.close()
             self.path.unlink(missing_ok=True)
+        for mark in self._marks():
+            mark.unlink(missing_ok=True)
 
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT):

@@ -27,7 +27,7 @@ from ggnb._formats.kinds import Kind, kind_of
 
 _FORESEEN = (Error, OSError, MemoryError)  # any other exception is a fault in ggnb
 _TO_THE_END = "Let the diagnosis come to its end, or keep the recording (-o) and diagnose that."
-_A_SERVER = "A server comes to its end when it alone gets a signal, as from kill."
+_A_SERVER = "Interrupt a server once it has answered its requests."
 
 
 def diagnose(
@@ -51,8 +51,8 @@ def diagnose(
         and the last few stay readable.
     evaluations: only the first so many, not counting warm-ups; or those with these numbers.
 
-    Ctrl-C stops the command and gives the report so far, which is never "ok". Nor is it when a tool
-    fails; the others then go on, and the recording is kept.
+    Ctrl-C stops the command and gives the report so far, which is "ok" only if the program was
+    idle. It never is when a tool fails; the others then go on, and the recording is kept.
     """
     diagnosis = Diagnosis(hf, reference, prompt, trust_remote_code)
     if _is_command(command_or_run):
@@ -91,7 +91,10 @@ class Diagnosis:
             self.leader, recording = leader, leader.recording
             self._judge(title, recording, leader)
             leader.end()
-            self.interrupted |= leader.interrupted
+            if leader.interrupted:
+                has_worked = not all(map(recording.about.warmup, range(len(recording))))
+                self.interrupted |= not (has_worked and leader.was_idle())
+            title = recording.about.computed_by() or title
             return self._report(title, len(recording), _whole(recording))
 
     def of_run(self, run: Any, evaluations: Any) -> Report:
@@ -198,6 +201,9 @@ class Diagnosis:
         elif self.interrupted:
             missing = f"the run was interrupted after {counted(count, 'evaluation')}"
             gaps.append(Gap(missing, f"{_TO_THE_END} {_A_SERVER}"))
+        elif self.leader and self.leader.interrupted:
+            after = counted(count, "evaluation")
+            notes = [f"You ended the run after {after}, while the program was idle.", *notes]
         report = combined(f"diagnosis of {title}", reports)
         if self.leader:  # first, since a long list of notes is cut when it is printed
             report = dataclasses.replace(report, notes=[*self.leader.notes(), *report.notes])

@@ -1,5 +1,6 @@
 #include "evaluation.h"
 
+#include <cerrno>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -35,8 +36,10 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
   select(table_, session.options);
   if (watching_ || keeping_) find_uses();
   const std::string graph = table_.describe(session.weights, find_weights());
-  const std::string details = Json().open('{').field("ordinal", ordinal).close('}').text();
-  record_ = session.begin_evaluation(graph, warmup, details);
+  Json details;
+  details.open('{').field("ordinal", ordinal);
+  details.field("program", std::string_view(program_invocation_short_name)).close('}');
+  record_ = session.begin_evaluation(graph, warmup, details.text());
   for (int i = 0; i < table_.size(); ++i) {
     // The allocator lends any other leaf's memory to earlier nodes, so it is saved at first use.
     const Tensor* tensor = table_[i].tensor;

@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <time.h>
+#include <unistd.h>
 
 #include <cstddef>
+#include <cstdlib>
 
 #include "crc32.h"
 #include "io.h"
@@ -49,6 +51,19 @@ Follower await_follower(const Options& options, Extent extent) {
     nanosleep(&kPoll, nullptr);
   }
   return Follower::kGone;
+}
+
+Busy::Busy(const Options& options) : options_(options) {
+  if (!read_pace(options)) return;
+  path_ = options.pace + ".XXXXXX";
+  if (Descriptor(mkostemp(path_.data(), O_CLOEXEC)).fd < 0) path_.clear();
+}
+
+// The file also stays once the follower has closed, since the program was not idle then.
+Busy::~Busy() {
+  if (path_.empty()) return;
+  const std::optional<Pace> pace = read_pace(options_);
+  if (!pace || !pace->closed) unlink(path_.c_str());
 }
 
 }  // namespace ggnb

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "options.h"
 
@@ -33,5 +34,18 @@ enum class Follower { kReady, kClosed, kGone };
 
 // Waits while the follower is behind, unless it has been suspended.
 Follower await_follower(const Options& options, Extent extent);
+
+// While one of these lives, an empty file beside the follower's shows that the program is in an
+// evaluation or waits to begin one. The file outlasts a program that is ended meanwhile.
+class Busy {
+ public:
+  explicit Busy(const Options& options);
+  Busy(const Busy&) = delete;
+  ~Busy();
+
+ private:
+  const Options& options_;
+  std::string path_;
+};
 
 }  // namespace ggnb

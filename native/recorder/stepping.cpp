@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "evaluation.h"
+#include "follower.h"
 #include "rerun.h"
 #include "warmup.h"
 
@@ -21,7 +22,9 @@ thread_local int depth = 0;
 class Call {
  public:
   explicit Call(const Api& api) : api_(api) {
-    if (depth++ > 0 || !session_.active() || !session_.await_follower(api)) return;
+    if (depth++ > 0 || !session_.active()) return;
+    busy_.emplace(session_.options);
+    if (!session_.await_follower(api)) return;
     warmup_ = is_warmup();
     session_.attempt(api, [&] { ordinal_ = session_.admit(warmup_); });
   }
@@ -76,6 +79,7 @@ class Call {
  private:
   const Api& api_;
   Session& session_ = Session::get();
+  std::optional<Busy> busy_;
   bool warmup_ = false;
   std::optional<uint64_t> ordinal_;
   std::unique_ptr<Evaluation> evaluation_;

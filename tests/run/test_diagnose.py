@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -168,13 +169,39 @@ def test_a_file_system_without_holes(stream, monkeypatch):
 
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["from a terminal", "to ggnb alone"])
-def test_ctrl_c_judges_what_was_recorded_but_is_not_ok(started, stream, send):
+def test_ctrl_c_on_an_idle_program_gives_the_verdict_of_its_evaluations(started, stream, send):
     process = started("--", *stream(20, server=True))
     read_until(process, "done")
     send(process.pid, signal.SIGINT)
     report = json.loads(process.communicate()[0])  # the program's text is not on stdout
-    assert (process.returncode, report["verdict"]) == (2, "incomplete")
+    assert (process.returncode, report["verdict"]) == (0, "ok")
     assert checked(report, "audit") == 20 * NODES
+    assert any("You ended the run after 20 evaluations" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("both", [True, False], ids=["from a terminal", "to ggnb alone"])
+@pytest.mark.parametrize(("count", "verdict"), [(9, "ok"), (10, "incomplete")])
+def test_ctrl_c_while_judging_is_behind(stream, monkeypatch, both, count, verdict):
+    """Nine evaluations may run ahead, so a tenth has to wait."""
+
+    def interrupt(trace):
+        live = trace.about.recording
+        while "8" not in live.stdout.split():
+            time.sleep(0.01)
+        while "done" not in live.stdout and not list(live.path.parent.glob("pace.*")):
+            time.sleep(0.01)
+        if both:
+            live.about.program.process.send_signal(signal.SIGINT)
+            live.about.program.ended.wait()
+        signal.raise_signal(signal.SIGINT)
+
+    on_evaluation(monkeypatch, 0, interrupt)
+    report = gg.diagnose(stream(count, server=True))
+    assert (report.verdict, checked(report.to_dict(), "audit")) == (verdict, 9 * NODES)
+
+
+def test_the_title_is_the_program_that_computed(stream):
+    assert repr(gg.diagnose(["env", "A=1", *stream(1)])).startswith("diagnosis of program: ok")
 
 
 def test_a_server_is_judged_while_it_idles(stream, monkeypatch):
@@ -364,8 +391,7 @@ def test_a_healthy_server_with_two_slots_and_a_reused_prompt_is_ok(started):
         for slot, prompt in [(0, runs.LONG), (1, "One two three"), (0, runs.OTHER)]
     ]
     assert answers[-1]["timings"]["cache_n"] > 0
-    (server,) = footprint.children(process.pid)
-    os.kill(server, signal.SIGTERM)
+    os.killpg(process.pid, signal.SIGINT)
     assert_healthy(json.loads(process.communicate()[0]))
     assert process.returncode == 0
 

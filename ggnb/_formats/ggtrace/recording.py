@@ -137,6 +137,14 @@ class TraceFile:
     def warmup(self, number: int) -> bool:
         return self.holds(number) and bool(self._fields(number).flags & WARMUP)
 
+    def computed_by(self) -> str | None:
+        """The program of the last evaluation, which `env` or a script may have started."""
+        with contextlib.suppress(Error), self.reader.parsing("the program's name"):
+            if self.count:
+                header = self.reader.evaluation(self.count - 1, self.count)
+                return printable(text(self.reader.json(header, EVAL.size).get("program", "")))
+        return None
+
     def notes(self, said: Sequence[str] = ()) -> list[str]:
         """Of the last evaluation's notes, those that were `said` already are left out."""
         ending, notes = self.ending, []
