@@ -27,6 +27,8 @@ class CheckKind(StrEnum):
     WRONG_RESTORE = "wrong restore"
     WRONG_STATE = "wrong state"
     INCONSISTENT_VALUES = "inconsistent values"
+    STALE_CACHE = "stale cache"
+    WRONG_OUTPUT_ROW = "wrong output row"
 
 
 class AuditKind(StrEnum):
@@ -84,6 +86,7 @@ _TITLES: dict[Kind, str] = {
     CheckKind.WRONG_RESTORE: "Cache restored wrongly",
     CheckKind.WRONG_STATE: "Wrong recurrent state",
     CheckKind.INCONSISTENT_VALUES: "Same context, other values",
+    CheckKind.STALE_CACHE: "Cache computed with other weights",
     AuditKind.FUSED_KERNEL: "Fault in a fused kernel",
     CompareKind.INPUT: "Wrong input",
     CompareKind.CHAT_TEMPLATE: "Wrong chat template",

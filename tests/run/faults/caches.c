@@ -51,6 +51,15 @@ static void spoil_cells(struct ggml_cgraph* graph, int32_t* positions) {
   if (is("position again")) positions[0] -= 1;
 }
 
+static void spoil_outputs(struct ggml_cgraph* graph, int tokens) {
+  struct ggml_tensor* picker = operand(graph, GGML_OP_GET_ROWS, 1, 1);
+  if (!picker || !picker->ne[0]) return;
+  int32_t* rows = picker->data;
+  if (is("output early") && tokens > 2) rows[0] -= 1;
+  if (is("output twice") && picker->ne[0] == 2) rows[1] = rows[0];
+  if (is("outputs swapped") && tokens == 2 && picker->ne[0] == 2) rows[0] = 1, rows[1] = 0;
+}
+
 enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sched,
                                                         struct ggml_cgraph* graph) {
   struct ggml_tensor* mask = ggml_graph_get_tensor(graph, "attn_inp_kq_mask");
@@ -65,6 +74,11 @@ enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sch
     }
   }
   if (mask && positions) {
+    spoil_outputs(graph, positions->ne[0]);
+    const int first = *(int32_t*)positions->data;
+    for (int i = 0; i < positions->ne[0] && is("positions restart") && positions->ne[0] > 1; i++) {
+      ((int32_t*)positions->data)[i] -= first;
+    }
     spoil_mask(mask, positions->data, positions->ne[0]);
     if (*(int32_t*)positions->data == 14) spoil_cells(graph, positions->data);
     // What only a batch of one token computes differently: layer 1's activation.

@@ -6,6 +6,8 @@ from ggnb._analysis.tokens import token_leaf
 from ggnb._core import Error, Trace, listed
 from ggnb._diagnose.check.ledger import CheckLedger
 from ggnb._diagnose.check.run import cells, prompt, restoring
+from ggnb._diagnose.check.run.adapters import Adapters
+from ggnb._diagnose.check.run.outputs import Outputs
 from ggnb._diagnose.check.run.repeats import Repeats
 from ggnb._diagnose.check.run.shifts import Shifts
 from ggnb._diagnose.check.run.visibility import Visibility
@@ -16,6 +18,7 @@ class RunChecks:
     def __init__(self, ledger: CheckLedger) -> None:
         self.ledger, self.contexts = ledger, Contexts()
         self.shifts, self.visibility, self.repeats = Shifts(), Visibility(), Repeats()
+        self.adapters, self.outputs = Adapters(), Outputs()
         self._broken: Kind | None = None  # other kinds of fault after this one may follow from it
         self._has_tokens = False  # other graphs may use their buffers in any way
 
@@ -51,5 +54,8 @@ class RunChecks:
                 for cause in found:
                     self.ledger.enter(cause)
                 break
+        if self._broken is None:  # these two rely on the sequences, and leave them sound
+            for cause in filter(None, (self.adapters.judge(batch), self.outputs.judge(batch))):
+                self.ledger.enter(cause)
         if not self.ledger.faults and (repeat := self.repeats.judge(batch)):
             self.ledger.enter(repeat)
