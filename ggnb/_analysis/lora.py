@@ -54,6 +54,12 @@ def factors(graph: Graph) -> frozenset[Tensor]:
     return frozenset(leaf for adapter in adapters for leaf in (adapter.a, adapter.b))
 
 
+@per_graph
+def counts(graph: Graph) -> Mapping[Tensor, int]:
+    """How many adapters each weight has, if any."""
+    return {use.weight: len(use.adapters) for use in adapted(graph).values()}
+
+
 def merged_nodes(
     graph: Graph, other: Graph, weights: Mapping[Tensor, Tensor | None]
 ) -> dict[Tensor, Tensor | None]:

@@ -18,6 +18,7 @@ from ggnb._core.progress import progress
 from ggnb._diagnose.audit import Audit
 from ggnb._diagnose.check import Check
 from ggnb._diagnose.compare import Comparison
+from ggnb._diagnose.echoes import without_echoes
 from ggnb._diagnose.findings import amended, combined
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import Tool, in_turn
@@ -194,6 +195,8 @@ class Diagnosis:
             with contextlib.suppress(Error):  # it is unreadable, which `gaps` has already
                 losses, notes = subject.losses, subject.notes
         reports = {name: amended(report, losses) for name, report in self._reports().items()}
+        if "check" in reports and "compare" in reports:
+            reports["compare"] = without_echoes(reports["compare"], reports["check"])
         gaps = list(self.gaps)
         if self.done < count:
             missing = f"of {counted(count, 'recorded evaluation')}, the last {count - self.done:,}"

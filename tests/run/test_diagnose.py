@@ -398,11 +398,43 @@ def test_a_healthy_server_with_two_slots_and_a_reused_prompt_is_ok(started):
 
 def test_a_wrong_shift_is_named_after_its_keys_were_written_and_given_back(monkeypatch):
     command = runs.completion(*runs.SHIFTING, "-n", "34", release="b6191")
-    for name, value in runs.planted("shift base", "b6191").items():
-        monkeypatch.setenv(name, value)
+    plant(monkeypatch, "shift base", "b6191")
     first = gg.diagnose(command).findings[0]
     assert (first.kind, first.op, first.layer) == ("wrong shift", "ROPE", 0)
     assert first.about.trace.about.recording.about.ending.released > 8
+
+
+def plant(monkeypatch, fault, release):
+    for name, value in runs.planted(fault, release).items():
+        monkeypatch.setenv(name, value)
+
+
+def test_a_kernel_that_goes_wrong_only_in_a_late_shift(monkeypatch):
+    """Its healthy twin is the generation with context shifts, below."""
+    command = runs.completion(*runs.SHIFTING, "-n", "10", prompt=runs.LONG * 2, release="b6191")
+    plant(monkeypatch, "shift kernel", "b6191")
+    first = gg.diagnose(command).findings[0]
+    assert (first.kind, first.op, first.layer) == ("wrong elements", "ROPE", 0)
+    assert first.evaluation > 8
+    assert caches.shifts(first.about.trace.graph)
+
+
+def test_b9222_feeds_a_restored_token_twice_and_b6191_does_not(tmp_path):
+    (finding,) = gg.diagnose(runs.restoring(tmp_path, release="b9222")).findings
+    assert (finding.kind, finding.node) == ("repeated token", "inp_tokens")
+    (tmp_path / "saved.bin").unlink()
+    assert_healthy(gg.diagnose(runs.restoring(tmp_path)).to_dict())
+
+
+@pytest.mark.parametrize("flags", [(), ("-fa",)])
+def test_a_difference_in_attention_is_not_told_beside_its_cause(monkeypatch, tmp_path, flags):
+    fresh = runs.completion(*flags, prompt=runs.OTHER, release="b6191")
+    good = gg.record(fresh, out=tmp_path / "good.ggtrace")
+    command = runs.restoring(tmp_path, *flags)
+    plant(monkeypatch, "one k late", "b6191")
+    report = gg.diagnose(command, reference=good)
+    assert [finding.kind for finding in report.findings] == ["wrong restore"]
+    assert any("Attention also differs" in note for note in report.notes)
 
 
 def test_no_tool_holds_on_to_old_evaluations(monkeypatch, tmp_path):

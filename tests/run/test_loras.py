@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+import sys
 
 import gguf
 import numpy as np
@@ -51,11 +52,14 @@ def converted(factors):
         yield names.get_name(theirs, try_suffixes=[".weight"]), a, b
 
 
-def written(path, factors, alpha=ALPHA, dtype="f4"):
+def written(path, factors, alpha=ALPHA, dtype="f4", invocation=None):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", alpha)
+    if invocation:
+        types = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32
+        writer.add_key_value("adapter.alora.invocation_tokens", invocation, *types)
     for name, a, b in converted(factors):
         writer.add_tensor(f"{name}.lora_a", a.astype(dtype))
         writer.add_tensor(f"{name}.lora_b", b.astype(dtype))
@@ -185,6 +189,78 @@ def test_an_adapter_that_only_one_side_has(tmp_path):
 def test_a_run_without_the_adapter(tmp_path, kind):
     report = compared(completed(tmp_path, kind=kind), merged(adapter()))
     only_finding(report, "blk.0.attn_q.weight", "low rank", "--lora")
+
+
+def test_two_runs_of_which_one_skips_a_weights_adapter(tmp_path):
+    whole, part = (
+        completed(tmp_path, "--lora", written(tmp_path / f"{len(some)}.gguf", adapter_of(some)))
+        for some in (MODULES, MODULES[:-1])
+    )
+    finding = only_finding(gg.compare(part, whole), "ffn_out-0", "LoRA", "blk.0.ffn_down.weight")
+    assert (finding.kind, finding.op, finding.count) == ("lora-scale", "MUL_MAT", 4)
+    (finding,) = gg.compare(whole, part).findings
+    assert "LoRA" in finding.message
+    assert "blk.0.ffn_down.weight" in finding.message
+
+
+def adapter_of(modules):
+    return {name: ab for name, ab in adapter().items() if name.split(".")[-2] in modules}
+
+
+# Decodes two tokens after each step, which is an adapter with its scale, "none" or "clear".
+SWITCHING = """
+import ctypes, sys, llama_cpp as llama
+llama.llama_backend_init()
+model = llama.llama_model_load_from_file(sys.argv[1].encode(), llama.llama_model_default_params())
+params = llama.llama_context_default_params()
+params.n_ctx, params.n_threads, params.n_threads_batch = 256, 1, 1
+context = llama.llama_init_from_model(model, params)
+for step in sys.argv[2:]:
+    if step == "clear":
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        continue
+    if step != "none":
+        path, scale = step.rsplit(":", 1)
+        adapter = llama.llama_adapter_lora_init(model, path.encode())
+        adapters, scales = (type(adapter) * 1)(adapter), (ctypes.c_float * 1)(float(scale))
+        assert llama.llama_set_adapters_lora(context, adapters, 1, scales) == 0
+    ids = (llama.llama_token * 2)(504, 3575)
+    assert llama.llama_decode(context, llama.llama_batch_get_one(ids, 2)) == 0
+"""
+
+
+def switched(folder, *steps):
+    needs.module("llama_cpp")
+    written(folder / "a.gguf", adapter())
+    written(folder / "b.gguf", adapter(seed=2))
+    written(folder / "activated.gguf", adapter(), invocation=[504])
+    words = [sys.executable, "-c", SWITCHING, models.small_llama(), *steps]
+    run = gg.record(words, out=folder / "run.ggtrace", cwd=folder)
+    assert run.returncode == 0, run.stderr
+    return run
+
+
+@pytest.mark.parametrize(
+    ("steps", "then", "now"),
+    [
+        (("none", "a.gguf:1"), "no LoRA", "a LoRA (a.gguf) at scale 0.25."),
+        (("a.gguf:1", "a.gguf:2"), "a LoRA at scale 0.25", "a LoRA at scale 0.5."),
+        (("a.gguf:1", "b.gguf:1"), "a LoRA (a.gguf) at scale", "a LoRA (b.gguf) at scale 0.25."),
+    ],
+)
+def test_cells_that_were_computed_with_other_adapters(tmp_path, steps, then, now):
+    (finding,) = gg.check(switched(tmp_path, *steps)).findings
+    assert (finding.kind, finding.node, finding.evaluation) == ("stale cache", "cache_k_l0", 1)
+    assert f"evaluation 0 with {then}" in finding.message
+    assert finding.message.endswith(now)
+
+
+def test_an_alora_may_go_on_from_the_base_models_cells(tmp_path):
+    run = switched(tmp_path, "none", "activated.gguf:1", "clear", "b.gguf:1", "none")
+    assert_healthy(gg.check(run))
+    (tmp_path / "activated.gguf").unlink()
+    (finding,) = gg.check(run.path).findings
+    assert "whether this is one cannot be told" in finding.message
 
 
 @pytest.mark.parametrize("form", ["product", "experts", "embeddings"])

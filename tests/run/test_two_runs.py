@@ -12,6 +12,7 @@ import pytest
 
 import ggnb as gg
 from ggnb import ops
+from ggnb._analysis.tokens import position_leaf
 from ggnb._cli import main
 from ggnb._diagnose.compare import Comparison
 from support import conversion, models, recordings, runs
@@ -238,6 +239,15 @@ def test_the_last_token_is_told_from_the_logits():
 def test_another_prompt_is_the_only_finding(prompt, flags, words):
     report = gg.compare(run(*flags, prompt=prompt), run(*flags))
     assert only_finding(report, "inp_tokens", words).kind == "input"
+
+
+@pytest.mark.parametrize("flags", [("-ub", "8"), ("-b", "4")])
+def test_positions_that_restart_are_not_taken_for_other_tokens(flags):
+    report = gg.compare(run(*flags, fault="positions restart", source="caches"), run())
+    (finding,) = report.findings
+    assert finding.index == finding.about.trace[position_leaf(finding.about.trace.graph)].index
+    assert f"the positions are shifted by -{flags[1]}" in finding.message
+    assert "different tokens" not in repr(report)
 
 
 def test_a_reference_that_ends_early():

@@ -96,7 +96,9 @@ def _fed_twice(run: Passage, wanted: list[int]) -> int | None:
     return None
 
 
-def position_fault(trace: Trace, told: list[int], right: list[int]) -> Mismatch | None:
+def position_fault(
+    trace: Trace, told: list[int], right: list[int], fix: str = "Number the tokens from 0."
+) -> Mismatch | None:
     if told == right or not (leaf := position_leaf(trace.graph)):
         return None
     offsets = set(np.subtract(told, right).tolist())
@@ -104,7 +106,7 @@ def position_fault(trace: Trace, told: list[int], right: list[int]) -> Mismatch 
     counting = right == list(range(right[0], right[-1] + 1))
     wanted = ranges(right) if counting else listed(right, _POSITIONS_SHOWN)
     text = f"the positions are {how}: {listed(told, _POSITIONS_SHOWN)} for {wanted}"
-    fault = Mismatch(trace, Kind.INPUT, [leaf], text, "Number the tokens from 0.", rank=FIRST)
+    fault = Mismatch(trace, Kind.INPUT, [leaf], text, fix, rank=FIRST)
     if counting and leaf.layout.size == len(right):
         fault.patch = {trace[leaf].index: f"np.arange({right[0]}, {right[-1] + 1})"}
     return fault

@@ -23,6 +23,7 @@ from ggnb._diagnose.compare.sides.runs.cache_types import Suspicion, coarser
 from ggnb._diagnose.compare.sides.runs.errors import Errors, Jumps, summary
 from ggnb._diagnose.compare.sides.runs.inputs import Prompts, batch_fault, sight_fault
 from ggnb._diagnose.compare.sides.runs.logits import Logits
+from ggnb._diagnose.compare.sides.runs.numbering import Numbering
 from ggnb._diagnose.compare.sides.runs.overlap import Overlap, Shared
 from ggnb._diagnose.compare.sides.runs.partners import (
     Alone,
@@ -73,7 +74,7 @@ class Runs:
 
         self.contexts, self.partners = Contexts(), Partners(self.reference, self._why_parted)
         self.prompts, self.logits = Prompts(self.partners, first), Logits(first.metadata)
-        self.audits, self.jumps = Audits(), Jumps()
+        self.audits, self.jumps, self.numbering = Audits(), Jumps(), Numbering(self.reference)
         self.suspicions = [
             Suspicion(one, found) if (found := coarser(one.graph, other.graph)) else None
             for one, other in ((a, b), (b, a))
@@ -121,7 +122,12 @@ class Runs:
         """The partners, and why most of the other tokens that should have one do not."""
         groups: Groups = {}
         reasons = Counter[Alone]()
+        self.numbering.see(trace, places)
         for place in sorted(places, key=lambda place: place.token.position):
+            if self.numbering.fault and place.token not in self.reference.lineages:
+                self.partners.leave(Alone.POSITIONS)
+                reasons[Alone.POSITIONS] += 1
+                continue
             fate = self.partners.take(place)
             self.prompts.see(trace, place, fate)
             if isinstance(fate, Departure):
@@ -202,7 +208,7 @@ class Runs:
 
     def conclude(self, ledger: Ledger) -> Shown:
         """Enter what follows from all evaluations so far, in its own ledger or a copy of that."""
-        if fault := self.prompts.fault():
+        if fault := self.numbering.fault or self.prompts.fault():
             ledger.add((Kind.INPUT, "prompt"), fault)
         is_explained = self.audits.conclude(ledger) or bool(ledger.faults)
         if not is_explained and not self._blame_caches(ledger):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
-from ggnb._analysis import caches, topology
+from ggnb._analysis import caches, lora, topology
 from ggnb._analysis.layers import layers, unnumbered
 from ggnb._analysis.measures import nmse
 from ggnb._analysis.token_rows import token_rows
@@ -55,7 +55,7 @@ class Graphs:
         wrong = self._wrong()
         self.agree = not wrong and not self.parameters
         for node in wrong:
-            if explained.isdisjoint(Segment(own, node).nodes):
+            if explained.isdisjoint(Segment(own, node).nodes) and not self._enter_loras(node):
                 self._enter_wiring(node)
 
     def _measure(self, node: Tensor) -> None:
@@ -158,6 +158,40 @@ class Graphs:
         fault.patch = parameter_patch(trace, nodes, {name: new for name, _, new in settings})
         self.ledger.add((op, settings), fault)
 
+    def _enter_loras(self, node: Tensor) -> bool:
+        """Says whether, on the way to a checkpoint, a weight has more adapters in one graph."""
+        error, found = error_text(self._errors[node]), False
+        back = {other: leaf for leaf, other in self.pairs.items() if leaf.is_leaf}
+        for weight in _adapted_in(Segment(self.own, node)):
+            found |= self._enter_lora(weight, error)
+        for weight in _adapted_in(Segment(self.twin, self._partner(node))):
+            found |= weight in back and self._enter_lora(back[weight], error)
+        return found
+
+    def _enter_lora(self, weight: Tensor, error: str) -> bool:
+        if not (surplus := self._surplus(weight)):
+            return False
+        graph = self.own.graph
+        alike = [w for w in graph.leaves if self._surplus(w) * surplus > 0]
+        names = listed(map(self.own.name, sorted(alike, key=topology.places(graph).__getitem__)))
+        if surplus < 0:
+            title, text = "Missing LoRA", f"it lacks the LoRA that the reference adds to {names}"
+        else:
+            title, text = "Extra LoRA", f"it adds a LoRA to {names} that the reference lacks"
+        fix = "Give both runs the same adapters. If they have them, check how each is applied."
+        culprit, text = topology.consumers(graph)[weight][0].owner, f"{text} (NMSE {error})"
+        fault = Mismatch(self.own.trace, Kind.LORA_SCALE, [culprit], text, fix, title=title)
+        fault.rank = (self.own.index[culprit],)
+        self.ledger.add((Kind.LORA_SCALE, surplus > 0), fault)
+        return True
+
+    def _surplus(self, weight: Tensor) -> int:
+        """How many more adapters a weight has than its partner."""
+        if (other := self.pairs.get(weight)) is None:
+            return 0
+        here, there = lora.counts(self.own.graph), lora.counts(self.twin.graph)
+        return here.get(weight, 0) - there.get(other, 0)
+
     def _enter_wiring(self, node: Tensor) -> None:
         other = self._partner(node)
         mine, theirs = Segment(self.own, node).nodes, Segment(self.twin, other).nodes
@@ -185,6 +219,12 @@ class Graphs:
         fault = Mismatch(self.own.trace, kind, [culprit], text, rank=(self.own.index[culprit],))
         involved = (culprit, *differing[0], *differing[1])
         self.ledger.add((kind, *((unnumbered(t.name), t.op) for t in involved if t)), fault)
+
+
+def _adapted_in(segment: Segment) -> list[Tensor]:
+    """The weights whose adapters' terms are among its nodes."""
+    nodes, uses = set(segment.nodes), lora.adapted(segment.replay.graph).values()
+    return [use.weight for use in uses if any(adapter.node in nodes for adapter in use.adapters)]
 
 
 def _both_sides(setting: Setting) -> str:

@@ -26,6 +26,7 @@ class Alone(Enum):
     PARTED = "the two runs generated different tokens"
     SAMPLED = "the two runs sampled different tokens"
     PROMPT = "the two runs were given different tokens"
+    POSITIONS = "the two runs gave their tokens different positions"
     BEYOND = "the reference did not evaluate these tokens"
     SHIFTED = "a context shift left the two runs with different contexts"
     SIGHT = "its tokens see other tokens than in the reference"
@@ -235,6 +236,10 @@ class Partners:
             return partner
         self.alone[Alone.BEYOND] += 1
         return Departure(token, Alone.BEYOND, None, ())
+
+    def leave(self, why: Alone) -> None:
+        """Count a token for which no partner is looked for."""
+        self.alone[why] += 1
 
     def drop(self, why: Alone) -> None:
         """Count a token that has a partner as if it had none."""
