@@ -60,6 +60,12 @@ def complete(model: Path, prompt: str, tokens: int = 1) -> list[str]:
     return [sys.executable, str(program), "-m", str(model), "-p", prompt, "-n", str(tokens)]
 
 
+def decode(model: Path, ids: list[int]) -> list[str]:
+    """The command line that evaluates `ids`, in a model that needs no vocabulary."""
+    program = Path(__file__).with_name("decode.py")
+    return [sys.executable, str(program), "-m", str(model), *map(str, ids)]
+
+
 def resume(model: Path, prompt: str, state: Path) -> list[str]:
     """The command line that saves `prompt`'s cache in `state`, or goes on from what that holds."""
     program = Path(__file__).with_name("resume.py")

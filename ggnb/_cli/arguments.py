@@ -198,6 +198,13 @@ def _add_reference(sub: Parser) -> None:
     sub.add_argument(
         "--trust-remote-code", action="store_true", help="with --hf: run the model's own code"
     )
+    sub.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="KIND[:GLOB]",
+        help="set aside the findings of this kind, on nodes with such names",
+    )
 
 
 def _numbers(text: str) -> list[int]:

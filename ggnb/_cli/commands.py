@@ -127,15 +127,18 @@ def audit(args: Namespace) -> gg.Report:
 
 
 def compare(args: Namespace) -> gg.Report:
+    from ggnb._diagnose.accepting import rules_of
+
+    rules_of(args.accept)  # a mistyped one should not cost the reference's loading
     subject = _subject(args)
     reference = _transformers(subject, args) if args.hf else _opened(args.reference)
-    return gg.compare(subject, reference)
+    return gg.compare(subject, reference, accept=args.accept)
 
 
 def diagnose(args: Namespace) -> gg.Report:
     from ggnb._diagnose.diagnose import Diagnosis
 
-    diagnosis = Diagnosis(args.hf, args.reference, args.prompt, args.trust_remote_code)
+    diagnosis = Diagnosis(args.hf, args.reference, args.prompt, args.trust_remote_code, args.accept)
     with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
         if not args.program:
             return diagnosis.of_run(_opened(args.file, args.weights), args.evaluations)

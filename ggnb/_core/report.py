@@ -78,6 +78,7 @@ class Overview(NamedTuple):
     errors: Mapping[int, float] = {}  # NMSE by tensor index
     reference: Callable[[int], Array | None] | None = None  # the other side of a tensor
     gaps: Sequence[Gap] = ()  # why it is not complete; the report's notes begin with them
+    shortfalls: Sequence[Gap] = ()  # those that it would have without its findings
     own_fault: bool = False  # one of those is an exception of ggnb's own
 
 
@@ -87,6 +88,7 @@ class Report:
 
     checked: int
     findings: Sequence[Finding] = ()
+    accepted: Sequence[Finding] = ()  # those that `accept=` has set aside
     unchecked: Sequence[Unchecked] = ()
     notes: Sequence[str] = ()
     tables: Mapping[str, Table] = field(default_factory=dict)
@@ -122,6 +124,7 @@ class Report:
             "checked": self.checked,
             "unchecked": [_as_dict(*entry) for entry in tallied(self.unchecked)],
             "findings": [{key: getattr(f, key) for key in fields} for f in self.findings],
+            "accepted": [{key: getattr(f, key) for key in fields} for f in self.accepted],
             "notes": list(self.notes),
         }
 
@@ -146,9 +149,11 @@ def caption_of(finding: Finding) -> Caption:
 
 
 def remarks(report: Report) -> list[str]:
-    """The notes that are not about a gap."""
+    """What was accepted, and the notes that are not about a gap."""
     gaps = set(map(str, report.about.gaps))
-    return [note for note in report.notes if note not in gaps]
+    accepted = (caption_of(finding) for finding in report.accepted)
+    titles = ["Accepted: " + " · ".join([title, *places]) for title, places, *_ in accepted]
+    return [*titles, *(note for note in report.notes if note not in gaps)]
 
 
 def _as_dict(entry: Unchecked, count: int) -> dict[str, Any]:

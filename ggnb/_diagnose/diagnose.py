@@ -15,6 +15,7 @@ from ggnb._capture.record import LiveRecording, NothingRecorded
 from ggnb._capture.transformers import Pretrained
 from ggnb._core import Error, Gap, Report, Trace, Value, counted
 from ggnb._core.progress import progress
+from ggnb._diagnose.accepting import accepting, rules_of
 from ggnb._diagnose.audit import Audit
 from ggnb._diagnose.check import Check
 from ggnb._diagnose.compare import Comparison
@@ -35,6 +36,7 @@ def diagnose(
     command_or_run: Any,
     hf: Any = None,
     reference: Any = None,
+    accept: Any = (),
     *,
     out: PathLike | None = None,
     evaluations: int | Iterable[int] | None = None,
@@ -48,6 +50,7 @@ def diagnose(
     hf: a transformers model to compare with, as `gg.from_transformers` takes it, with `prompt` and
         `trust_remote_code`.
     reference: or else another run to compare with, as `gg.compare` takes it.
+    accept: findings to set aside, as in `gg.compare`; those of any tool.
     out: keep the command's recording in this file. Otherwise only the evaluations with findings
         and the last few stay readable.
     evaluations: only the first so many, not counting warm-ups; or those with these numbers.
@@ -55,7 +58,7 @@ def diagnose(
     Ctrl-C stops the command and gives the report so far, which is "ok" only if the program was
     idle. It never is when a tool fails; the others then go on, and the recording is kept.
     """
-    diagnosis = Diagnosis(hf, reference, prompt, trust_remote_code)
+    diagnosis = Diagnosis(hf, reference, prompt, trust_remote_code, accept)
     if _is_command(command_or_run):
         return diagnosis.of_command(command_or_run, out, evaluations)
     if out is not None:
@@ -66,10 +69,12 @@ def diagnose(
 class Diagnosis:
     """Feeds the tools. Whatever goes wrong with one is entered in `gaps`, and the rest go on."""
 
-    def __init__(self, hf: Any, reference: Any, prompt: Any, trust_remote_code: bool) -> None:
+    def __init__(
+        self, hf: Any, reference: Any, prompt: Any, trust_remote_code: bool, accept: Any = ()
+    ) -> None:
         if hf is not None and reference is not None:
             raise Error("diagnose compares with either hf= or reference=, but got both.")
-        self.hf, self.reference = hf, reference
+        self.hf, self.reference, self.rules = hf, reference, rules_of(accept)
         self.prompt, self.trust_remote_code = prompt, trust_remote_code
         self.tools: dict[str, Tool] = {}
         self.failed: set[str] = set()
@@ -210,7 +215,7 @@ class Diagnosis:
         report = combined(f"diagnosis of {title}", reports)
         if self.leader:  # first, since a long list of notes is cut when it is printed
             report = dataclasses.replace(report, notes=[*self.leader.notes(), *report.notes])
-        report = amended(report, gaps, notes)
+        report = accepting(amended(report, gaps, notes), self.rules)
         return dataclasses.replace(report, about=report.about._replace(own_fault=self.own_fault))
 
 

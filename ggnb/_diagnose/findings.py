@@ -255,15 +255,16 @@ class Ledger:
         ranked += self._adopted.items()
         gaps = list(self.gaps)
         # After a finding or a gap, much may be unchecked because of it.
-        if not ranked and not gaps and (shortfall := self.shortfall()):
-            gaps.append(shortfall)
+        shortfalls = [] if gaps else list(filter(None, [self.shortfall()]))
+        if not ranked:
+            gaps += shortfalls
         return Report(
             checked=self.total(),
             findings=[finding for finding, _ in sorted(ranked, key=lambda entry: entry[1])],
             unchecked=self.unchecked.copy(),
             notes=list(dict.fromkeys([*map(str, gaps), *self.notes])),
             tables=dict(self.tables),
-            about=Overview(self.title, trace, errors or {}, reference, gaps),
+            about=Overview(self.title, trace, errors or {}, reference, gaps, shortfalls=shortfalls),
         )
 
 
@@ -331,4 +332,7 @@ def combined(title: str, reports: Mapping[str, Report]) -> Report:
             tools = [name for name, other in reports.items() if gap in other.about.gaps]
             whose = "" if len(tools) == len(reports) > 1 else f"{listed(tools)}: "
             ledger.incomplete(whose + gap.missing, gap.remedy)
-    return ledger.report()
+    whole = ledger.report()
+    each = ((tool, gap) for tool, report in reports.items() for gap in report.about.shortfalls)
+    shortfalls = [gap._replace(missing=f"{tool}: {gap.missing}") for tool, gap in each]
+    return replace(whole, about=whole.about._replace(shortfalls=shortfalls))

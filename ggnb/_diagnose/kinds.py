@@ -55,6 +55,7 @@ class CompareKind(StrEnum):
     PARAMETER = "parameter"
     OP = "op"
     MASK = "mask"
+    ROUTER = "router"
     ROPE_FACTORS = "rope-factors"
     OPERANDS = "operands"
     BROADCAST = "broadcast"
@@ -101,6 +102,7 @@ _TITLES: dict[Kind, str] = {
     CompareKind.PARAMETER: "Wrong parameter",
     CompareKind.OP: "Wrong op",
     CompareKind.MASK: "Wrong mask",
+    CompareKind.ROUTER: "Wrong router",
     CompareKind.ROPE_FACTORS: "Wrong RoPE factors",
     CompareKind.OPERANDS: "Wrong operands",
     CompareKind.BROADCAST: "Wrong broadcast",

@@ -7,6 +7,7 @@ from ggnb.ops._family import Layout, Namespace, Tensor, declare
 from ggnb.ops._params import F32, Param
 from ggnb.ops._recurrence import SNAPSHOTS, missing_snapshots, recur
 from ggnb.ops._rules import divides, floats, has_ne, need, result, same_ne
+from ggnb.ops._traits import RECURRENCE
 
 __all__ = ["gated_delta_net", "gated_linear_attn", "rwkv_wkv6", "rwkv_wkv7"]
 
@@ -35,7 +36,7 @@ def _wkv6_shape(k: Tensor, v: Tensor, r: Tensor, tf: Tensor, td: Tensor, state: 
     return _shape(state, k, v, r, td)
 
 
-@declare(_wkv6_shape)
+@declare(_wkv6_shape, traits=[RECURRENCE])
 def RWKV_WKV6(
     xp: Namespace, node: Tensor, k: Any, v: Any, r: Any, tf: Any, td: Any, state: Any
 ) -> Any:
@@ -61,7 +62,7 @@ def _gla_shape(k: Tensor, v: Tensor, q: Tensor, g: Tensor, state: Tensor, **_: f
     return _shape(state, k, v, q, g)
 
 
-@declare(_gla_shape, params=[Param("scale", 0, F32)])
+@declare(_gla_shape, params=[Param("scale", 0, F32)], traits=[RECURRENCE])
 def GATED_LINEAR_ATTN(xp: Namespace, node: Tensor, *operands: Any, scale: float) -> Any:
     def step(state: Any, k: Any, v: Any, q: Any, g: Any) -> tuple[Any, Any]:
         state = state * g.mT + k.mT * v
@@ -83,7 +84,7 @@ def _wkv7_shape(
     return _shape(state, r, w, k, v, a, b)
 
 
-@declare(_wkv7_shape)
+@declare(_wkv7_shape, traits=[RECURRENCE])
 def RWKV_WKV7(xp: Namespace, node: Tensor, *operands: Any) -> Any:
     def step(state: Any, r: Any, w: Any, k: Any, v: Any, a: Any, b: Any) -> tuple[Any, Any]:
         state = state * w + v.mT * k + (state * a).sum(-1, keepdims=True) * b
@@ -127,7 +128,13 @@ def _implicit_snapshots(params: Mapping[str, Any], layout: Layout, src: Any) -> 
     return {"K": params.get("K") or (1 if state.ne[:2] == (v.ne[0],) * 2 else state.ne[1])}
 
 
-@declare(_delta_shape, params=[SNAPSHOTS], unwritten=_delta_unwritten, upgrade=_implicit_snapshots)
+@declare(
+    _delta_shape,
+    params=[SNAPSHOTS],
+    unwritten=_delta_unwritten,
+    upgrade=_implicit_snapshots,
+    traits=[RECURRENCE],
+)
 def GATED_DELTA_NET(
     xp: Namespace, node: Tensor, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, *, K: int
 ) -> Any:

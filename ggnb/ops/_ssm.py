@@ -6,7 +6,7 @@ from ggnb.ops._family import Layout, Namespace, Tensor, declare
 from ggnb.ops._math import softplus
 from ggnb.ops._recurrence import SNAPSHOTS, missing_snapshots, recur
 from ggnb.ops._rules import floats, has_ne, indices, need, result
-from ggnb.ops._traits import TENSOR_CORES
+from ggnb.ops._traits import RECURRENCE, TENSOR_CORES
 
 __all__ = ["ssm_conv", "ssm_scan"]
 
@@ -60,7 +60,7 @@ def _unwritten(node: Any) -> slice:
     indices=lambda node: {6: node.src[0].ne[3]},
     partly_read=(0,),
     unwritten=_unwritten,
-    traits=[TENSOR_CORES],
+    traits=[RECURRENCE, TENSOR_CORES],
     upgrade=lambda params, layout, src: {"K": params.get("K") or 1},
 )
 def SSM_SCAN(

@@ -54,6 +54,7 @@ ROTATION = Trait(REFUSES_MASK)  # turns pairs of values by the positions in slot
 SELECTION = Trait(USES_MASK)  # gives the indices of its operand's values, by size
 PRODUCT = Trait(REFUSES_MASK)  # weights in slot 0, activations in slot 1
 ROUTING = Trait()  # gives each token to the experts that slot 2 names
+RECURRENCE = Trait()  # carries a decaying state from token to token
 CONVOLUTION = Trait(REFUSES_MASK, TENSOR_CORES)
 
 ATTENTION = Trait(USES_MASK)  # weighs cells against each other, under the operand named "mask"

@@ -12,8 +12,11 @@ import pytest
 import ggnb as gg
 from ggnb._analysis.tokens import Passage, Step
 from ggnb._capture.prompt import Prompt, prompt_of, retokenised
-from support import conversion, models, needs, recordings
+from ggnb._core import TYPES
+from support import conversion, models, needs, recordings, zoo
 from support.comparing import assert_healthy, only_finding
+from support.zoo.editing import tensor
+from support.zoo.runs import edited
 
 torch = needs.module("torch")
 nn = torch.nn
@@ -78,8 +81,8 @@ def test_a_model_s_own_code_is_not_run_unasked(tmp_path):
 
 
 def test_a_model_cast_to_bf16_is_still_a_reference(tmp_path):
-    model = conversion.random_model("Llama").bfloat16()
-    path = conversion.write(tmp_path / "model.gguf", *conversion.converted(model))
+    model = zoo.model("llama").bfloat16()
+    path = edited("llama", tmp_path, tensor("weight", lambda w: w.astype(TYPES["bf16"].dtype)))
     run = conversion.recorded(path, tmp_path / "run.ggtrace")
     ref = gg.from_transformers(model, like=run)
     assert (model.dtype, model.config.use_cache) == (torch.bfloat16, True)

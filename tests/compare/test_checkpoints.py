@@ -254,7 +254,7 @@ def test_no_missing_weight_causes_a_finding(exhaustive, tmp_path):
 @pytest.mark.parametrize("lacking", ["lm_head.weight", "model.layers.1.input_layernorm.weight"])
 def test_a_file_is_not_judged_against_what_a_folder_lacks(lacking, tmp_path):
     report = gg.compare(zoo.gguf("llama"), changed(tmp_path / "model", "llama", [lacking]))
-    assert (len(report.findings), len(report.unchecked)) == (0, 1), report
+    assert (report.verdict, len(report.unchecked)) == ("incomplete", 1), report
 
 
 def test_a_missing_weight_that_the_result_does_not_need_is_only_noted(tmp_path):

@@ -252,7 +252,7 @@ def test_convolutions():
 def test_what_cannot_be_explained_is_located():
     module = seeded(Block)
     report = compared(block(module, act=lambda h: ops.sin(ops.sqr(ops.abs(ops.cos(h))))), module)[0]
-    only_finding(report, "act", "the reference's down:input", "no single change")
+    only_finding(report, "act", "the reference's down:input", "Tried in vain")
 
 
 def test_what_has_no_counterpart_is_unchecked():

@@ -20,7 +20,7 @@ PINNED = {
     CompareKind: "input, hyperparameter, weight, weight-scale, weight-offset, weight-order, "
     "weight-swap, weight-missing, parameter, op, mask, rope-factors, operands, broadcast, axes, "
     "extra-op, missing-op, missing-scale, missing-bias, structure, shape, difference, unexplained, "
-    "chat-template, lora-scale, cache-type",
+    "chat-template, lora-scale, cache-type, router",
 }
 
 

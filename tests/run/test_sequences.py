@@ -10,9 +10,11 @@ import ggnb as gg
 from ggnb._capture.transformers import Pretrained
 from ggnb._diagnose.compare import Comparison
 from ggnb._diagnose.findings import combined
-from support import conversion, models, needs, runs
+from support import models, needs, runs, zoo
 from support.comparing import assert_healthy
 from support.runs import LONG, OTHER, SHIFTING, completion
+from support.zoo.editing import key
+from support.zoo.runs import edited
 
 
 @pytest.fixture(scope="module")
@@ -198,10 +200,8 @@ for positions in (range(6), [6], [7]):
 @pytest.mark.parametrize("window", [4, 6])
 def test_two_sequences_under_a_sliding_window(tmp_path, cache, window):
     needs.module("llama_cpp")
-    gemma = conversion.random_model("Gemma2", query_pre_attn_scalar=16, sliding_window=4)
-    name, keys, tensors = conversion.converted(gemma)
-    keys["attention.sliding_window"] = window
-    path = conversion.write(tmp_path / "model.gguf", name, keys, tensors)
+    gemma = zoo.model("gemma2", sliding_window=4)
+    path = edited("gemma2", tmp_path, key("attention.sliding_window", window))
     run = gg.record([sys.executable, "-c", TWO, path, cache], out=tmp_path / "run.ggtrace")
     report = gg.compare(run, gg.from_transformers(gemma, like=run))
     if window == 4:

@@ -1,4 +1,4 @@
-"""transformers models as GGUF files, and real llama.cpp runs of them on given token ids."""
+"""Small random models and GGUF files, and real llama.cpp runs on given token ids."""
 
 import sys
 
@@ -21,30 +21,6 @@ _SIZES = {
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
-}
-_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"}
-# A GGUF key, and the attribute of the configuration that holds it.
-_KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.value_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.layer_norm_epsilon": "layer_norm_epsilon",
-    "attention.sliding_window": "sliding_window",
-    "attention.scale": "attention_multiplier",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
 }
 _DECODE = """
 import json, sys, llama_cpp as llama
@@ -70,41 +46,6 @@ def random_model(family, **settings):
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)
     return model
-
-
-def converted(model):
-    """The architecture's name, its keys and its tensors, as llama.cpp wants them."""
-    import gguf
-
-    config = model.config
-    name = _ARCHITECTURES.get(config.model_type, config.model_type)
-    keys = {key: getattr(config, field, None) for key, field in _KEYS.items()}
-    keys["feed_forward_length"] = keys["feed_forward_length"] or 4 * config.hidden_size
-    rope = getattr(config, "rope_parameters", None) or {}
-    keys["rope.freq_base"] = float(rope.get("full_attention", rope).get("rope_theta", 0)) or None
-    architecture = next(arch for arch, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    tensors = {}
-    for theirs, weight in model.named_parameters():
-        values = weight.detach().float().numpy().copy()
-        module, layer = theirs.split(".")[-2], "".join(filter(str.isdigit, theirs))
-        if module == "experts":
-            parts = ["gate", "up"] if "gate_up" in theirs else ["down"]
-            for part, piece in zip(parts, np.split(values, len(parts), axis=1), strict=True):
-                tensors[f"blk.{layer}.ffn_{part}_exps.weight"] = piece
-            continue
-        if name in ("llama", "granite") and module in ("q_proj", "k_proj"):
-            values = interleaved(values, config.head_dim)
-        elif name == "gpt2" and module.startswith("c_"):
-            values = values.T
-        elif name.startswith("gemma") and module.endswith("norm"):
-            values += 1
-        mine = names.get_name(theirs, try_suffixes=[".weight", ".bias"])
-        tensors[f"blk.{layer}.ffn_gate_inp.weight" if module == "gate" else mine] = values
-    if rope.get("rope_type") == "llama3":
-        plain = rope["rope_theta"] ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
-        tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq.numpy()
-    return name, {key: value for key, value in keys.items() if value is not None}, tensors
 
 
 def interleaved(rows, head):

@@ -12,6 +12,7 @@ from ggnb._core import LEAF, Error, Provenance, Report, Store, Tensor, Trace, Va
 from ggnb._core.encode import stored
 from ggnb._core.progress import progress
 from ggnb._core.words import listed
+from ggnb._diagnose.accepting import accepting, rules_of
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs
 from ggnb._diagnose.compare.sides.torch_run import AgainstTorch
 from ggnb._diagnose.findings import Ledger
@@ -41,7 +42,9 @@ _REMEDIES = {
 }
 
 
-def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Report:
+def compare(
+    obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None, accept: Any = ()
+) -> Report:
     """Find where `obj` parts from a reference, and why.
 
     obj, ref: each a Trace, a Recording or a path; or a Value, an array or a dict of arrays.
@@ -52,7 +55,10 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
         - A log or bare arrays: only where the values part.
     pairs: overrides the pairing, which `report.tables` shows. It maps a weight or node of `obj`,
         by name or index, to a tensor of `ref`, or to None to leave it unpaired.
+    accept: "KIND" or "KIND:GLOB", or several. Findings of that kind, on nodes with such names, go
+        to `report.accepted`, and do not count against the verdict.
     """
+    rules = rules_of(accept)
     if pairs is not None and not isinstance(pairs, Mapping):
         raise Error(f"compare: pairs is a dict by tensor name, but got {type(pairs).__name__}.")
     mine, theirs = _subject(obj), _subject(ref)
@@ -61,7 +67,7 @@ def compare(obj: Any, ref: Any, *, pairs: Mapping[Any, Any] | None = None) -> Re
     with np.errstate(all="ignore"):
         shown = _compare(ledger, mine, theirs, pairs or {})
     ledger.notes += mine.notes
-    return _report(ledger, theirs, shown)
+    return accepting(_report(ledger, theirs, shown), rules)
 
 
 class Comparison:

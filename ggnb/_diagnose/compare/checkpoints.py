@@ -7,7 +7,7 @@ output belong before and after it. No activation is matched by its value, which 
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -73,11 +73,18 @@ class Checkpoint:
 
 
 def candidates(
-    reference: Reference, replay: Replay, pairs: Pairs, given: Mapping[Tensor, str]
+    reference: Reference,
+    replay: Replay,
+    pairs: Pairs,
+    given: Mapping[Tensor, str],
+    changed: Collection[Tensor] = (),
 ) -> dict[Tensor, list[Candidate]]:
-    """For the nodes of an evaluation, in order, what they may hold."""
+    """For the nodes of an evaluation, in order, what they may hold.
+
+    changed: the weights whose nodes may do more than their modules, as by a scale folded in.
+    """
     found = [Candidate(view, (name,), Role.GIVEN) for view, name in given.items()]
-    found += _from_weights(reference, replay.graph, pairs)
+    found += _from_weights(reference, replay.graph, pairs, changed)
     # What one module returns, the graph may finish only where the next one takes it.
     taken = {c.names: c.view.owner for c in found if c.role == Role.INPUT}
     found = [
@@ -104,13 +111,16 @@ def _without_last_layer(graph: Graph, nodes: list[Tensor]) -> list[Tensor]:
     return nodes[: max(place for place, n in enumerate(numbers, 1) if n != numbers[-1])]
 
 
-def _from_weights(reference: Reference, graph: Graph, pairs: Pairs) -> list[Candidate]:
+def _from_weights(
+    reference: Reference, graph: Graph, pairs: Pairs, changed: Collection[Tensor]
+) -> list[Candidate]:
     found: list[Candidate] = []
     uses: Counter[tuple[Tensor, str]] = Counter()
     last_use: dict[str, Tensor] = {}  # of the weights whose calls were not recognised
     for node in (node for node in topology.working(graph) if node.op not in traits.TRANSFER):
         for slot in range(len(node.src)):
-            if (leaf := topology.leaf_behind(node, slot)) and (pair := pairs.get(leaf)):
+            leaf = topology.leaf_behind(node, slot)
+            if leaf and leaf not in changed and (pair := pairs.get(leaf)) and not pair.rows.turned:
                 made = list(_around(reference, node, slot, pair, uses[leaf, node.op]))
                 uses[leaf, node.op] += 1
                 end = _end_of_module(reference, graph, node, pair, pairs)

@@ -40,7 +40,9 @@ def least_squares(
         if now is None or any(rest is None for rest in near):
             break
         slopes = (np.array(near) - now) / tol.PROBE
-        steps = np.linalg.lstsq(slopes @ slopes.T, -slopes @ now, tol.FLOOR)[0]
+        if not np.isfinite(products := slopes @ np.vstack([slopes, now]).T).all():
+            break
+        steps = np.linalg.lstsq(products[:, :-1], -products[:, -1], tol.FLOOR)[0]
         if not np.square(steps @ slopes).sum() > tol.CONVERGED * (now @ now):
             break
         options = [moved(steps / damping) for damping in _DAMPINGS]

@@ -12,10 +12,11 @@ from ggnb._core import Array, ElementType, Tensor, Trace
 from ggnb._core.words import counted, listed, plural, ranges
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
-from ggnb._diagnose.compare.config import override
+from ggnb._diagnose.compare.config.keys import override
 from ggnb._diagnose.compare.mismatch import Mismatch
 from ggnb._diagnose.compare.numbers import error_text
-from ggnb._diagnose.compare.weights.judging import Fit, deviation
+from ggnb._diagnose.compare.weights.deviations import Sides, deviation
+from ggnb._diagnose.compare.weights.fit import Fit
 from ggnb._diagnose.compare.weights.rows import row_sums
 from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb._formats.vocabulary import texts_of
@@ -171,14 +172,14 @@ def _fault(
     mine, theirs = (side.reshape(-1, leaf.ne[0]).astype(np.float32) for side in (values, right))
     noise = max(tol.type_noise(leaf.layout.type), tol.type_noise(their_type), tol.COMPUTED)
     fit = Fit.of(row_sums(mine, theirs), leaf.ne[0], noise, 2 * noise)
-    found = deviation(mine, theirs, fit, leaf.type, called)
+    found = deviation(Sides(mine, theirs, fit, leaf.type, called))
     if np.array_equal(values, right) if integer else found is None:
         return None
     if shift := _shift(values, right):
         text = f"against {called}, its values {shift}"
     elif values.ndim > 1 and nmse(values, right.reshape(values.shape[::-1]).T) < tol.SAME_INPUT:
         text = f"it is the transpose of {called}"
-    elif found and found.scale is not None:
+    elif found and found.form:
         text = f"it {found.text}"
     else:
         text = f"it differs from {called}"

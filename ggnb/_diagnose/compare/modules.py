@@ -11,8 +11,10 @@ import numpy as np
 from ggnb._analysis.measures import nmse
 from ggnb._core import Array, Error, Provenance, Trace
 from ggnb._core.spool import Spool
-from ggnb._diagnose.compare import config, tolerances as tol
+from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
+from ggnb._diagnose.compare.config.stated import entries
+from ggnb._diagnose.compare.weights.generated import generated
 from ggnb._diagnose.compare.weights.rows import Catalogue
 
 Ends = tuple[str, str]  # the names of a call's input and output
@@ -48,13 +50,16 @@ class Reference:
             raise Error("compare: the reference's list of module calls is damaged.") from None
         weights = [value.name for value in trace if "weight" in value.tensor.flags]
         names = dict.fromkeys([*self.users, *weights])
-        self.catalogue = Catalogue(trace[name] for name in names if trace[name].tensor.layout.size)
+        own = [trace[name] for name in names if trace[name].tensor.layout.size]
+        made = [value for value in generated(trace.metadata) if value.name not in names]
+        self.catalogue = Catalogue([*own, *made])
+        self.optional = [*self.buffers, *(value.name for value in made)]  # a graph may lack these
         self.products = functools.cache(self._products)
         self.scalings = functools.cache(self._scalings)
 
     def __getitem__(self, name: str) -> Array:
         if name in self.catalogue.values:
-            return values_of(self.trace[name])
+            return values_of(self.catalogue.values[name])
         if self._other is not None:
             return self._other[name]
         if name not in self._activations:
@@ -100,7 +105,7 @@ class Reference:
     @functools.cached_property
     def numbers(self) -> list[float]:
         """The numbers in the configuration: likely values for a parameter."""
-        settings = dict(config.entries(self.trace.metadata)).values()
+        settings = dict(entries(self.trace.metadata)).values()
         found = (float(v) for v in settings if type(v) in (int, float) and math.isfinite(v))
         return list(dict.fromkeys(found))
 

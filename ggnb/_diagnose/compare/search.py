@@ -1,5 +1,6 @@
 """Tries hypotheses, cheapest first, until a segment's error collapses. It knows none by name."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -27,9 +28,11 @@ _PER_NODE, _PER_ELEMENT, _PER_OPERAND = 1e5, 20, 10  # operations, besides those
 _PAIRED_CHANGES, _PAIRED_PARAMETERS = 3, 5  # the best few alone are tried with a second one
 
 
-class Explanation(NamedTuple):
-    changes: Sequence[Change]
+class Outcome(NamedTuple):
+    changes: Sequence[Change]  # none if nothing brings the error down to noise
     error: float  # that remains
+    tried: Sequence[str] = ()  # if none does: the families that were searched to their end
+    exhausted: bool = False  # whether the budget ran out before the others
 
 
 class _Attempt(NamedTuple):
@@ -48,68 +51,90 @@ class Search:
 
     def __init__(self) -> None:
         self._known: dict[Hypothesis, dict[Hashable, list[float]]] = {}  # values by recipe
+        self.dropped: dict[str, str] = {}  # the families that have raised, and what
 
-    def explain(self, failure: Failure, *, thorough: bool) -> Explanation | None:
-        """One change or two that make the segment fit, or else one that helps much."""
-        trials, familiar = Trials(failure), list(self._familiar(failure))
+    def explain(self, failure: Failure, *, thorough: bool) -> Outcome:
+        """One change or two that make the segment fit."""
+        trials, familiar = Trials(failure, self.dropped), list[Change]()
+        for hypothesis, known in self._known.items():
+            with trials.guarded(hypothesis):
+                for option in hypothesis.propose(failure):
+                    familiar += map(option.at, known.get(option.recipe, ()))
         for changes in (c for count in (1, 2) for c in itertools.combinations(familiar, count)):
             if trials.settles(error := trials.error(changes)):
-                return Explanation(changes, error)
+                return Outcome(changes, error)
         if not thorough:
-            return None
-        found = trials.first(hypotheses(), ())
-        solution = [found] if found else _two(failure, trials.attempts)
+            return Outcome((), trials.start)
+        found = trials.first([h for h in hypotheses() if h.cost < PLAIN or not trials.faint], ())
+        solution = [found] if found else [] if trials.faint else _two(trials)
         for step in solution:
             known = self._known.setdefault(step.hypothesis, {})
             known.setdefault(step.option.recipe, []).append(step.value)
-        if not solution:
-            fair = (step for step in trials.attempts if not step.hypothesis.lucky)
-            best = min(fair, key=lambda step: step.error, default=None)
-            solution = [best] if best and best.error < min(trials.start, 1) / tol.PARTLY else []
-        return Explanation([s.change for s in solution], solution[-1].error) if solution else None
-
-    def _familiar(self, failure: Failure) -> Iterator[Change]:
-        for hypothesis, known in self._known.items():
-            for option in hypothesis.propose(failure):
-                yield from map(option.at, known.get(option.recipe, ()))
+        if solution:
+            return Outcome([step.change for step in solution], solution[-1].error)
+        left = {h.about for h in hypotheses() if h not in trials.finished}
+        tried = dict.fromkeys(step.hypothesis.about for step in trials.attempts)
+        return Outcome(
+            (), trials.start, [about for about in tried if about not in left], trials.budget <= 0
+        )
 
 
 class Trials:
     """Replays of one segment under changes, within a budget."""
 
-    def __init__(self, failure: Failure) -> None:
-        self.failure, self.point = failure, failure.point
+    def __init__(self, failure: Failure, dropped: dict[str, str]) -> None:
+        self.failure, self.point, self.dropped = failure, failure.point, dropped
+        self.finished: list[Hypothesis] = []
         self.start = self.point.distance(failure.segment.result())  # the error without any change
+        self.faint = self.start <= tol.MARGIN * self.point.limit  # it may well be rounding
         self.budget = min(max(_WORK / sum(map(_work, failure.segment.nodes)), _FEWEST), _MOST)
         self.attempts: list[_Attempt] = []
         self._segments = {frozenset[Tensor](): failure.segment}
 
     def settles(self, error: float) -> bool:
-        return error <= min(self.point.limit, self.start / tol.MUCH_BETTER)
+        """Much would fit under a wide limit, as of rounded weights, or from just above one."""
+        gain = tol.COLLAPSED if self.faint or self.point.limit > tol.GROSS else tol.MUCH_BETTER
+        return error <= min(self.point.limit, self.start / gain)
 
     def error(self, changes: Sequence[Change]) -> float:
         values = self._result(changes)
         return math.inf if values is None else self.point.distance(values)
 
     def first(self, some: Sequence[Hypothesis], given: Sequence[Change]) -> _Attempt | None:
-        """The first change that settles it. Of one hypothesis, a likely value beats an odd one."""
+        """The first change that settles it."""
         for hypothesis in some:
-            odd = None
-            options = hypothesis.propose(self.failure)
-            for option in itertools.takewhile(lambda _: self.budget > 0, options):
-                if isinstance(option, Parameter):
-                    start = self._best_start(given, option) if hypothesis.far else option.start
-                    (value,), error, likely = self.fitted(given, [option], [start])
-                else:
-                    value, error, likely = 0.0, self.error([*given, option]), True
-                self.attempts.append(attempt := _Attempt(hypothesis, option, value, error))
-                if self.settles(error) and likely:
-                    return attempt
-                if self.settles(error):
-                    odd = odd or attempt
-            if odd:
-                return odd
+            with self.guarded(hypothesis):
+                if found := self._of(hypothesis, given):
+                    return found
+                if self.budget > 0:
+                    self.finished.append(hypothesis)
         return None
+
+    @contextlib.contextmanager
+    def guarded(self, hypothesis: Hypothesis) -> Iterator[None]:
+        """A fault in one hypothesis must not cost the user the others."""
+        try:
+            yield
+        except Exception as error:
+            self.dropped.setdefault(hypothesis.about, repr(error))
+            self.attempts = [step for step in self.attempts if step.hypothesis is not hypothesis]
+
+    def _of(self, hypothesis: Hypothesis, given: Sequence[Change]) -> _Attempt | None:
+        """A likely value beats an odd one."""
+        odd = None
+        options = hypothesis.propose(self.failure)
+        for option in itertools.takewhile(lambda _: self.budget > 0, options):
+            if isinstance(option, Parameter):
+                start = self._best_start(given, option) if hypothesis.far else option.start
+                (value,), error, likely = self.fitted(given, [option], [start])
+            else:
+                value, error, likely = 0.0, self.error([*given, option]), True
+            self.attempts.append(attempt := _Attempt(hypothesis, option, value, error))
+            if self.settles(error) and likely:
+                return attempt
+            if self.settles(error) and not self.failure.wary:
+                odd = odd or attempt
+        return odd
 
     def fitted(
         self, given: Sequence[Change], free: Sequence[Parameter], starts: list[float]
@@ -157,13 +182,13 @@ class Trials:
         return values if values.size == self.point.expected.size else None
 
 
-def _two(failure: Failure, attempts: list[_Attempt]) -> list[_Attempt]:
+def _two(alone: Trials) -> list[_Attempt]:
     """Two changes that settle it together, starting from those that did best alone."""
-    ranked = sorted(attempts, key=lambda step: step.error)
+    ranked = sorted(alone.attempts, key=lambda step: step.error)
     fixed = [step for step in ranked if isinstance(step.option, Change)]
     chosen = [step for step in fixed if step.hypothesis.combines][:_PAIRED_CHANGES]
     for first in dict.fromkeys((*fixed[:1], *chosen)):
-        trials = Trials(failure)
+        trials = Trials(alone.failure, alone.dropped)
         promising = first is fixed[0] and first.error < trials.start / tol.BETTER
         some = [h for h in hypotheses() if promising or h.cost < PLAIN]
         if second := trials.first(some, [first.change]):
@@ -171,11 +196,12 @@ def _two(failure: Failure, attempts: list[_Attempt]) -> list[_Attempt]:
     free = (s for s in ranked[::-1] if s.hypothesis.combines and isinstance(s.option, Parameter))
     best = sorted({s.option.recipe: s for s in free}.values(), key=lambda step: step.error)
     for pair in itertools.combinations(best[:_PAIRED_PARAMETERS], 2):
-        trials = Trials(failure)
+        trials = Trials(alone.failure, alone.dropped)
         options = [step.option for step in pair if isinstance(step.option, Parameter)]
-        values, error, _ = trials.fitted((), options, [pair[0].value, options[1].start])
-        if trials.settles(error):
-            return [s._replace(value=v, error=error) for s, v in zip(pair, values, strict=True)]
+        with trials.guarded(pair[1].hypothesis):
+            values, error, _ = trials.fitted((), options, [pair[0].value, options[1].start])
+            if trials.settles(error) and not alone.failure.wary:
+                return [s._replace(value=v, error=error) for s, v in zip(pair, values, strict=True)]
     return []
 
 

@@ -9,6 +9,9 @@ from ggnb._core import ElementType
 # Replays
 
 FLOOR = 1e-12  # f32 rounds to (2⁻²⁴)² / 3 = 1e-15; a segment's thousand roundings stay below this
+# PyTorch evaluates a recurrence in chunks, from the difference of two running sums of its decay.
+# Their rounding grows with each token of a chunk, and none is longer than this.
+LONGEST_CHUNK = 256
 NO_EFFECT = FLOOR / 100  # two f64 replays from the same values are this near, or nearer
 REWRITTEN = 1e-10  # two spellings of a formula, whose constants agree to five digits
 OTHER_PASS = 1e-10  # two f32 passes over the same tokens, whose sums differ in order layer on layer
@@ -38,6 +41,8 @@ FIT_FLOOR = 3e-14  # and f32's own rounding of the value, in a few dozen operati
 IMPROVED = 0.9  # a fit that leaves more of the error than this has found nothing
 PROBE = 1e-3  # a step for slopes: far above f64's noise, and still linear
 CONVERGED = 0.02  # a step that promises to remove less of the error is not taken
+SAME_DIGITS = 5  # of a fitted number, since an NMSE of FLOOR is six digits of the values
+FEWEST_FITTED = 16  # values; any one number could be made to fit a few
 SAME_NUMBER = 1e-6  # relative; a GGUF stores its keys as f32, to seven digits
 
 # Weights
@@ -59,6 +64,7 @@ EXACT_FIT = 1e-5  # what f32 leaves of a correlation of 1, or of a fitted factor
 SHORT_FLOAT = 1e-5  # between the noise of bf16 and that of q8_0
 SAME_ELEMENT = 0.02  # relative; a vector's first value, as a cheap test before the full one
 ZERO_ELEMENT = 1e-6  # f16 holds nothing smaller to even two digits
+SMALL_WEIGHT = 2**20  # values; converters apply functions to vectors, and to a recurrence's decay
 ROW_MATCH = 30  # times its noise, for 1 - cos² of a row in its right place
 COINCIDENCE = 1e-9  # the chance that two unrelated rows are taken for each other
 SOME_ROWS = 0.25  # a weight, or a run of its rows, is traced if this share of it is

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._analysis import lora
+from ggnb._analysis import lora, topology
 from ggnb._analysis.identity import Key
 from ggnb._analysis.layers import unnumbered
 from ggnb._analysis.measures import nmse
@@ -18,10 +19,13 @@ from ggnb._diagnose.compare import checkpoints, tolerances as tol
 from ggnb._diagnose.compare.buffers import Buffer, values_of
 from ggnb._diagnose.compare.checkpoints import Candidate, Checkpoint
 from ggnb._diagnose.compare.conditioning import magnified
+from ggnb._diagnose.compare.config.keys import Entry
+from ggnb._diagnose.compare.conversions import Conversions
 from ggnb._diagnose.compare.hypotheses import Change, Failure
 from ggnb._diagnose.compare.modules import Reference
 from ggnb._diagnose.compare.replay import Edit, Edits, Replay, Segment
-from ggnb._diagnose.compare.search import Search
+from ggnb._diagnose.compare.search import Outcome, Search
+from ggnb._diagnose.compare.weights.forms import Form
 from ggnb._diagnose.compare.weights.judging import Pair
 from ggnb._diagnose.compare.weights.pairing import Pairing
 from ggnb.ops import _traits as traits
@@ -36,14 +40,24 @@ class Miss(NamedTuple):
 
     point: Checkpoint
     error: float
-    changes: Sequence[Change]
-    remaining: float  # the error after the changes
+    outcome: Outcome
     suspects: list[Tensor]
-    agrees: str | None  # what the node's replayed value is in the reference, if anything
+    agrees: str | None = None  # what the node's replayed value is in the reference, if anything
+
+    @property
+    def changes(self) -> Sequence[Change]:
+        return self.outcome.changes
 
     @property
     def solved(self) -> bool:
-        return self.remaining <= self.point.limit
+        return bool(self.changes)
+
+    @property
+    def likeness(self) -> Hashable:
+        """What the same segment has in common in every layer."""
+        return unnumbered(self.point.name), *(
+            node.op for node in self.suspects if node.op not in traits.MOVE
+        )
 
 
 @dataclass
@@ -60,10 +74,12 @@ class Run:
     repairs: dict[Key, list[Edit]] = field(default_factory=dict)
     verified: set[Key] = field(default_factory=set)  # products that need no second look
     essential: set[str] = field(default_factory=set)  # kinds of checkpoint that cannot be bypassed
+    missed: set[str] = field(default_factory=set)  # kinds of checkpoint that have been searched
     unexplained: set[Key] = field(default_factory=set)
-    futile: set[str] = field(default_factory=set)  # kinds of checkpoint where a search has failed
-    # For a weight that deviates: whether that is a fault, or what the graph expects.
-    faulty: dict[Key, bool] = field(default_factory=dict)
+    futile: dict[str, Outcome] = field(default_factory=dict)  # searches that failed, by kind
+    forms: dict[Key, Form | None] = field(default_factory=dict)  # that the graph expects
+    entries: Sequence[Entry] = ()  # the GGUF's keys beside the configuration
+    told: set[str] = field(default_factory=set)  # the keys that a finding speaks of
 
 
 class Verification:
@@ -77,17 +93,18 @@ class Verification:
         self.obstacles: dict[Tensor, str] = {}
         self.misses: list[Miss] = []
         self.blamed: list[Tensor] = []  # weights
+        self.conversions = Conversions(replay, run.pairing, self.pairs, run.forms)
         self._prepare()
         self._measure_all()
-        for point in [point for point in self.points.values() if point.fails]:
-            if point.node in self.points:
-                self._bypass(point)
-        for leaf, pair in self.pairs.items():
-            if pair.deviation and replay.keys[leaf] not in run.faulty:
-                self._judge(leaf)
+        self._bypass_all()
+        if self._judge_weights():
+            self._bypass_all()
         for point in [point for point in self.points.values() if point.fails]:
             if point.node in self.points and replay.keys[point.node] not in run.unexplained:
                 self._explain(point)
+        self._confirm()
+        for point in (point for point in self.points.values() if point.limit > tol.GROSS):
+            self._doubt(point, "the rounding of a weight without a partner could hide a fault")
 
     def refutes(self, node: Tensor, edits: Edits) -> bool:
         """Whether the edits, of which `node` has one, spoil a segment that fits without them."""
@@ -101,9 +118,7 @@ class Verification:
     def _prepare(self) -> None:
         replay, run = self.replay, self.run
         for leaf in replay.graph:
-            if leaf in self.pairs:
-                self._load(leaf, run.faulty.get(replay.keys[leaf], False))
-            elif leaf.is_leaf and leaf not in replay.leaves and self._is_rounded(leaf):
+            if leaf.is_leaf and leaf not in replay.leaves and self._is_rounded(leaf):
                 replay.noise[leaf] = tol.type_noise(leaf.layout.type)
         replay.resume(run.caches)
         for key in run.repairs.keys() & replay.tensors.keys():
@@ -113,7 +128,9 @@ class Verification:
         replay, run = self.replay, self.run
         given = {replay.tensors[k]: name for k, name in run.given.items() if k in replay.tensors}
         tokens = checkpoints.token_sets(replay)
-        for node, found in checkpoints.candidates(run.reference, replay, self.pairs, given).items():
+        changed = {leaf for leaf in self.pairs if not self.conversions.keeps_module(leaf)}
+        candidates = checkpoints.candidates(run.reference, replay, self.pairs, given, changed)
+        for node, found in candidates.items():
             if replay.keys[node] not in run.bypassed:
                 self._add(node, found, tokens)
 
@@ -148,16 +165,19 @@ class Verification:
 
     def _measure(self, point: Checkpoint, segment: Segment) -> tuple[float, float]:
         """The error and its limit, which is a margin over what f32 and inexact leaves cause."""
+        floor, tokens = tol.FLOOR, self.replay.tokens
+        if tokens and any(node.op in traits.RECURRENCE for node in segment.nodes):
+            floor *= float(np.clip(tokens.positions.max() + 1, 1, tol.LONGEST_CHUNK))
         if (exact := segment.attempt()) is None:
-            return math.inf, tol.FLOOR
-        if (error := point.distance(exact)) <= tol.FLOOR:
-            return error, tol.FLOOR
+            return math.inf, floor
+        if (error := point.distance(exact)) <= floor:
+            return error, floor
         noise = nmse(segment.result(float=np.float32), exact)
         noise = (noise if math.isfinite(noise) else 0.0) + magnified(segment)
         noise += tol.MARGIN * sum(self.replay.noise.get(leaf, 0.0) for leaf in segment.edge)
-        return error, max(tol.FLOOR, tol.MARGIN * noise)
+        return error, max(floor, tol.MARGIN * noise)
 
-    def _now(self, point: Checkpoint, through: Collection[Tensor] = ()) -> tuple[float, float]:
+    def now(self, point: Checkpoint, through: Collection[Tensor] = ()) -> tuple[float, float]:
         return self._measure(point, Segment(self.replay, point.node, through))
 
     @functools.cached_property
@@ -169,6 +189,11 @@ class Verification:
                 followers.setdefault(owner, []).append(point)
         return followers
 
+    def _bypass_all(self) -> None:
+        for point in [point for point in self.points.values() if point.fails]:
+            if point.node in self.points:
+                self._bypass(point)
+
     def _bypass(self, point: Checkpoint) -> None:
         """Give up checkpoints that the graph misses, if it gets to the next by a way of its own."""
         group, kind = {point.node}, unnumbered(point.name)
@@ -179,7 +204,7 @@ class Verification:
                 if not after or point.error < tol.GROSS or kind in self.run.essential:
                     return
                 self.run.essential.add(kind)
-            now = {p: self._now(p, group) for p in after}
+            now = {p: self.now(p, group) for p in after}
             stuck = [p for p, (e, limit) in now.items() if e > max(limit, p.error / tol.COLLAPSED)]
             if not stuck:
                 self.run.essential.discard(kind)
@@ -202,45 +227,19 @@ class Verification:
                 point.nodes, point.edge = segment.nodes, segment.edge
             del self._followers
 
-    def _judge(self, leaf: Tensor) -> None:
-        """A deviation is a fault, unless the segment fits better with it than without."""
-        if not (points := self._followers.get(leaf)):
-            return
-        together = [leaf]
-        if self.pairs[leaf].holds:  # half of a swap undone is worse than none
-            together = [t for t in points[0].edge if t in self.pairs and self.pairs[t].holds]
-        for weight in together:
-            self._load(weight, True)
-        restored = {point: self._now(point) for point in points}
-        error, limit = restored[points[0]]
-        needed = error > limit and points[0].error < error / tol.BETTER
-        for weight in together:
-            self.run.faulty[self.replay.keys[weight]] = not needed
-            self._load(weight, not needed)
-        if not needed:
-            self.blamed += together
-            for point, (error, limit) in restored.items():
-                point.error, point.limit = max(point.error, error), limit
-
-    def _load(self, leaf: Tensor, restored: bool) -> None:
-        """Give a weight the reference's values: the right ones, or as the file has changed them."""
-        pair, catalogue = self.pairs[leaf], self.run.pairing.catalogue
-        found = None if restored else pair.deviation
-        exact = leaf.type == "f32"
-
-        def values() -> Array:
-            if found is None:
-                return pair.right(catalogue)
-            if pair.holds:
-                return catalogue.gather(pair.holds)
-            if found.scale is None or exact:
-                return values_of(pair.weight)
-            return pair.right(catalogue) * np.float32(found.scale) + np.float32(found.offset)
-
-        self.replay.leaves[leaf] = lambda: values().reshape(-1)
-        self.replay.noise[leaf] = 0.0
-        if found and not pair.holds and not exact:
-            self.replay.noise[leaf] = pair.fit.noise if found.scale is None else pair.fit.slack**2
+    def _judge_weights(self) -> bool:
+        """Whether any weight now has another form."""
+        before = dict(self.conversions.loaded)
+        for leaf in sorted(
+            self.conversions.open, key=topology.places(self.replay.graph).__getitem__
+        ):
+            if leaf in self.conversions.open and (points := self._followers.get(leaf)):
+                together = [t for t in points[0].edge if t in self.conversions.open]
+                points = [p for p in self.points.values() if not {*together}.isdisjoint(p.edge)]
+                self.blamed += self.conversions.decide(together, _Probe(self, points))
+                for point in points:
+                    point.error, point.limit = self.now(point)
+        return before != self.conversions.loaded
 
     def _is_rounded(self, leaf: Tensor) -> bool:
         """Whether an unpaired leaf holds inexact numbers, as masks and caches do not."""
@@ -262,22 +261,42 @@ class Verification:
         if error <= point.limit:
             return  # or has put this right too
         suspects, kind = self._suspects(point, segment), unnumbered(point.name)
-        failure = Failure(replay, point, segment, suspects, run.reference, run.pairing, self.pairs)
+        given = run.reference, run.pairing, self.pairs, run.entries
         thorough = kind not in run.futile and len(run.futile) < _SEARCHES
-        changes, remaining = run.search.explain(failure, thorough=thorough) or ((), error)
-        if remaining > point.limit:
-            run.futile.add(kind)
-            run.unexplained.add(replay.keys[point.node])
-            if error <= tol.MARGIN * point.limit:
-                point.limit *= (
-                    tol.MARGIN
-                )  # the limit is an estimate, and nothing speaks for a fault
-                return
-        else:
-            for change in changes:
-                self._repair(change)
-        agrees = None if changes else run.reference.lookup(values, point.limit)
-        self.misses.append(Miss(point, error, changes, remaining, suspects, agrees))
+        # For one token, any fault that only changes a length looks like a missing scale.
+        alone = point.node.layout.size == point.node.ne[0] and kind in run.missed
+        wary = alone or point.expected.size < tol.FEWEST_FITTED or error <= tol.MARGIN * point.limit
+        failure = Failure(replay, point, segment, suspects, *given, wary)
+        run.missed.add(kind)
+        outcome = run.search.explain(failure, thorough=thorough)
+        for change in outcome.changes:
+            self._repair(change)
+        if outcome.changes:
+            self.misses.append(Miss(point, error, outcome, suspects))
+            return
+        if error <= tol.MARGIN * point.limit:  # the limit is an estimate
+            self._doubt(point, "it differs from the reference by little more than rounding does")
+            return
+        outcome = run.futile.setdefault(
+            kind, outcome if thorough else outcome._replace(exhausted=True)
+        )
+        run.unexplained.add(replay.keys[point.node])
+        agrees = run.reference.lookup(values, point.limit)
+        self.misses.append(Miss(point, error, outcome, suspects, agrees))
+
+    def _confirm(self) -> None:
+        """A change that fits in fewer layers than it fails in has done so by chance."""
+        votes: Counter[Hashable] = Counter()
+        for miss in self.misses:
+            votes[miss.likeness] += 1 if miss.solved else -1
+        for place, miss in enumerate(self.misses):
+            if miss.solved and votes[miss.likeness] <= 0:
+                outcome = self.run.futile[unnumbered(miss.point.name)]
+                self.misses[place] = miss._replace(outcome=outcome)
+
+    def _doubt(self, point: Checkpoint, reason: str) -> None:
+        self.covered -= set(point.nodes)
+        self.obstacles |= dict.fromkeys(point.nodes, reason)
 
     def _repair(self, change: Change) -> None:
         for node, edit in change.edits.items():
@@ -296,3 +315,20 @@ class Verification:
             if node in open:
                 open.update(inputs_of(node))
         return [node for node in segment.nodes if node in open][:_SUSPECTS]
+
+
+class _Probe(NamedTuple):
+    done: Verification
+    points: Sequence[Checkpoint]
+
+    def measure(self) -> tuple[float, bool]:
+        measures = [self.done.now(point) for point in self.points]
+        return sum(error for error, _ in measures), all(e <= limit for e, limit in measures)
+
+    def residual(self) -> Array | None:
+        parts = []
+        for point in self.points:
+            if (values := Segment(self.done.replay, point.node).attempt()) is None:
+                return None
+            parts.append(point.residual(values) / (np.linalg.norm(point.expected) or 1))
+        return np.concatenate(parts)

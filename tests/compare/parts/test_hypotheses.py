@@ -112,7 +112,7 @@ def test_a_weight_that_should_be_stored_plus_one():
     gain = normal(8, seed=2)
     wrong, right = X * ops.tensor(gain, name="gain"), X * ops.tensor(gain + 1)
     change, place = only(wrong, right, {"gain": gain})
-    assert (place, change.detail) == (("weight-offset", "gain"), 1)
+    assert (place, change.detail.offset) == (("weight-offset", "gain"), 1)
     np.testing.assert_array_equal(change.right().ravel(), gain + 1)
 
 

@@ -9,8 +9,7 @@ import pytest
 import ggnb as gg
 from ggnb import ops
 from ggnb._diagnose import compare
-from ggnb._diagnose.compare import config, fitting, hypotheses, search
-from ggnb._diagnose.compare.config import Setting
+from ggnb._diagnose.compare import fitting, hypotheses, search
 from ggnb._diagnose.compare.hypotheses import Change, Hypothesis, Kind, on_operand
 from support.segments import changes, normal, reference, verified
 
@@ -96,24 +95,37 @@ def test_repeats_in_every_layer_are_one_finding_with_a_patch():
     assert finding.fix.count("{'eps': 1e-05}") == 3
 
 
-@pytest.mark.parametrize(
-    ("op", "setting", "uniform", "flag"),
-    [
-        ("ROPE", ("freq_base", 1e4, 5e5), False, "m.rope.freq_base=float:500000"),
-        ("ROPE", ("freq_base", 2e4, 5e5), False, None),
-        ("ROPE", ("freq_scale", 1.0, 0.25), True, "m.rope.scaling.factor=float:4"),
-        ("SCALE", ("s", 0.125, 0.25), False, "m.logit_scale=float:4"),
-        ("SOFT_MAX", (config.WINDOW, 8, 4), False, "m.attention.sliding_window=int:4"),
-    ],
-)
-def test_the_key_behind_a_parameter(op, setting, uniform, flag):
-    keys = {"rope.freq_base": 1e4, "logit_scale": 8.0, "attention.sliding_window": 8}
-    metadata = {"general.architecture": "m"} | {f"m.{key}": value for key, value in keys.items()}
-    fix = config.fix_for(metadata, op, Setting(*setting), uniform)
-    assert fix == (flag and f"Try --override-kv {flag}")
+def test_a_hypothesis_that_raises_is_dropped_and_reported(monkeypatch):
+    known = [Hypothesis(0, lambda failure: 1 / "", about="nonsense"), *hypotheses.hypotheses()]
+    monkeypatch.setattr(search, "hypotheses", lambda: known)
+    report = gg.compare(gg.run(ops.silu(X)), reference(ops.relu(X)))
+    assert [finding.kind for finding in report.findings] == ["op"]
+    assert any("dropped nonsense" in note and "TypeError" in note for note in report.notes)
 
 
-def test_keys_against_a_nested_configuration():
-    metadata = {"general.architecture": "m", "m.rope.freq_base": 1e4, "m.expert_count": 8}
-    theirs = {"rope_parameters": {"rope_theta": 5e5}, "num_experts": 8}
-    assert config.differences(metadata, theirs) == [("m.rope.freq_base", 1e4, "rope_theta", 5e5)]
+def test_a_change_that_only_helps_is_no_cause():
+    right = ops.silu(X) * 3 + ops.roll(X, 1) * 0.01
+    (finding,) = gg.compare(gg.run(ops.silu(X)), reference(right)).findings
+    assert finding.kind == "unexplained"
+    assert "Tried in vain" in finding.message
+    assert "budget" not in finding.message
+
+
+def test_a_search_that_runs_out_of_budget_says_so(monkeypatch):
+    monkeypatch.setattr(search, "_MOST", 5)
+    (finding,) = gg.compare(gg.run(ops.silu(X)), reference(ops.roll(X, 1))).findings
+    assert "ran out of its budget" in finding.message
+
+
+def test_a_miss_near_the_limit_is_unchecked():
+    right = ops.silu(X) + ops.tensor(normal(8, 8, seed=1) * 1e-6)
+    report = gg.compare(gg.run(ops.silu(X)), reference(right))
+    assert report.verdict == "incomplete"
+    assert "little more than rounding" in report.unchecked[0].reason
+
+
+def test_accepting_the_only_finding_does_not_hide_that_little_was_checked():
+    y = ops.silu(X).named("y")
+    rest = ops.sum(ops.sqr(ops.sqr(X)))
+    report = gg.compare(gg.run(gg.Graph(rest, y)), reference(ops.relu(X)), accept="op")
+    assert (report.verdict, len(report.accepted)) == ("incomplete", 1)

@@ -43,14 +43,35 @@ def test_rows_are_traced_by_their_values(mine, names, rows, transposed, type):
     ],
 )
 def test_a_deviation_is_fitted(mine, manner, type):
-    assert only_pair(mine, type, w=A).deviation.manner == manner
+    kind, form = only_pair(mine, type, w=A).deviation.manner
+    assert (kind, *((form.scale, form.offset) if form else (None, 0))) == manner
+
+
+@pytest.mark.parametrize(
+    ("mine", "type", "text"),
+    [
+        (-np.exp(A), "f32", "-exp(w)"),
+        (np.tanh(A) * 2, "f16", "tanh(w) × 2"),
+        (np.vstack([A[:40] / 2, A[40:] * 3]), "q8_0", "w × 0.5 from row 0 and 3 from row 40"),
+    ],
+)
+def test_a_converters_change_is_recognised(mine, type, text):
+    assert only_pair(mine, type, a=B, w=A).form.text("w") == text
+
+
+def test_a_part_of_each_head_is_traced_through_its_transpose():
+    heads = A.reshape(2, 32, 64)[:, :16].mT
+    pairs = paired(weights(blk_0_k=heads), weights(layers_0_kv=A, layers_0_o=B)).pairs
+    (pair,) = pairs.values()
+    assert (pair.rows.names, pair.deviation) == (("layers.0.kv",), None)
+    np.testing.assert_array_equal(pair.rows.row, np.r_[:16, 32:48])
 
 
 def test_damaged_rows_are_listed():
     mine = A.copy()
     mine[[3, 40]] *= 2
     pair = only_pair(mine, "q8_0")
-    assert (pair.deviation.kind, pair.deviation.detail) == ("weight", ((3, 40), (2, 0)))
+    assert (pair.deviation.kind, pair.deviation.detail) == ("weight", ((3, 40), 2))
 
 
 def test_swapped_weights_hold_each_other():

@@ -28,6 +28,12 @@ def gguf(name, kind="F32"):
     return source if kind == "F32" else models.quantised(source, kind)
 
 
+def model(name, **settings):
+    """In transformers, with some of its configuration changed."""
+    kind = getattr(needs.module("transformers"), ZOO[name][0])
+    return kind.from_pretrained(checkpoint(name), **settings)
+
+
 def convert(folder, out):
     """Any checkpoint, in f32 and without a vocabulary."""
     _make("convert", folder, out)

@@ -1,6 +1,6 @@
 """What may be wrong with a segment. Each file here is one family, and is found by being here:
 
-@hypothesis(cost=35)
+@hypothesis("another sign", cost=35)
 def negated(failure: Failure) -> Iterator[Change]:
     for node in failure.suspects:
         edits = {node: on_operand(None, np.negative)}
@@ -15,14 +15,19 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ggnb._analysis.layers import unnumbered
-from ggnb._core import Array, Tensor
+from ggnb._core import Array, Error, Tensor
 from ggnb._diagnose.compare.checkpoints import Checkpoint, Pairs
-from ggnb._diagnose.compare.config import Setting
+from ggnb._diagnose.compare.config.effects import Setting
+from ggnb._diagnose.compare.config.keys import Entry
 from ggnb._diagnose.compare.mismatch import Patch
 from ggnb._diagnose.compare.modules import Reference
+from ggnb._diagnose.compare.numbers import literal
 from ggnb._diagnose.compare.replay import Edit, Operands, Replay, Rule, Segment
+from ggnb._diagnose.compare.tolerances import SAME_DIGITS
 from ggnb._diagnose.compare.weights.pairing import Pairing
 from ggnb._diagnose.kinds import CompareKind as Kind
+from ggnb.ops import _traits as traits
+from ggnb.ops._op import OPS
 
 __all__ = ["Kind", "Setting"]
 
@@ -40,6 +45,18 @@ class Failure:
     reference: Reference
     pairing: Pairing
     pairs: Pairs
+    entries: Sequence[Entry] = ()  # the GGUF's keys beside the configuration
+    wary: bool = False  # if so, a fitted number explains nothing unless it is a likely one
+
+    def spare_weights(self) -> list[str]:
+        """The reference's weights that the graph lacks, those used nearest to here first."""
+        calls, point = self.reference.calls, self.point.name
+        used_in = {name: place for place, call in enumerate(calls) for name in call.weights}
+        here = next((i for i, c in enumerate(calls) if point in (*c.inputs, *c.outputs)), 0)
+        taken = {name for pair in self.pairing.pairs.values() for name in pair.rows.names}
+        spare = (name for name in self.reference.users if name not in taken)
+        held = (name for name in spare if name in self.reference.catalogue.values)
+        return sorted(held, key=lambda name: abs(used_in[name] - here))
 
     def groups(self) -> list[list[Tensor]]:
         """The suspects, last first: those that are alike together, like Q's and K's RoPE."""
@@ -80,7 +97,9 @@ class Change:
     @property
     def likeness(self) -> Hashable:
         """What the changes in one finding have in common."""
-        shared = self.setting or self.factor
+        shared = _rounded(self.factor)
+        if self.setting:
+            shared = self.setting._replace(new=_rounded(self.setting.new))
         return (self.kind, self.culprits[0].op, shared) if shared else self.recipe
 
     def at(self, value: float) -> "Change":
@@ -108,15 +127,17 @@ class Hypothesis(NamedTuple):
     propose: Proposer
     far: bool = False  # its parameters are fitted from the best of many starts
     combines: bool = False  # its best changes are tried together with a second one
-    lucky: bool = False  # it has so many changes that one often comes nearer by chance
+    about: str = ""  # as in "tried: other masks"
 
 
 _DECLARED: list[Hypothesis] = []
 
 
-def hypothesis(*, cost: int, **properties: bool) -> Callable[[Proposer], Proposer]:
+def hypothesis(
+    about: str, *, cost: int, far: bool = False, combines: bool = False
+) -> Callable[[Proposer], Proposer]:
     def declare(propose: Proposer) -> Proposer:
-        _DECLARED.append(Hypothesis(cost, propose, **properties))
+        _DECLARED.append(Hypothesis(cost, propose, far, combines, about))
         return propose
 
     return declare
@@ -129,11 +150,29 @@ def hypotheses() -> list[Hypothesis]:
     return sorted(_DECLARED, key=lambda h: (h.cost, h.propose.__module__))
 
 
+def _rounded(value: Any) -> Any:
+    """Fits of one number in different places agree only so far."""
+    return float(f"{value:.{SAME_DIGITS}g}") if isinstance(value, float) else value
+
+
+def parameter_change(nodes: list[Tensor], name: str, old: Any, new: Any) -> Change:
+    otherwise = None
+    if nodes[0].op in traits.ROTATION and {old, new} == {"normal", "neox"}:
+        step = "interleave" if old == "normal" else "stop interleaving"
+        otherwise = f"Or have the converter {step} each head's Q and K rows."
+    edits, setting = dict.fromkeys(nodes, setting_edit(name, new)), Setting(name, old, new)
+    text, fix = f"{name} is {literal(old)}; {literal(new)}", f"Set {name} to {literal(new)}."
+    return Change(Kind.PARAMETER, edits, text, fix, setting=setting, otherwise=otherwise)
+
+
 def setting_edit(name: str, value: Any) -> Edit:
     def edit(rule: Rule, _: Replay, node: Tensor, operands: Operands) -> Array:
-        if name == "op":
-            return rule(replace(node, op=value), operands)
-        return rule(replace(node, params={**node.params, name: value}), operands)
+        op, params = (
+            (value, node.params) if name == "op" else (node.op, {**node.params, name: value})
+        )
+        if not params.keys() <= {param.name for param in OPS[op].params}:
+            raise Error(f"another change has made it a {node.op}.")
+        return rule(replace(node, op=op, params=params), operands)
 
     return edit
 

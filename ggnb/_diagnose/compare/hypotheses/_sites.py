@@ -8,7 +8,8 @@ from ggnb._analysis.masks import mask_slot
 from ggnb._analysis.topology import leaf_behind, read_slots
 from ggnb._core import Array, Tensor
 from ggnb._diagnose.compare.hypotheses import Failure, on_operand
-from ggnb._diagnose.compare.replay import Edit
+from ggnb._diagnose.compare.replay import Edit, Segment
+from ggnb._diagnose.compare.weights.judging import Pair
 from ggnb.ops import _traits as traits
 
 _LARGE = 2**22  # elements; a weight of this size is not worth permuting on a guess
@@ -42,12 +43,26 @@ def activations(failure: Failure, *, moved: bool = False) -> Iterator[Site]:
             yield site
 
 
-def vectors(failure: Failure) -> Iterator[Site]:
-    """The paired weights of one axis."""
-    for site, _ in _operands(failure):
-        plain = site.node.op not in traits.TRANSFER and len(site.tensor.shape) == 1
-        if plain and site.tensor in failure.pairs:
-            yield site
+class Use(NamedTuple):
+    node: Tensor
+    leaf: Tensor
+    pair: Pair
+    through: frozenset[Tensor]  # the checkpoint between this node and the segment, if there is one
+
+
+def weight_uses(failure: Failure) -> list[Use]:
+    """The weights in the segment, and those that make the checkpoints that it starts from."""
+    places = [(node, frozenset[Tensor]()) for node in failure.suspects[::-1]]
+    for point in (owner for owner in failure.segment.edge if not owner.is_leaf):
+        behind = Segment(failure.replay, point)
+        if len(behind.nodes) <= 2 and not behind.obstacle:  # a product, and its bias
+            places += [(node, frozenset([point])) for node in behind.nodes]
+    found: dict[Tensor, Use] = {}
+    for node, through in places:
+        for leaf in filter(None, node.reads):
+            if pair := failure.pairs.get(leaf):
+                found.setdefault(leaf, Use(node, leaf, pair, through))
+    return list(found.values())
 
 
 def _operands(failure: Failure) -> Iterator[tuple[Site, Tensor | None]]:

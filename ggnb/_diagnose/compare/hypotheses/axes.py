@@ -13,7 +13,7 @@ _ORDERS_TRIED = 5  # all the others of three axes
 _FIX = "Check the permute and reshape before it."
 
 
-@hypothesis(cost=120, lucky=True)
+@hypothesis("other axes", cost=120)
 def permuted(failure: Failure) -> Iterator[Change]:
     for site in activations(failure, moved=True):
         long = [axis for axis, n in enumerate(site.tensor.ne[::-1]) if n > 1]

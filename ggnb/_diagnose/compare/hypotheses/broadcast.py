@@ -12,7 +12,7 @@ from ggnb.ops import _traits as traits
 _FIX = "Reshape the operand before it is broadcast."
 
 
-@hypothesis(cost=31)
+@hypothesis("other axes", cost=31)
 def broadcasts(failure: Failure) -> Iterator[Change]:
     for node in failure.suspects[::-1]:
         if node.op in traits.BINARY and (b := node.src[1]) and b.ne != node.ne:

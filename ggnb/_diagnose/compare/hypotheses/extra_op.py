@@ -10,7 +10,7 @@ from ggnb._diagnose.compare.replay import Edit
 from ggnb.ops import _traits as traits
 
 
-@hypothesis(cost=32)
+@hypothesis("a step less", cost=32)
 def skipped(failure: Failure) -> Iterator[Change]:
     index = failure.replay.index
     for nodes in failure.groups():

@@ -6,22 +6,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, Parameter, hypothesis
-from ggnb._diagnose.compare.hypotheses._sites import Site, activations, vectors
-from ggnb._diagnose.compare.numbers import literal, term
+from ggnb._diagnose.compare.hypotheses._sites import Site, activations
+from ggnb._diagnose.compare.numbers import literal
 from ggnb.ops import _traits as traits
 
 
-@hypothesis(cost=90)
+@hypothesis("other scales and offsets", cost=90)
 def factors_and_terms(failure: Failure) -> Iterator[Parameter]:
-    for site in vectors(failure):
-        yield Parameter(functools.partial(_stored_with, failure, site), 0.0, (1.0, -1.0))
     for site in activations(failure):
         yield Parameter(functools.partial(_scaled, failure, site), 1.0)
     for site in activations(failure):
         yield Parameter(functools.partial(_offset, site), 0.0, (1.0, -1.0))
 
 
-@hypothesis(cost=15)  # before L2_NORM, which is RMS_NORM over a constant
+# Before other ops, since L2_NORM is RMS_NORM over a constant.
+@hypothesis("other scales and offsets", cost=16)
 def scaled_norms(failure: Failure) -> Iterator[Parameter]:
     """A norm with its weight is right but for a factor."""
     node = failure.point.node
@@ -47,17 +46,3 @@ def _offset(site: Site, by: float) -> Change:
     text = f"{site} lacks a constant term; adding {literal(by)}"
     edits, fix = site.edits(np.add, np.float64(by)), f"Add {literal(by)} to {site}."
     return Change(Kind.MISSING_BIAS, edits, text, fix, detail=site.detail(by))
-
-
-def _stored_with(failure: Failure, site: Site, by: float) -> Change:
-    pair = failure.pairs[site.tensor]
-    return Change(
-        Kind.WEIGHT_OFFSET,
-        site.edits(np.add, np.float64(by)),
-        f"the graph needs it with an offset; {pair.partner} {term(by)}",
-        f"Have the converter store {pair.partner} {term(by)}.",
-        detail=by,
-        blamed=[site.tensor],
-        patch={pair.weight.name: f"ref[{pair.rows.names[0]!r}].numpy() + {literal(by)}"},
-        right=lambda: failure.pairing.catalogue.gather(pair.rows) + by,
-    )

@@ -18,7 +18,7 @@ from ggnb._diagnose.compare.replay import Edit, Replay
 from ggnb.ops import _traits as traits
 
 
-@hypothesis(cost=70)
+@hypothesis("other indices", cost=70)
 def shifted(failure: Failure) -> Iterator[Change]:
     for nodes in failure.groups():
         if nodes[0].op in traits.ROTATION | traits.LOOKUP and (leaf := leaf_behind(nodes[0], 1)):

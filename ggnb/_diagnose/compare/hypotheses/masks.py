@@ -9,7 +9,7 @@ import numpy as np
 from ggnb._analysis.masks import hidden, mask_slot
 from ggnb._analysis.topology import leaf_behind
 from ggnb._core import Array, Tensor
-from ggnb._diagnose.compare.config import WINDOW
+from ggnb._diagnose.compare.config.effects import WINDOW
 from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, Setting, hypothesis, on_operand
 from ggnb._diagnose.compare.mismatch import Patch
 from ggnb._diagnose.compare.replay import Edit, Operands, Replay, Rule
@@ -60,7 +60,7 @@ class Grid(NamedTuple):
         return int(self.key.max()) + 1
 
 
-@hypothesis(cost=50)
+@hypothesis("other masks", cost=50)
 def other_masks(failure: Failure) -> Iterator[Change]:
     for node in (node for node in failure.suspects if mask_slot(node) is not None):
         slot, operands = mask_slot(node) or 0, failure.segment.operands(node)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ggnb._analysis.layers import unnumbered
 from ggnb._core import TYPES, Array, Layout, Tensor
+from ggnb._diagnose.compare.config.effects import BOUND, SOFT_CAP, Setting
 from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, Parameter, hypothesis
 from ggnb._diagnose.compare.hypotheses._sites import Site, activations
 from ggnb._diagnose.compare.numbers import literal
@@ -22,19 +23,16 @@ _USUAL_CAP = 30.0
 _UNUSED_TRIED = 8  # weights, the nearest first
 
 
-@hypothesis(cost=100)
+@hypothesis("a step more", cost=100)
 def with_an_unused_weight(failure: Failure) -> Iterator[Change | Parameter]:
-    calls, point = failure.reference.calls, failure.point.name
-    used_in = {name: place for place, call in enumerate(calls) for name in call.weights}
-    here = next((i for i, call in enumerate(calls) if point in (*call.inputs, *call.outputs)), 0)
-    unused = sorted(failure.pairing.unused(), key=lambda name: abs(used_in.get(name, 0) - here))
+    unused = failure.spare_weights()
     for name, site in itertools.product(unused[:_UNUSED_TRIED], activations(failure)):
         vector = np.squeeze(failure.reference[name])
         if vector.ndim == 1 and site.tensor.layout.size % vector.size == 0:
             yield from _with_vector(failure, site, name, vector)
 
 
-@hypothesis(cost=110)
+@hypothesis("a step more", cost=110)
 def without_a_weight(failure: Failure) -> Iterator[Change | Parameter]:
     ops = [*sorted(traits.ACTIVATION), *traits.SOFTMAX]
     for site, op in itertools.product(activations(failure), ops):
@@ -45,6 +43,16 @@ def without_a_weight(failure: Failure) -> Iterator[Change | Parameter]:
         for op, eps in _USUAL_EPS.items():
             yield Parameter(functools.partial(_normed, site, op, None, ""), eps)
         yield Parameter(functools.partial(_capped, site), _USUAL_CAP)
+
+
+@hypothesis("a step more", cost=109)
+def without_a_clamp(failure: Failure) -> Iterator[Change]:
+    """Of all that comes from one tensor, such as a fused Q, K and V, to a stated bound."""
+    bounds = [e.their_value for e in failure.entries if e.short == "attention.clamp_kqv"]
+    for bound, owner in itertools.product(bounds, failure.segment.edge):
+        sites = [site for site in activations(failure, moved=True) if site.tensor.owner is owner]
+        if sites and not owner.is_leaf and isinstance(bound, int | float):
+            yield _clamped(sites, float(bound))
 
 
 def _with_vector(
@@ -87,4 +95,12 @@ def _normed(site: Site, op: str, gain: Array | None, name: str, eps: float) -> C
 def _capped(site: Site, cap: float) -> Change:
     text = f"{site} lacks a soft cap; {literal(cap)} × tanh(x / {literal(cap)})"
     edits = site.edits(lambda x: cap * np.tanh(x / cap))
-    return Change(Kind.MISSING_OP, edits, text, "Add the soft cap.", detail=site.detail(cap))
+    fix, setting = "Add the soft cap.", Setting(SOFT_CAP, None, cap)
+    return Change(Kind.MISSING_OP, edits, text, fix, detail=site.detail(cap), setting=setting)
+
+
+def _clamped(sites: list[Site], bound: float) -> Change:
+    text = f"{sites[0]} lacks a CLAMP; one to ±{literal(bound)}"
+    edits = {n: e for site in sites for n, e in site.edits(np.clip, -bound, bound).items()}
+    fix, setting = f"Apply ggml_clamp to {sites[0]}.", Setting(BOUND, None, bound)
+    return Change(Kind.MISSING_OP, edits, text, fix, detail=sites[0].detail(), setting=setting)

@@ -24,7 +24,7 @@ from ggnb.ops._arithmetic import ADD, MUL
 _REACH = 64  # how many nodes back another operand is looked for
 
 
-@hypothesis(cost=30)
+@hypothesis("other operands", cost=30)
 def swapped(failure: Failure) -> Iterator[Change]:
     name = failure.replay.name
     for node in failure.suspects[::-1]:
@@ -36,7 +36,7 @@ def swapped(failure: Failure) -> Iterator[Change]:
                 yield Change(Kind.OPERANDS, edits, text, "Swap the two operands.", detail=(i, j))
 
 
-@hypothesis(cost=130, lucky=True)
+@hypothesis("other operands", cost=130)
 def another_tensor(failure: Failure) -> Iterator[Change]:
     replay = failure.replay
     inputs = [t for t in replay.leaves if t not in failure.pairs and "input" in t.flags]

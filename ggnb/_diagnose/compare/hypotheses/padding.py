@@ -12,7 +12,8 @@ from ggnb._diagnose.compare.replay import Operands, Replay, Rule
 from ggnb.ops import _traits as traits
 
 
-@hypothesis(cost=1)  # it has one change at most, and only where the padding is there to be seen
+# It has one change at most, and only where the padding is there to be seen.
+@hypothesis("other masks", cost=1)
 def unmasked_padding(failure: Failure) -> Iterator[Change]:
     for node in (node for node in failure.suspects if node.op in traits.ATTENTION):
         operands = failure.segment.operands(node)

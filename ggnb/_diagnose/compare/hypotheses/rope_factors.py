@@ -23,7 +23,7 @@ from ggnb.ops import _traits as traits
 _FIX = "Check the conversion of the RoPE scaling: rope_freqs.weight, or the YaRN keys."
 
 
-@hypothesis(cost=71)
+@hypothesis("other frequencies", cost=71)
 def frequencies(failure: Failure) -> Iterator[Change | Parameter]:
     for nodes in (nodes for nodes in failure.groups() if nodes[0].op in traits.ROTATION):
         params, factors = nodes[0].params, leaf_behind(nodes[0], 2)

@@ -6,9 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from ggnb._analysis.topology import by_op
 from ggnb._core import Error, Tensor
-from ggnb._diagnose.compare.config import SOFT_CAP
+from ggnb._diagnose.compare.config.effects import BOUND, SOFT_CAP
 from ggnb._diagnose.compare.hypotheses import (
     Change,
     Failure,
@@ -16,13 +18,14 @@ from ggnb._diagnose.compare.hypotheses import (
     Parameter,
     Setting,
     hypothesis,
+    parameter_change,
     setting_edit,
 )
 from ggnb._diagnose.compare.numbers import literal
 from ggnb._diagnose.compare.replay import Edit
 from ggnb._diagnose.compare.tolerances import SAME_NUMBER
-from ggnb.ops import _glu, _traits as traits, _unary
-from ggnb.ops._arithmetic import SCALE
+from ggnb.ops import _glu, _unary
+from ggnb.ops._arithmetic import CLAMP, SCALE
 from ggnb.ops._op import OPS, variants
 from ggnb.ops._params import HINTS, Bool, Enum, Float, Int
 from ggnb.ops._softmax import SOFT_MAX
@@ -32,7 +35,7 @@ _GLOSSES = dict.fromkeys((_unary.GELU.name, _glu.GEGLU.name), " (the tanh form)"
 _GATES = {SOFT_MAX.name: _unary.SIGMOID, _unary.SIGMOID.name: SOFT_MAX}  # routers use either
 
 
-@hypothesis(cost=20, combines=True)
+@hypothesis("other ops and modes", cost=20, combines=True)
 def modes_and_ops(failure: Failure) -> Iterator[Change]:
     for nodes in failure.groups():
         node = nodes[0]
@@ -40,7 +43,7 @@ def modes_and_ops(failure: Failure) -> Iterator[Change]:
             old = node.params.get(param.name)
             for new in _alternatives(node, param.kind, old):
                 if new != old and all(_accepts(n, param.name, new) for n in nodes):
-                    yield _set(nodes, param.name, old, new)
+                    yield parameter_change(nodes, param.name, old, new)
         yield from (_replaced(nodes, op) for op in variants(node.op))
         if node.op in _GATES and len(node.src) == 1:
             new = _GATES[node.op].name
@@ -48,8 +51,8 @@ def modes_and_ops(failure: Failure) -> Iterator[Change]:
             yield Change(Kind.OP, {node: _with_defaults(new)}, text, fix)
 
 
-@hypothesis(cost=40, combines=True)
-@hypothesis(cost=80, combines=True, far=True)
+@hypothesis("fitting each parameter", cost=40, combines=True)
+@hypothesis("fitting each parameter", cost=80, combines=True, far=True)
 def real_parameters(failure: Failure) -> Iterator[Parameter]:
     scales = [node for node in failure.suspects if node.op == SCALE.name]
     for inner, outer in itertools.combinations(scales, 2):
@@ -57,22 +60,18 @@ def real_parameters(failure: Failure) -> Iterator[Parameter]:
             yield Parameter(functools.partial(_recapped, inner, outer), outer.params["s"])
     for nodes in failure.groups():
         node = nodes[0]
+        if node.op == CLAMP.name and node.params["min"] == -node.params["max"]:
+            yield Parameter(functools.partial(_bounded, nodes), node.params["max"])
         for param in OPS[node.op].params:
             old = node.params.get(param.name)
             if isinstance(param.kind, Float) and old is not None and math.isfinite(old):
-                others = (n.params.get(param.name) for n in by_op(failure.replay.graph)[node.op])
+                others = (
+                    n.params.get(param.name) for n in by_op(failure.replay.graph).get(node.op, ())
+                )
                 likely = (v for v in dict.fromkeys((param.default, *others)) if type(v) is float)
-                yield Parameter(functools.partial(_set, nodes, param.name, old), old, tuple(likely))
-
-
-def _set(nodes: list[Tensor], name: str, old: Any, new: Any) -> Change:
-    otherwise = None
-    if nodes[0].op in traits.ROTATION and {old, new} == {"normal", "neox"}:
-        step = "interleave" if old == "normal" else "stop interleaving"
-        otherwise = f"Or have the converter {step} each head's Q and K rows."
-    edits, setting = dict.fromkeys(nodes, setting_edit(name, new)), Setting(name, old, new)
-    text, fix = f"{name} is {literal(old)}; {literal(new)}", f"Set {name} to {literal(new)}."
-    return Change(Kind.PARAMETER, edits, text, fix, setting=setting, otherwise=otherwise)
+                yield Parameter(
+                    functools.partial(parameter_change, nodes, param.name, old), old, tuple(likely)
+                )
 
 
 def _replaced(nodes: list[Tensor], new: str) -> Change:
@@ -87,6 +86,13 @@ def _recapped(inner: Tensor, outer: Tensor, cap: float) -> Change:
     edits = {inner: setting_edit("s", 1 / cap if cap else math.inf), outer: setting_edit("s", cap)}
     text, fix = f"the soft cap is {literal(old)}; {literal(cap)}", f"Set it to {literal(cap)}."
     return Change(Kind.PARAMETER, edits, text, fix, setting=Setting(SOFT_CAP, old, cap))
+
+
+def _bounded(nodes: list[Tensor], bound: float) -> Change:
+    old = nodes[0].params["max"]
+    edits = dict.fromkeys(nodes, lambda rule, replay, node, x: np.clip(x[0], -bound, bound))
+    text, fix = f"the bound is ±{literal(old)}; ±{literal(bound)}", f"Clamp to ±{literal(bound)}."
+    return Change(Kind.PARAMETER, edits, text, fix, setting=Setting(BOUND, old, bound))
 
 
 def _with_defaults(op: str) -> Edit:

@@ -10,17 +10,22 @@ import numpy as np
 from ggnb._analysis import identity, topology
 from ggnb._core import Array, Error, Table, Tensor, Trace, Value, suggestion
 from ggnb._core.words import counted, listed
-from ggnb._diagnose.compare import blame, config, inputs
+from ggnb._diagnose.compare import blame, inputs, key_faults
+from ggnb._diagnose.compare.config import keys as gguf_keys
 from ggnb._diagnose.compare.modules import Reference
 from ggnb._diagnose.compare.numbers import rounded
 from ggnb._diagnose.compare.replay import Replay
 from ggnb._diagnose.compare.sides import Chosen, Shown, row
 from ggnb._diagnose.compare.verify import Run, Verification
+from ggnb._diagnose.compare.weights.faults import enter_unpaired, notes_on
+from ggnb._diagnose.compare.weights.forms import PLAIN
 from ggnb._diagnose.compare.weights.pairing import Pairing
 from ggnb._diagnose.compare.weights.scales import enter_scales
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb.ops._arithmetic import ADD, MUL
+
+_KEYS = (inputs.FIRST[0], 1.0)  # the rank of a wrong key: after the inputs, before all else
 
 
 class Verifier:
@@ -88,7 +93,9 @@ class Verifier:
         title = "Nodes and their partners, each replayed from the ones before"
         rows = [*self._inputs.values(), *(_rows(shown) if shown else ())]
         ledger.tables["points"] = Table(title, rows)
-        ledger.tables["hyperparameters"] = config.table(trace.metadata, ref.metadata)
+        key_faults.enter_keys(ledger, trace, run.entries, _KEYS, run.told)
+        enter_unpaired(ledger, _unjudged(run))
+        _enter_undecided(ledger, run)
         if shown is None:
             return Shown(trace)
         return Shown(trace, _errors(shown), functools.partial(_other_side, shown))
@@ -148,9 +155,12 @@ def _run_of(
             points[keys[value.tensor]] = theirs
         else:
             bypassed.add(keys[value.tensor.owner])
-    pairing = Pairing(list(weights.values()), reference.catalogue, named, biased, reference.buffers)
+    pairing = Pairing(
+        list(weights.values()), reference.catalogue, named, biased, reference.optional
+    )
     found = {key: pairing.pairs[v] for key, v in weights.items() if v in pairing.pairs}
-    return Run(reference, pairing, found, points, bypassed)
+    entries = gguf_keys.compared(trace, reference.trace)
+    return Run(reference, pairing, found, points, bypassed, entries=entries)
 
 
 def _leaves(trace: Trace) -> list[Tensor]:
@@ -184,6 +194,21 @@ def _listed_weights(pairing: Pairing) -> list[Value]:
     return [w for w in pairing.weights if "weight" in w.tensor.flags or w in pairing.pairs]
 
 
+def _enter_undecided(ledger: Ledger, run: Run) -> None:
+    """The weights that deviate, and that went into no replay."""
+    for key, pair in run.pairs.items():
+        customary = pair.form and pair.form.is_customary(run.pairing.folded)
+        if pair.deviation and key not in run.forms and not customary:
+            missing = f"no replay shows whether {key.name} is right: it {pair.deviation.text}"
+            ledger.incomplete(missing, ledger.remedy)
+
+
+def _unjudged(run: Run) -> list[Value]:
+    """The weights that replays took as they are, and in part or wholly on trust."""
+    unknown = (pair.weight for key, pair in run.pairs.items() if run.forms.get(key, PLAIN) is None)
+    return [w for w in (*run.pairing.unpaired(), *unknown) if "weight" in w.tensor.flags]
+
+
 def _notes(ledger: Ledger, run: Run, trace: Trace, replayed: bool) -> Iterator[str]:
     if ledger.checked:
         weights = counted(len(_listed_weights(run.pairing)), "weight")
@@ -191,12 +216,15 @@ def _notes(ledger: Ledger, run: Run, trace: Trace, replayed: bool) -> Iterator[s
         yield f"{paired}; replays cover {ledger.percent}% of the computed nodes."
     if replayed and (unused := [n for n in run.pairing.unused() if n in run.reference.users]):
         yield f"No weight could be paired with the reference's {listed(unused)}."
-    for key, pair in run.pairs.items():
-        if pair.deviation and key not in run.faulty:
-            yield f"{key.name} {pair.deviation.text}; no replay shows if that is right."
-    if expected := [key.name for key, faulty in run.faulty.items() if not faulty]:
+    yield from notes_on(run.pairing)
+    changed = [key for key, form in run.forms.items() if form != PLAIN]
+    if expected := [key.name for key in changed if not run.pairs[key].deviation]:
         yield f"Changed in conversion, as the graph expects: {listed(expected)}."
-    yield from (f"{e}." for e in config.differences(trace.metadata, run.reference.trace.metadata))
+    lacking = key_faults.lacking(trace, run.entries, run.pairing)
+    if unseen := [e for e in lacking if e.short == gguf_keys.WINDOW_KEY and e.key not in run.told]:
+        yield f"Beyond that many tokens it will matter that {key_faults.named(unseen)}."
+    for family, error in run.search.dropped.items():
+        yield f"The search dropped {family}, by a fault in ggnb itself: {error}. Please report it."
 
 
 def _rows(done: Verification) -> Iterator[dict[str, Any]]:

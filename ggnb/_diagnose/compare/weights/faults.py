@@ -1,14 +1,22 @@
 """Enters a deviating weight as a fault, with a patch that gives it the right values."""
 
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
 from ggnb._analysis import lora
 from ggnb._analysis.layers import unnumbered
-from ggnb._core import Value
+from ggnb._core import Value, listed
+from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.mismatch import Mismatch
 from ggnb._diagnose.compare.numbers import literal, term
 from ggnb._diagnose.compare.weights import orders
-from ggnb._diagnose.compare.weights.judging import LOW_RANK, Deviation, Pair
+from ggnb._diagnose.compare.weights.deviations import LOW_RANK, ZERO, Deviation
+from ggnb._diagnose.compare.weights.generated import is_generated
+from ggnb._diagnose.compare.weights.judging import Pair
 from ggnb._diagnose.compare.weights.pairing import Pairing
 from ggnb._diagnose.findings import Ledger, Rank
+from ggnb._diagnose.kinds import CompareKind as Kind
 
 
 def enter_weight(ledger: Ledger, pair: Pair, pairing: Pairing, rank: Rank) -> None:
@@ -25,6 +33,11 @@ def enter_weight(ledger: Ledger, pair: Pair, pairing: Pairing, rank: Rank) -> No
         elif pair.merge:
             fault.text = f"at every scale of its LoRA, {fault.text}"
             fault.fix = "Check that the same adapter was merged, and how it was converted."
+    elif found.order:
+        likeness, fault.title = found.order, "Experts out of order"
+        fault.text = found.text
+        restored = f"{_own(weight)}[{np.argsort(found.order).tolist()}]"
+        fault.patch = {weight.name: restored} if len(set(found.order)) == len(found.order) else {}
     elif other := _swapped_with(pair, pairing):
         fault.culprits = [weight.tensor, other.tensor]
         fault.text = f"they are swapped: the first {found.text}"
@@ -35,6 +48,28 @@ def enter_weight(ledger: Ledger, pair: Pair, pairing: Pairing, rank: Rank) -> No
     if not weight.trace.graph.nodes:
         fault.patch = {}
     ledger.add(likeness, fault)
+
+
+def is_lost(weight: Value) -> bool:
+    return weight.complete and not values_of(weight).any()
+
+
+def enter_lost(ledger: Ledger, weight: Value, rank: Rank) -> None:
+    words = "it is all zero, unlike anything in the reference", "Convert it again."
+    fault = Mismatch(weight.trace, Kind.WEIGHT, [weight.tensor], *words, rank=rank)
+    ledger.add((unnumbered(weight.name), ZERO), fault)
+
+
+def enter_unpaired(ledger: Ledger, weights: Sequence[Value]) -> None:
+    if weights:
+        names = listed(weight.name for weight in weights)
+        remedy = "Give each its partner with pairs=, or None to take its values on trust."
+        ledger.incomplete(f"nothing in the reference could be paired with {names}", remedy)
+
+
+def notes_on(pairing: Pairing) -> Iterator[str]:
+    if names := listed(weight.name for weight in pairing.renumbered):
+        yield f"The experts have other numbers, in the router too, which is harmless: {names}."
 
 
 def _swapped_with(pair: Pair, pairing: Pairing) -> Value | None:
@@ -53,12 +88,13 @@ def _own(weight: Value) -> str:
 
 def _undone(weight: Value, found: Deviation) -> str | None:
     """Python for a weight without its wrong scale and offset."""
-    if found.scale is None:
+    if found.form is None or found.form.scale is None or found.form.function:
         return None
-    if found.scale == 1:
-        return f"{_own(weight)} {term(-found.offset)}"
-    shifted = f"({_own(weight)} {term(-found.offset)})" if found.offset else _own(weight)
-    return f"{shifted} / {literal(found.scale)}"
+    scale, offset = found.form.scale, found.form.offset
+    if scale == 1:
+        return f"{_own(weight)} {term(-offset)}"
+    shifted = f"({_own(weight)} {term(-offset)})" if offset else _own(weight)
+    return f"{shifted} / {literal(scale)}"
 
 
 def _is_adapted(weight: Value) -> bool:
@@ -68,10 +104,13 @@ def _is_adapted(weight: Value) -> bool:
 def _from_reference(pair: Pair, pairing: Pairing) -> str | None:
     """Python for the right values of a weight, if it is one whole tensor of the reference."""
     (name, transposed), *others = pair.rows.sources
-    if others or pair.merge or pairing.catalogue.size(name) != pair.weight.tensor.layout.size:
+    partner, shape = pairing.catalogue.values[name], pair.weight.shape
+    whole = partner.tensor.layout.size == pair.weight.tensor.layout.size
+    if others or pair.merge or pair.rows.turned or not whole or is_generated(partner):
         return None
-    source = f"ref[{name!r}].numpy(){'.mT' if transposed else ''}"
-    if pair.rows.permuted:
-        return orders.as_python(source, pair.rows.row, pair.weight.shape)
-    same = transposed or pairing.catalogue.values[name].shape == pair.weight.shape
-    return source if same else f"{source}.reshape({pair.weight.shape})"
+    source: str | None = f"ref[{name!r}].numpy(){'.mT' if transposed else ''}"
+    if source and pair.rows.permuted:
+        source = orders.as_python(source, pair.rows.row, shape)
+    elif not transposed and partner.shape != shape:
+        source = f"{source}.reshape({shape})"
+    return source and pair.needed.python(source)

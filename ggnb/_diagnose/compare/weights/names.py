@@ -28,7 +28,7 @@ def named_partners(weights: Sequence[Value], others: Sequence[Value]) -> dict[st
 
 
 def bias_of(weight: str) -> str:
-    return weight.removesuffix("weight") + "bias"
+    return weight.removesuffix("weight") + ("bias" if weight.endswith("weight") else "_bias")
 
 
 def family(name: str) -> str:
@@ -47,7 +47,12 @@ def _name_map(architecture: str) -> Callable[[str], str]:
         first = family(name)
         for spelling in (first, f"model.{first}", first.partition(".")[2]):
             if found := table.get_name(spelling, try_suffixes=(".weight", ".bias")):
-                return in_layer(found, layer_in(name) or 0)
-        return name
+                return in_layer(found, layer_in(name) or 0).removesuffix(".weight")
+        return name.removesuffix(".weight")
 
     return translate
+
+
+def moved(name: str, step: int) -> str:
+    """What the same weight is called so many layers further on."""
+    return in_layer(name, (layer_in(name) or 0) + step)

@@ -17,6 +17,14 @@ def interleaved(count: int, head: int) -> Array:
     return np.arange(count).reshape(-1, 2, head // 2).mT.reshape(-1)
 
 
+def ungrouped(sizes: Array, groups: int) -> Array:
+    """Parts of these sizes one after another, from groups that have a share of each."""
+    shares = np.split(
+        np.arange(sizes.sum()).reshape(groups, -1), np.cumsum(sizes // groups), axis=1
+    )
+    return np.concatenate([share.reshape(-1) for share in shares])
+
+
 def regular(count: int) -> Iterator[Array]:
     yield np.arange(count)
     for head in (head for head in _HEADS if count % head == 0):

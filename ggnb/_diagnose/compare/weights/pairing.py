@@ -2,28 +2,25 @@
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ggnb._analysis.layers import in_layer, layer_in
-from ggnb._analysis.measures import nmse
+from ggnb._analysis.layers import layer_in
 from ggnb._core import Array, Value
 from ggnb._core.progress import progress
-from ggnb._diagnose.compare import tolerances as tol
-from ggnb._diagnose.compare.buffers import values_of
+from ggnb._diagnose.compare.config.keys import folded_scales
 from ggnb._diagnose.compare.numbers import rounded
-from ggnb._diagnose.compare.weights.judging import Deviation, Fit, Pair, deviation, low_rank
-from ggnb._diagnose.compare.weights.low_rank import CORNER
-from ggnb._diagnose.compare.weights.merging import Scale, merges
-from ggnb._diagnose.compare.weights.names import bias_of, family, named_partners
-from ggnb._diagnose.compare.weights.rows import Catalogue, Rows, Source, row_sums
-from ggnb._diagnose.compare.weights.tracing import trace_rows
-from ggnb._diagnose.kinds import CompareKind as Kind
-
-_NARROW = 8  # shorter rows, such as a convolution's, do not tell where they came from
+from ggnb._diagnose.compare.weights import experts
+from ggnb._diagnose.compare.weights.deviations import Deviation
+from ggnb._diagnose.compare.weights.forms import PLAIN, Form
+from ggnb._diagnose.compare.weights.judging import Judge, Pair
+from ggnb._diagnose.compare.weights.matrices import Matrices
+from ggnb._diagnose.compare.weights.merging import merges
+from ggnb._diagnose.compare.weights.names import bias_of, family, moved, named_partners
+from ggnb._diagnose.compare.weights.rows import Catalogue, Rows, Source, is_matrix
+from ggnb._diagnose.compare.weights.vectors import Vectors, held_in_place
 
 
 class Pairing:
@@ -44,24 +41,45 @@ class Pairing:
     ) -> None:
         self.catalogue, self.given, self._optional = catalogue, given, set(optional)
         self.pairs: dict[Value, Pair] = {}
+        self.renumbered: list[Value] = []
         self.merges = merges(weights, catalogue)
         # A merged LoRA's matrices have no partners: they are judged with their weight.
         self.factors = {factor for merge in self.merges.values() for factor in merge.factors}
         self.weights = [w for w in weights if given.get(w.name, True) and w not in self.factors]
-        self.named = named_partners(self.weights, list(catalogue.values.values())) | dict(given)
-        matrices = [weight for weight in self.weights if _is_matrix(weight)]
-        vectors = [weight for weight in self.weights if not _is_matrix(weight)]
-        for weight in progress(matrices, "pairing weights"):
-            self._by_rows(weight)
-        self._correct(matrices)
+        others = list(catalogue.values.values())
+        self.named = named_partners(self.weights, others) | dict(given)
+        sides = [some[0].trace.metadata if some else {} for some in (weights, others)]
+        self.folded = folded_scales(*sides)
+        self.judge = Judge(catalogue, self.merges, self.folded)
+        self._vectors = Vectors(self.judge)
+        self._matrices = Matrices(self.judge, self._vectors, self.named, given)
         weighted = {bias_of(w.name): w for w in self.weights}
-        owners = {v: biased.get(v) or weighted.get(v.name) for v in vectors}
-        claims = self._claims()
-        for weight in sorted(vectors, key=lambda vector: owners[vector] is not None):
-            owner = owners[weight]
-            self._by_elements(weight, self.pairs.get(owner) if owner else None, claims)
-        self._correct(vectors)
+        owners = {
+            w: owner for w in self.weights if (owner := biased.get(w) or weighted.get(w.name))
+        }
+        vectors = [w for w in self.weights if not is_matrix(w) or _is_stacked_bias(w, owners)]
+        self._pair_matrices([weight for weight in self.weights if weight not in vectors])
+        self._pair_vectors(vectors, owners)
         self._by_elimination()
+        self._excuse_renumbered_experts()
+        for weight in (weight for weight in self.pairs if weight.name in given):
+            self.pairs[weight].by = "user"
+
+    def expect(self, pair: Pair, form: Form) -> Deviation | None:
+        """How a weight deviates, given that this form is the right one."""
+        return self.judge.expect(pair, form)
+
+    def usual_form(self, pair: Pair) -> Form:
+        """The form that a weight has in most layers; in a tie, a customary one."""
+        forms = [form for p in (pair, *self.siblings(pair)) if (form := p.form or p.held_form)]
+
+        def support(form: Form) -> tuple[int, bool]:
+            return sum(map(form.near, forms)), form.is_customary(self.folded)
+
+        return max(dict.fromkeys(forms), key=support, default=PLAIN)
+
+    def unpaired(self) -> list[Value]:
+        return [weight for weight in self.weights if weight not in self.pairs]
 
     def unused(self) -> list[str]:
         """The reference's weights that should have a partner, and have none."""
@@ -91,6 +109,7 @@ class Pairing:
             "transposed": pair.rows.transposed,
             "rows permuted": pair.rows.permuted,
             "LoRA merged": pair.merge is not None,
+            pair.needed.text("x"): pair.needed != PLAIN,
         }
         return row | {
             "reference": pair.partner,
@@ -114,134 +133,58 @@ class Pairing:
     def _claims(self) -> Counter[str]:
         return Counter(name for pair in self.pairs.values() for name in pair.rows.names)
 
-    def _noise(self, weight: Value, names: Sequence[str]) -> float:
-        theirs = (self.catalogue.values[name].tensor.layout.type for name in names)
-        own = tol.type_noise(weight.tensor.layout.type)
-        return own + max(map(tol.type_noise, theirs), default=0.0)
+    def _pair_matrices(self, matrices: Sequence[Value]) -> None:
+        peers: dict[str, Pair] = {}
+        for weight in progress(matrices, "pairing weights"):
+            if pair := self._matrices.pair(weight, peers.get(family(weight.name))):
+                self.pairs[weight] = peers[family(weight.name)] = pair
+        self._correct(matrices)
 
-    def _judged(self, weight: Value, rows: Rows, by: str, sums: Array | None = None) -> Pair:
-        merge, scales, noise = self.merges.get(weight), list[Scale](), 0.0
-        if merge:
-            scales, noise = merge.fit(self.catalogue.gather(rows))
+    def _pair_vectors(self, vectors: Sequence[Value], owners: Mapping[Value, Value]) -> None:
+        claims = self._claims()
+        gains = [weight for weight in vectors if weight not in owners]
+        for some in (gains, vectors):  # a bias goes by its weight, so that must be put right first
+            for weight in (w for w in some if some is gains or w in owners):
+                free, named = weight.name not in self.given, self.named.get(weight.name)
+                owner = self.pairs.get(owners[weight]) if free and weight in owners else None
+                if pair := self._vectors.pair(weight, named, owner, claims if free else None):
+                    self.pairs[weight] = pair
+                    claims.update(pair.rows.names)
+            self._correct(
+                [
+                    weight
+                    for weight in some
+                    if weight not in self.pairs or not self.pairs[weight].holds
+                ]
+            )
 
-        def sides() -> tuple[Array, Array]:
-            right = self.catalogue.gather(rows)
-            if merge:
-                right = merge.unmerged(right, [scale.ratio for scale in scales])
-            return values_of(weight).reshape(-1, rows.width), right
-
-        sums = row_sums(*sides()) if sums is None else sums
-        theirs = self.catalogue.values[rows.names[0]].tensor.layout.type
-        lean = tol.type_lean(weight.tensor.layout.type) + tol.type_lean(theirs)
-        lean += tol.NOISY_REFERENCE * tol.type_noise(theirs)
-        fit = Fit.of(sums, rows.width, self._noise(weight, rows.names) + noise, lean)
-        pair = Pair(weight, rows, "user" if weight.name in self.given else by, fit)
-        pair.merge, pair.scales = merge, scales
-        if merge and not merge.finite:
-            text, fix = "has a LoRA that holds NaN or Inf", "Convert the adapter again."
-            pair.deviation = Deviation(Kind.WEIGHT, text, fix, "LoRA not finite")
-        elif not fit.healthy:
-            pair.deviation = deviation(*sides(), fit, weight.type, pair.called)
-        elif tol.SHORT_FLOAT < fit.noise < tol.EVEN_NOISE and _is_in_layer(weight, rows):
-            corners = sides() if merge else self._first_rows(weight, rows)
-            pair.deviation = low_rank(*corners, fit, pair.called)
-        return pair
-
-    def _first_rows(self, weight: Value, rows: Rows) -> tuple[Array, Array]:
-        mine = np.asarray(weight[(0,) * (len(weight.shape) - 2) + (slice(CORNER),)], np.float32)
-        first = replace(rows, origin=rows.origin[: len(mine)], row=rows.row[: len(mine)])
-        return mine, self.catalogue.gather(first)
-
-    def _by_rows(self, weight: Value) -> None:
-        if (merge := self.merges.get(weight)) is None:
-            if found := self._traced(weight, values_of(weight)):
-                self.pairs[weight] = self._judged(weight, found[0], "values", found[1])
-            return
-        if found := next(filter(None, (self._traced(weight, v) for v in merge.guesses())), None):
-            pair = self._judged(weight, found[0], "values")
-            fitted = [scale.ratio for scale in pair.scales]
-            # A poor guess at the scale may have misplaced some rows.
-            if pair.deviation and (found := self._traced(weight, merge.merged(fitted))):
-                pair = self._judged(weight, found[0], "values")
-            self.pairs[weight] = pair
-
-    def _traced(self, weight: Value, values: Array) -> tuple[Rows, Array] | None:
-        array = np.squeeze(values)
-        matrix = array.reshape(-1, array.shape[-1] if array.shape[-1] >= _NARROW else array.size)
-        hints = list(filter(None, [self.named.get(weight.name)]))
-        only = weight.name in self.given
-        return trace_rows(matrix, self._noise(weight, hints), self.catalogue, hints, only)
-
-    def _by_elements(self, weight: Value, owner: Pair | None, claims: Counter[str]) -> None:
-        """Pair a vector. Equal ones, such as fresh norms, go by place, name and then order."""
-        values, size = values_of(weight).reshape(-1), weight.tensor.layout.size
-        named = self.named.get(weight.name)
-        placed = self._bias_rows(owner, size) if owner and weight.name not in self.given else None
-        names = [] if weight.name in self.given else self._vectors.get(size, [])
-        options = [(placed, "place")] if placed else []
-        if named and self.catalogue.size(named) == size:
-            options.append((Rows.whole(Source(named), 1, size), "name"))
-        preferred = options[0] if options else None
-
-        def fits(option: tuple[Rows, str]) -> bool:
-            error = nmse(values, self.catalogue.gather(option[0]))
-            return error <= tol.WEIGHT_MARGIN * self._noise(weight, option[0].names)
-
-        reach = tol.SAME_ELEMENT * abs(values[0]) + tol.ZERO_ELEMENT
-        for name in sorted(names, key=lambda name: claims[name]):
-            if not placed and abs(self._first[name] - values[0]) <= reach:
-                options.append((Rows.whole(Source(name), 1, size), "values"))
-        chosen = next(filter(fits, options[:1] if placed else options), preferred)
-        if not chosen and (like := self._correlated(values, [n for n in names if not claims[n]])):
-            chosen = Rows.whole(Source(like), 1, size), "values"
-        if chosen:
-            self.pairs[weight] = self._judged(weight, *chosen)
-            claims.update(chosen[0].names)
-
-    @functools.cached_property
-    def _vectors(self) -> dict[int, list[str]]:
-        by_size: dict[int, list[str]] = {}
-        for name, value in self.catalogue.values.items():
-            if not _is_matrix(value):
-                by_size.setdefault(self.catalogue.size(name), []).append(name)
-        return by_size
-
-    @functools.cached_property
-    def _first(self) -> dict[str, float]:
-        names = (name for some in self._vectors.values() for name in some)
-        return {name: float(values_of(self.catalogue.values[name]).flat[0]) for name in names}
-
-    def _correlated(self, values: Array, names: list[str]) -> str | None:
-        """The vector of which `values` are an exact linear function."""
-        for name in names:
-            other = values_of(self.catalogue.values[name]).reshape(-1)
-            if values.size > 4 and abs(np.corrcoef(values, other)[0, 1]) > 1 - tol.EXACT_FIT:
-                return name
-        return None
-
-    def _bias_rows(self, owner: Pair, size: int) -> Rows | None:
-        """A bias is fused, split and permuted along with its weight."""
-        names = [bias_of(source.name) for source in owner.rows.sources]
-        sources = tuple(Source(name) for name in names)
-        rows = replace(owner.rows, sources=sources, width=1)
-        if len(rows.row) != size:
-            rows = Rows.whole(sources[0], 1, size)
-            return rows if names[0] in self._vectors.get(size, ()) else None
-        return rows if self.catalogue.holds(rows) else None
+    def _excuse_renumbered_experts(self) -> None:
+        """Experts may stand in any order, if their router and all their weights have the same."""
+        by_layer: dict[int | None, list[Pair]] = {}
+        for weight in (weight for weight in self.pairs if experts.count_of(weight)):
+            by_layer.setdefault(layer_in(weight.name), []).append(self.pairs[weight])
+        for layer, pairs in by_layer.items():
+            (order, *others) = {pair.deviation.order if pair.deviation else () for pair in pairs}
+            routed = any(len(pair.weight.shape) == 2 for pair in pairs)
+            lost = any(layer_in(w.name) == layer and experts.count_of(w) for w in self.unpaired())
+            if order and len(set(order)) == len(order) and routed and not others and not lost:
+                for pair in pairs:
+                    pair.deviation, pair.form = None, PLAIN
+                    self.renumbered.append(pair.weight)
 
     def _correct(self, weights: Sequence[Value]) -> None:
         """Find what a weight should hold where its values are no guide, or lead elsewhere."""
         votes: dict[str, dict[Any, list[Pair]]] = {}
         for weight in weights:
             if (pair := self.pairs.get(weight)) and (layer := layer_in(weight.name)) is not None:
-                shape = *(_moved(name, -layer) for name in pair.rows.names), pair.rows.content[1]
+                shape = *(moved(name, -layer) for name in pair.rows.names), pair.rows.content[1]
                 votes.setdefault(family(weight.name), {}).setdefault(shape, []).append(pair)
-        holders = {pair.rows.names: pair for pair in self.pairs.values()}
+        holders = {(pair.holds or pair.rows).names: pair for pair in self.pairs.values()}
         found = dict(self.pairs)
         for weight in weights:
             pair, named = found.get(weight), self.named.get(weight.name)
             peers = max(votes.get(family(weight.name), {}).values(), key=len, default=[])
-            rows = self._by_analogy(weight, peers[0]) if peers else None
+            rows = self._matrices.by_analogy(weight, peers[0]) if peers else None
             if named and not (rows and rows.names == (named,)):
                 holder = holders.get((named,))
                 swapped = (
@@ -254,66 +197,43 @@ class Pairing:
                     or not (pair or rows)
                 ):
                     rows, peers = self._as_named(weight, named, holder) or rows, []
-            if rows is None or (pair and (pair.rows.content == rows.content or len(peers) == 1)):
+            if rows is None or (pair and pair.rows.content == rows.content):
                 continue
-            if pair and len(peers) == 2 and rows.names != (named,):
+            if pair and len(peers) in (1, 2) and rows.names != (named,):
                 continue
-            right = self.pairs[weight] = self._judged(weight, rows, "place" if peers else "name")
-            if pair and right.deviation and not pair.deviation:
-                right.deviation, right.holds = _swap(right, pair), pair.rows
-
-    def _by_analogy(self, weight: Value, peer: Pair) -> Rows | None:
-        step = (layer_in(weight.name) or 0) - (layer_in(peer.weight.name) or 0)
-        rows = peer.rows.renamed(_moved(source.name, step) for source in peer.rows.sources)
-        return rows if weight.shape == peer.weight.shape and self.catalogue.holds(rows) else None
+            right = self.pairs[weight] = self.judge.pair(weight, rows, "place" if peers else "name")
+            if pair and pair.form and not right.form:
+                held_in_place(right, pair)
 
     def _as_named(self, weight: Value, name: str, holder: Pair | None) -> Rows | None:
         size, width = weight.tensor.layout.size, weight.ne[0]
         if self.catalogue.size(name) != size:
             return None
         if holder and holder.weight.shape == weight.shape:
-            return holder.rows
+            return holder.holds or holder.rows
         source = next(self.catalogue.orientations(name, size, width), Source(name))
         return Rows.whole(source, size // width, width)
 
     def _by_elimination(self) -> None:
-        """Pair what is left, where a shape occurs once on each side."""
-        mine: dict[tuple[int, ...], list[Value]] = {}
-        theirs: dict[tuple[int, ...], list[str]] = {}
-        for weight in self.weights:
-            if weight not in self.pairs:
-                mine.setdefault(_extent(weight), []).append(weight)
-        for name in self.unused():
-            theirs.setdefault(_extent(self.catalogue.values[name]), []).append(name)
-        for extent, (weight, *others) in mine.items():
-            names = theirs.get(extent, [])
-            if not others and len(names) == 1 and (rows := self._as_named(weight, names[0], None)):
-                self.pairs[weight] = self._judged(weight, rows, "shape")
+        """Pair what is left, where a shape occurs once on each side: in a layer, or at all."""
+        for layer_of in (layer_in, lambda _: None):
+            mine: dict[Hashable, list[Value]] = {}
+            theirs: dict[Hashable, list[str]] = {}
+            for weight in self.unpaired():
+                mine.setdefault((layer_of(weight.name), _extent(weight)), []).append(weight)
+            for name in self.unused():
+                extent = _extent(self.catalogue.values[name])
+                theirs.setdefault((layer_of(name), extent), []).append(name)
+            for place, (weight, *others) in mine.items():
+                names = theirs.get(place, [])
+                rows = self._as_named(weight, names[0], None) if len(names) == 1 else None
+                if rows and not others:
+                    self.pairs[weight] = self.judge.pair(weight, rows, "shape")
 
 
-def _is_matrix(weight: Value) -> bool:
-    return len(_extent(weight)) > 1
-
-
-def _is_in_layer(weight: Value, rows: Rows) -> bool:
-    """Whether it is a layer's matrix. Embeddings have many equal rows, which round alike."""
-    return _is_matrix(weight) and rows.width == weight.ne[0] and layer_in(weight.name) is not None
+def _is_stacked_bias(weight: Value, owners: Mapping[Value, Value]) -> bool:
+    return weight in owners and owners[weight].shape[:-1] == weight.shape
 
 
 def _extent(weight: Value) -> tuple[int, ...]:
     return tuple(sorted(n for n in weight.shape if n > 1))
-
-
-def _moved(name: str, step: int) -> str:
-    return in_layer(name, (layer_in(name) or 0) + step)
-
-
-def _swap(right: Pair, held: Pair) -> Deviation:
-    text = f"holds {held.partner} where {right.called} belongs"
-    parts = held.rows.content[1], right.rows.content[1]
-    if held.rows.names == right.rows.names:
-        text = (
-            f"holds the wrong part of {held.partner}: rows from {parts[0]} for rows from {parts[1]}"
-        )
-    detail = *map(family, held.rows.names), parts
-    return Deviation(Kind.WEIGHT_SWAP, text, "Check the converter's name map.", detail)

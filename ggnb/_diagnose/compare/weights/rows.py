@@ -26,12 +26,16 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Row `i` is row `row[i]` of `sources[origin[i]]`, or of nothing if the origin is -1."""
+    """Row `i` is row `row[i]` of `sources[origin[i]]`, or of nothing if the origin is -1.
+
+    With `turned`, the weight is a stack of matrices of so many such rows, each transposed.
+    """
 
     sources: tuple[Source, ...]
     origin: Array
     row: Array
     width: int
+    turned: int = 0
 
     @staticmethod
     def whole(source: Source, count: int, width: int) -> "Rows":
@@ -54,7 +58,7 @@ class Rows:
 
     @property
     def transposed(self) -> bool:
-        return any(source.transposed for source in self.sources)
+        return any(source.transposed for source in self.sources) != bool(self.turned)
 
     @property
     def permuted(self) -> bool:
@@ -106,6 +110,9 @@ class Catalogue:
 
     def gather(self, rows: Rows) -> Array:
         """The weight as the reference's values would make it; rows of nothing are zero."""
+        if rows.turned:
+            stack = self.gather(replace(rows, turned=0)).reshape(-1, rows.turned, rows.width)
+            return stack.mT.reshape(-1, rows.width)
         first = self.matrix(rows.sources[0], rows.width)
         if not rows.origin.any():
             return picked(first, rows.row)
@@ -136,6 +143,10 @@ class Catalogue:
                 sources.append(Source(name, transposed=axis != long[-1]))
                 heads.append(np.pad(head, (0, SKETCH - len(head))))
         return sources, np.array(heads, np.float32).reshape(-1, SKETCH)
+
+
+def is_matrix(weight: Value) -> bool:
+    return sum(n > 1 for n in weight.shape) > 1
 
 
 def row_sums(matrix: Array, reference: Array) -> Array:

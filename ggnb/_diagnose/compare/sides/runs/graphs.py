@@ -9,9 +9,9 @@ from ggnb._analysis.layers import layers, unnumbered
 from ggnb._analysis.measures import nmse
 from ggnb._analysis.token_rows import token_rows
 from ggnb._core import Graph, Tensor, listed
-from ggnb._diagnose.compare import config, tolerances as tol
+from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import in_elements
-from ggnb._diagnose.compare.config import Setting
+from ggnb._diagnose.compare.config.effects import Setting, fix_for
 from ggnb._diagnose.compare.mismatch import Mismatch, parameter_patch
 from ggnb._diagnose.compare.numbers import error_text, literal
 from ggnb._diagnose.compare.replay import Replay, Segment
@@ -149,7 +149,7 @@ class Graphs:
         text = f"{'; '.join(map(_both_sides, settings))} (NMSE {error_text(error)})"
         every, fix = topology.by_op(trace.graph)[op], None
         if sum(n.params == nodes[0].params for n in every) == len(nodes):
-            fix = config.fix_for(trace.metadata, op, settings[0], len(nodes) == len(every))
+            fix = fix_for(trace, nodes[0], settings[0])
         first, *second = (layers(trace.graph)[index[node]] for node in nodes[:2])
         near = nodes[:2] if first is not None and second == [first] else nodes[:1]
         kind = Kind.OP if settings[0].name == "op" else Kind.PARAMETER
