@@ -90,6 +90,11 @@ class Pool(NamedTuple):
     def tokens(self) -> int:
         return _queries(self.attention)
 
+    def attended(self, row: int) -> range:
+        """The cells that a token's row of the mask is about."""
+        start = self.first + self.caches[0].size * (row // (self.tokens // self.mask.ne[3]))
+        return range(start, start + self.mask.ne[0])
+
     def seen(self, store: Store) -> list[Array]:
         """For each token, the cells that the mask lets it see."""
         streams = self.mask.ne[3]

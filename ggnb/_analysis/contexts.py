@@ -108,7 +108,7 @@ class Contexts:
             rows.sort(key=positions.__getitem__)
         for row in rows:
             position = positions[row] if positions else None
-            parent = self._parent(batch, row, position, made)
+            parent = self._parent(batch, row, ids[row], position, made)
             if position is None:
                 position = parent.position + 1 if parent else 0
             made[row] = self._token(ids[row], position, parent, trace.evaluation, row)
@@ -142,8 +142,7 @@ class Contexts:
         if cells is None or not trace.store.has(pool.mask) or (ids and len(ids) != len(cells)):
             return None
         sight = Sight(pool, self._memory(pool.caches), cells.clip(min=0), pool.seen(trace.store))
-        held = sight.memory.tokens
-        sight.replaced = {cell: held.pop(cell) for cell in {*sight.cells.tolist()} & held.keys()}
+        sight.replaced = sight.memory.vacate(sight.cells)
         old = np.setdiff1d(np.concatenate(sight.seen), sight.cells)
         now = hashes_of(trace, pool.caches, old, after=False)
         sight.changes = list(sight.memory.revisit(trace, pool.caches, old, now))
@@ -191,10 +190,13 @@ class Contexts:
         return found
 
     def _parent(
-        self, batch: Batch, row: int, position: int | None, made: dict[int, Token]
+        self, batch: Batch, row: int, id: int | None, position: int | None, made: dict[int, Token]
     ) -> Token | None:
         if batch.sights:
             sight = max(batch.sights, key=lambda sight: len(sight.seen[row]))
+            cell = None if position is None else misnumbered(batch.trace, sight, row, id, position)
+            if cell is not None:
+                return sight.memory.tokens[cell]
             return _latest(sight.memory, sight.seen[row], position)
         if batch.states:
             starts = {state.row: state for state in batch.states}
@@ -263,6 +265,36 @@ def _is_apart(trace: Trace, row: int) -> bool:
         return False
     cell = [np.array([at]) for at in (0, 0, row, row - 1)]
     return all(hidden(trace.store.take(mask, cell)).all() for mask in masks)
+
+
+def misnumbered(trace: Trace, sight: Sight, row: int, id: int | None, position: int) -> int | None:
+    """The cell of the token that a row goes on from, if its position is not the one after that.
+
+    It does go on from there if it sees one unbroken chain of tokens, all written before it.
+    """
+    memory, own = sight.memory, sight.cells[row]
+    cells = sight.seen[row][sight.seen[row] != own]
+    cells = cells[np.argsort(memory.positions[cells], kind="stable")]
+    if id is None or not len(cells) or memory.positions[cells[-1]] == position - 1:
+        return None
+    if len(cells) == len(sight.seen[row]) or np.isin(cells, sight.cells[row:]).any():
+        return None
+    tokens = [memory.tokens.get(cell) for cell in cells.tolist()]
+    if any(token is None or token.id is None for token in tokens):
+        return None
+    linked = memory.contexts[cells[1:], 1] == memory.contexts[cells[:-1], 0]
+    linked |= memory.moved[cells[1:]]  # a shift drops tokens from between them
+    last = memory.tokens[int(cells[-1])]
+    if last.row is None or memory.moved[cells[-1]] or not linked.all():
+        return None
+    if request := trace.about.request:
+        asked = (zip(part.tokens, part.positions, strict=True) for part in request.parts)
+        return None if (id, position) in itertools.chain(*asked) else int(cells[-1])
+    if position > last.position:  # a wrong mask may hide the tokens between
+        hidden = any(t.parent is last for cell, t in memory.tokens.items() if cell != own)
+        return None if hidden else int(cells[-1])
+    # Two sequences of one batch are often at one position.
+    return None if position == last.position and cells[-1] in sight.cells else int(cells[-1])
 
 
 def _latest(memory: Memory, cells: Array, position: int | None) -> Token | None:

@@ -53,7 +53,10 @@ class Change(NamedTuple):
 class Memory:
     def __init__(self, caches: Sequence[Cache]) -> None:
         count = caches[0].capacity
+        self.size = caches[0].size  # of one stream
         self.tokens: dict[int, Token] = {}
+        # The cells that tokens had until they were written over, by token and stream.
+        self.evicted: OrderedDict[tuple[Token, int], int] = OrderedDict()
         self.positions = np.zeros(count, np.int64)  # after any shifts
         self.moved = np.zeros(count, bool)  # by a shift
         self.contexts = np.zeros((count, 2), np.int64)  # the token's, and its parent's
@@ -63,6 +66,14 @@ class Memory:
     def put(self, cell: int, token: Token, position: int, moved: bool = False) -> None:
         self.tokens[cell], self.positions[cell], self.moved[cell] = token, position, moved
         self.contexts[cell] = token.context, token.parent.context if token.parent else 0
+
+    def vacate(self, cells: Array) -> dict[int, Token]:
+        """Take the tokens out of cells that are written again."""
+        found = {cell: self.tokens.pop(cell) for cell in {*cells.tolist()} & self.tokens.keys()}
+        self.evicted.update({(token, cell // self.size): cell for cell, token in found.items()})
+        while len(self.evicted) > _REMEMBERED:
+            self.evicted.popitem(last=False)
+        return found
 
     def hold(self, cells: Array, hashes: Array | None) -> None:
         """Note the contents of cells that have their tokens."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from ggnb._core.errors import printable
 from ggnb._core.graph import Graph, with_values
+from ggnb._core.request import Request
 from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value
@@ -19,6 +20,7 @@ class About:
     notes: tuple[str, ...]  # what a reader must know, such as that the file is cut off
     recording: Sequence["Trace"] | None
     backend: str | None  # ggnb's own, if one of them computed the values
+    request: Request | None  # what the program asked of llama.cpp, if the recorder saw that
 
 
 class Trace:
@@ -40,13 +42,14 @@ class Trace:
         warmup: bool = False,
         recording: Sequence["Trace"] | None = None,
         backend: str | None = None,
+        request: Request | None = None,
     ) -> None:
         self.metadata = graph.metadata if metadata is None else metadata
         self.graph = with_values(graph, store, self.metadata)
         self.evaluation = evaluation
         self.warmup = warmup
         self.store = store
-        self.about = About(title, tuple(notes), recording, backend)
+        self.about = About(title, tuple(notes), recording, backend, request)
 
     def __getitem__(self, key: int | str | Tensor) -> Value:
         """A Value by index or unique name. Negative indices count back from the last node."""

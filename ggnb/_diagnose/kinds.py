@@ -20,10 +20,13 @@ class CheckKind(StrEnum):
     EMPTY_CELL = "empty cell"
     MISPLACED_WRITE = "misplaced write"
     OTHER_SEQUENCE = "other sequence"
+    OTHER_BRANCH = "other branch"
     FUTURE_TOKEN = "future token"
     MISSING_CONTEXT = "missing context"
     REPEATED_TOKEN = "repeated token"
     WRONG_SHIFT = "wrong shift"
+    WRONG_POSITION = "wrong position"
+    WRONG_COPY = "wrong copy"
     WRONG_RESTORE = "wrong restore"
     WRONG_STATE = "wrong state"
     INCONSISTENT_VALUES = "inconsistent values"
@@ -81,9 +84,11 @@ _TITLES: dict[Kind, str] = {
     CheckKind.CHANGED_CELL: "A cache cell changed",
     CheckKind.EMPTY_CELL: "An empty cell is seen",
     CheckKind.OTHER_SEQUENCE: "Another sequence is seen",
+    CheckKind.OTHER_BRANCH: "Another branch is seen",
     CheckKind.FUTURE_TOKEN: "A later token is seen",
     CheckKind.REPEATED_TOKEN: "A token is fed twice",
     CheckKind.WRONG_SHIFT: "Wrong context shift",
+    CheckKind.WRONG_COPY: "Cache copied wrongly",
     CheckKind.WRONG_RESTORE: "Cache restored wrongly",
     CheckKind.WRONG_STATE: "Wrong recurrent state",
     CheckKind.INCONSISTENT_VALUES: "Same context, other values",

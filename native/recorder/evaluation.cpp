@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "crc32.h"
+#include "requests.h"
 
 namespace ggnb {
 namespace {
@@ -38,6 +39,7 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
   const std::string graph = table_.describe(session.weights, find_weights());
   Json details;
   details.open('{').field("ordinal", ordinal);
+  Request::describe(details);
   details.field("program", std::string_view(program_invocation_short_name)).close('}');
   record_ = session.begin_evaluation(graph, warmup, details.text());
   for (int i = 0; i < table_.size(); ++i) {

@@ -106,6 +106,12 @@ Target resolve(const char* name, void* caller) {
   return {function, &entry->api};
 }
 
+void* beside(const void* function, const char* name) {
+  void* found = find_in(library_of(function).dli_fname, name);
+  dlerror();
+  return found;
+}
+
 std::string_view name_of(const Tensor* tensor) {
   return {tensor->name, strnlen(tensor->name, sizeof tensor->name)};
 }

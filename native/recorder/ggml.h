@@ -125,6 +125,9 @@ struct Target {
 // What `caller`'s call to `name` would have reached without the recorder. `name` is a literal.
 Target resolve(const char* name, void* caller);
 
+// `name` in the library that has `function`, or null.
+void* beside(const void* function, const char* name);
+
 std::string_view name_of(const Tensor* tensor);
 
 }  // namespace ggnb

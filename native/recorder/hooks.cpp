@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ggml.h"
+#include "requests.h"
 #include "session.h"
 #include "stepping.h"
 #include "warmup.h"
@@ -113,4 +114,49 @@ HOOK void llama_set_warmup(void* context, bool on) {
   RESOLVE(llama_set_warmup);
   set_warmup(on);
   real(context, on);
+}
+
+HOOK int32_t llama_decode(void* context, Batch batch) {
+  RESOLVE(llama_decode);
+  const Request request(target.function, context, batch);
+  return real(context, batch);
+}
+
+HOOK void llama_memory_seq_cp(void* memory, int32_t from, int32_t to, int32_t start, int32_t end) {
+  RESOLVE(llama_memory_seq_cp);
+  sequence_copied(memory, from, to);
+  real(memory, from, to, start, end);
+}
+
+HOOK size_t llama_state_set_data(void* context, const uint8_t* data, size_t size) {
+  RESOLVE(llama_state_set_data);
+  state_restored(-1);
+  return real(context, data, size);
+}
+
+HOOK bool llama_state_load_file(void* context, const char* path, int32_t* tokens, size_t room,
+                                size_t* count) {
+  RESOLVE(llama_state_load_file);
+  state_restored(-1);
+  return real(context, path, tokens, room, count);
+}
+
+HOOK size_t llama_state_seq_set_data(void* context, const uint8_t* data, size_t size, int32_t to) {
+  RESOLVE(llama_state_seq_set_data);
+  state_restored(to);
+  return real(context, data, size, to);
+}
+
+HOOK size_t llama_state_seq_set_data_ext(void* context, const uint8_t* data, size_t size,
+                                         int32_t to, uint32_t flags) {
+  RESOLVE(llama_state_seq_set_data_ext);
+  state_restored(to);
+  return real(context, data, size, to, flags);
+}
+
+HOOK size_t llama_state_seq_load_file(void* context, const char* path, int32_t to, int32_t* tokens,
+                                      size_t room, size_t* count) {
+  RESOLVE(llama_state_seq_load_file);
+  state_restored(to);
+  return real(context, path, to, tokens, room, count);
 }

@@ -8,6 +8,7 @@
 
 #include "evaluation.h"
 #include "follower.h"
+#include "requests.h"
 #include "rerun.h"
 #include "warmup.h"
 
@@ -22,7 +23,9 @@ thread_local int depth = 0;
 class Call {
  public:
   explicit Call(const Api& api) : api_(api) {
-    if (depth++ > 0 || !session_.active()) return;
+    if (depth++ > 0) return;
+    Request::count_evaluation();
+    if (!session_.active()) return;
     busy_.emplace(session_.options);
     if (!session_.await_follower(api)) return;
     warmup_ = is_warmup();

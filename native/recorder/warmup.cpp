@@ -14,7 +14,7 @@ constexpr const char* kCallers[] = {"common_init_from_params", "common_context_c
 thread_local bool announced = false;
 
 struct Search {
-  int frames_left = 16;  // those callers are a few frames up, and naming a frame is slow
+  int frames_left = 17;  // those callers are a few frames up, and naming a frame is slow
   bool found = false;
 };
 

@@ -14,7 +14,7 @@ PINNED = {
     "index out of range, f16 overflow, q8_1 overflow, overflow, undefined result, not finite, "
     "crash, changed cell, empty cell, misplaced write, other sequence, future token, "
     "missing context, repeated token, wrong shift, wrong restore, wrong state, "
-    "inconsistent values, stale cache, wrong output row",
+    "inconsistent values, stale cache, wrong output row, other branch, wrong position, wrong copy",
     AuditKind: "wrong result, scaled result, wrong elements, strides ignored, offset ignored, "
     "low precision, fused kernel",
     CompareKind: "input, hyperparameter, weight, weight-scale, weight-offset, weight-order, "

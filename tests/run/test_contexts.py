@@ -138,12 +138,11 @@ def test_the_same_context_must_give_the_same_values(tmp_path):
     [
         ("future", "future token", "__fattn__-0", "1 later token"),
         ("both ways", "future token", "__fattn__-0", "4 later tokens"),
-        ("hole", "missing context", "__fattn__-0", "none at position 3"),
+        ("hole", "missing context", "__fattn__-0", "none at position 3. The cache still holds"),
         ("lost start", "missing context", "__fattn__-0", "back to position 1"),
         ("lost all", "missing context", "__fattn__-0", "nothing but itself"),
         ("not itself", "missing context", "__fattn__-0", "its own cell"),
         ("empty", "empty cell", "__fattn__-0", "cell 40"),
-        ("position again", "other sequence", "__fattn__-0", "two tokens at one position"),
         ("overwritten", "misplaced write", "cache_k_l0 (view)", "cell 2"),
         ("v elsewhere", "misplaced write", "cache_v_l0 (view)", "cell 15 of cache_v_l0"),
         ("zeroed", "changed cell", "cache_k_l2", "Cell 2 of cache_k_l2 no longer holds ' of'"),
@@ -156,13 +155,34 @@ def test_a_fault_in_a_mask_or_a_cell(record, fault, kind, node, words):
     assert words in finding.message
 
 
+def test_a_position_that_stalls(record):
+    finding = only(record(completion("-n", "13", "--ignore-eos"), "position again"))
+    assert finding.kind == "wrong position"
+    assert finding.index == finding.about.trace.find(op="ROPE")[0].src[1].index
+    assert "should be 14" in finding.message
+
+
+def test_a_shift_that_leaves_out_a_layer(record):
+    finding = only(record(completion(*SHIFTING, "-n", "30", release="b6191"), "shift skips"))
+    assert (finding.kind, finding.node, finding.layer) == ("wrong shift", "cache_k_l3", 3)
+    assert "in evaluation 28 leaves out" in finding.message
+
+
+def test_b9222_turns_the_keys_the_wrong_way_in_self_extend(record):
+    """It halves positions 0 to 7, but turns the keys of 7 by +4, and not by -4."""
+    command = completion("-gan", "2", "-gaw", "8", "-n", "2", prompt=LONG)
+    finding = only(record(command))
+    assert (finding.kind, finding.node) == ("wrong shift", "cache_k_l0")
+    assert "their keys are at 11 and 4" in finding.message
+    assert_healthy(record(command, "self-extend mended"))
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
         ("shift base", "its freq_base is 1000, and they were written with 100000"),
         ("shift mode", "its mode is 'neox', and they were written with 'normal'"),
         ("shift gain", "multiplies them by 1.1"),
-        ("shift skips", "leaves out cache_k_l3"),
     ],
 )
 def test_a_wrong_shift(record, fault, words):
@@ -283,7 +303,8 @@ def test_recurrent_states_are_followed_through_copies(record, name):
     run = record([sys.executable, "-c", STATES, models.tiny_models(name)[name], "healthy"])
     wanted = [[1, 20, 40], [1, 30, 50, 60], [1, 30, 50, 70], [2, 80]]
     assert [sequence.ids for sequence in run.sequences()] == wanted
-    assert not gg.check(run).findings
+    # Through ctypes, only attention shows which sequence a state ought to be of.
+    assert gg.check(run).verdict == ("incomplete" if name == "mamba2-dense" else "ok")
 
 
 def test_a_hybrid_model_with_another_sequences_state(record):

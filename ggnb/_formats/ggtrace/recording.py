@@ -19,6 +19,7 @@ from ggnb._formats.ggtrace.plain import decode, natural, text
 from ggnb._formats.ggtrace.pure import PureTable
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.records import EVAL, START, WARMUP, EvalFields
+from ggnb._formats.ggtrace.requests import read_request
 from ggnb._formats.ggtrace.store import FileStore
 from ggnb._formats.ggtrace.table import Table
 from ggnb._formats.ggtrace.versioning import RecordedTable
@@ -227,6 +228,7 @@ class TraceFile:
             evaluation=number,
             warmup=self.warmup(number),
             recording=self._recording,
+            request=read_request(details.get("request")),
         )
 
     def _remarks(self, store: FileStore) -> Iterator[str]:

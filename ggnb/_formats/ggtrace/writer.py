@@ -15,6 +15,7 @@ from ggnb._formats.ggtrace.plain import encode
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.recording import Recording
 from ggnb._formats.ggtrace.records import Appender, as_json
+from ggnb._formats.ggtrace.requests import saved_request
 from ggnb._formats.ggtrace.store import FileStore, interruption
 from ggnb._formats.ggtrace.weights import Model, Stored
 from ggnb._formats.guard import PathLike, replacing
@@ -97,6 +98,8 @@ class _Writer:
         }
         if cut := interruption(trace):
             details["interruption"] = cut._asdict()
+        if trace.about.request:
+            details["request"] = saved_request(trace.about.request)
         return details
 
     def _graph(self, trace: Trace, referred: dict[Tensor, Stored]) -> int:

@@ -31,6 +31,9 @@ static void spoil_mask(struct ggml_tensor* mask, const int32_t* positions, int t
     if (is("both ways") && tokens > 2 && last[cell] == 0) {
       for (int row = 0; row < tokens; row++) first[row * mask->ne[0] + cell] = 0;
     }
+    if (is("no prefix") && tokens == 2 && cell < 6) last[cell] = -INFINITY;
+    if (is("draft") && tokens == 1 && cell < 12) last[cell] = 0;
+    if (is("first cell") && tokens == 3 && cell == 0) last[cell] = 0;
     if (position < 14) continue;
     if (is("hole") && cell == 3) last[cell] = -INFINITY;
     if (is("lost start") && cell == 0) last[cell] = -INFINITY;
@@ -60,6 +63,25 @@ static void spoil_outputs(struct ggml_cgraph* graph, int tokens) {
   if (is("outputs swapped") && tokens == 2 && picker->ne[0] == 2) rows[0] = 1, rows[1] = 0;
 }
 
+static void write_to_stream_0(struct ggml_cgraph* graph, int tokens) {
+  int64_t *k_cells = operand(graph, GGML_OP_SET_ROWS, 1, 0)->data,
+          *v_cells = operand(graph, GGML_OP_SET_ROWS, 1, 1)->data;
+  for (int row = 0; row < tokens; row++) k_cells[row] = v_cells[row] %= 256;
+}
+
+static void spoil_states(struct ggml_cgraph* graph) {
+  static int evaluations;
+  if (evaluations++ == 0) return;
+  for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+    struct ggml_tensor* node = ggml_graph_node(graph, i);
+    if (!node->src[0] || strncmp(node->src[0]->name, "cache_", 6) != 0) continue;
+    if (is("state kept") && node->op == GGML_OP_SCALE) *(float*)node->op_params = 1;
+    if (is("states swapped") && node->op == GGML_OP_GET_ROWS && node->src[1]->ne[0] == 2) {
+      memcpy(node->src[1]->data, (int32_t[]){1, 0}, 2 * sizeof(int32_t));
+    }
+  }
+}
+
 enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sched,
                                                         struct ggml_cgraph* graph) {
   struct ggml_tensor* mask = ggml_graph_get_tensor(graph, "attn_inp_kq_mask");
@@ -68,11 +90,14 @@ enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sch
     if (is("shift not run")) return GGML_STATUS_SUCCESS;
     int32_t* by = positions->data;
     for (int cell = 0; cell < positions->ne[0]; cell++) {
+      if (is("self-extend mended") && by[cell] > 0) by[cell] = -by[cell];
       if (is("shift too far") && by[cell]) by[cell] -= 1;
       if (is("shift too near") && by[cell]) by[cell] += 1;
       if (is("shift misses a cell") && cell == 20) by[cell] = 0;
     }
   }
+  if (is("state kept") || is("states swapped")) spoil_states(graph);
+  if (is("stream 0")) write_to_stream_0(graph, positions->ne[0]);
   if (mask && positions) {
     spoil_outputs(graph, positions->ne[0]);
     const int first = *(int32_t*)positions->data;
@@ -119,4 +144,17 @@ void ggml_backend_tensor_set(struct ggml_tensor* tensor, const void* data, size_
   if (is("one k late") && strstr(name, "cache_k_l2")) at += tensor->nb[1];
   if (is("one k lost") && strstr(name, "cache_k_l3")) return;
   REAL(ggml_backend_tensor_set)(tensor, data, at, size);
+}
+
+// A sequence is copied to another stream with this. Releases declare it with and without const.
+void copy(struct ggml_tensor* from, struct ggml_tensor* to) __asm__("ggml_backend_tensor_copy");
+void copy(struct ggml_tensor* from, struct ggml_tensor* to) {
+  if (!is("v not copied") || !strstr(from->name, "cache_v"))
+    REAL(ggml_backend_tensor_copy)(from, to);
+}
+
+// llama_kv_cache::get_n_kv, the number of cells that attention reads.
+uint32_t _ZNK14llama_kv_cache8get_n_kvERKNS_9slot_infoE(void* cache, void* slot) {
+  const uint32_t cells = REAL(_ZNK14llama_kv_cache8get_n_kvERKNS_9slot_infoE)(cache, slot);
+  return is("short view") ? 32 : cells;
 }

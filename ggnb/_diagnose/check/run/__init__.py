@@ -5,11 +5,12 @@ from ggnb._analysis.contexts import Batch, Contexts
 from ggnb._analysis.tokens import token_leaf
 from ggnb._core import Error, Trace, listed
 from ggnb._diagnose.check.ledger import CheckLedger
-from ggnb._diagnose.check.run import cells, prompt, restoring
+from ggnb._diagnose.check.run import cells, copies, prompt, restoring
 from ggnb._diagnose.check.run.adapters import Adapters
 from ggnb._diagnose.check.run.outputs import Outputs
 from ggnb._diagnose.check.run.repeats import Repeats
 from ggnb._diagnose.check.run.shifts import Shifts
+from ggnb._diagnose.check.run.states import States
 from ggnb._diagnose.check.run.visibility import Visibility
 from ggnb._diagnose.kinds import Kind
 
@@ -17,7 +18,8 @@ from ggnb._diagnose.kinds import Kind
 class RunChecks:
     def __init__(self, ledger: CheckLedger) -> None:
         self.ledger, self.contexts = ledger, Contexts()
-        self.shifts, self.visibility, self.repeats = Shifts(), Visibility(), Repeats()
+        self.shifts, self.visibility, self.repeats = Shifts(), Visibility(ledger), Repeats()
+        self.states = States(ledger)
         self.adapters, self.outputs = Adapters(), Outputs()
         self._broken: Kind | None = None  # other kinds of fault after this one may follow from it
         self._has_tokens = False  # other graphs may use their buffers in any way
@@ -43,10 +45,12 @@ class RunChecks:
         for causes in (
             self.shifts.judge(batch),
             cells.misplaced(batch),
+            copies.judge(batch),
             cells.changed(batch),
             restoring.judge(batch, self.ledger),
             self.visibility.judge(batch),
             cells.wrong_states(batch),
+            self.states.judge(batch),
             prompt.misjoined(batch),
         ):
             if found := [cause for cause in causes if self._broken in (None, cause.kind)]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ggnb._analysis import caches
-from ggnb._analysis.contexts import Batch, State
+from ggnb._analysis.contexts import Batch, Sight, State
 from ggnb._analysis.memory import Change
 from ggnb._core import counted
 from ggnb._diagnose.check.ledger import Cause
@@ -16,17 +16,20 @@ from ggnb._diagnose.kinds import CheckKind as Kind
 def misplaced(batch: Batch) -> Iterator[Cause]:
     trace, fix = batch.trace, "Check how the cells' indices are computed."
     for sight in batch.sights:
-        first = sight.pool.caches[0]
+        first, apart = sight.pool.caches[0], False
         for cache in sight.pool.caches:
             cells = cache.written(trace.store)
             if cells is None or not (wrong := np.flatnonzero(cells != sight.cells)).size:
                 continue
-            row, name = wrong[0], names(trace, [cache])
+            row, name, apart = wrong[0], names(trace, [cache]), True
             where = f"cell {cells[row]} of {name}" if cells[row] >= 0 else f"no one cell of {name}"
             text = f"{called(trace, batch.tokens[row])} is written to {where}"
             if cache is not first:
                 text += f", but to cell {sight.cells[row]} of {names(trace, [first])}"
             yield Cause(trace, Kind.MISPLACED_WRITE, [cache.write], f"{text}.", fix, root="apart")
+        if not apart and (cause := _in_another_stream(batch, sight)):
+            yield cause
+            continue
         cells, counts = np.unique(sight.cells, return_counts=True)
         if counts.max() > 1:
             cell = cells[counts.argmax()]
@@ -51,6 +54,24 @@ def wrong_states(batch: Batch) -> Iterator[Cause]:
             cause = Cause(batch.trace, Kind.WRONG_STATE, [first.leaf], text, fix, root="state")
             cause.repeats = [cache.leaf for cache in others]
             yield cause
+
+
+def _in_another_stream(batch: Batch, sight: Sight) -> Cause | None:
+    trace, first = batch.trace, sight.pool.caches[0]
+    for row, cell in enumerate(sight.cells.tolist()):
+        written, read = cell // first.size, sight.pool.attended(row).start // first.size
+        if written == read:
+            continue
+        text = f"{called(trace, batch.tokens[row])} is written to cell {cell} of "
+        text += f"{names(trace, [first])}, in stream {written}"
+        fix = "Check the stream's offset in the cells' indices"
+        if lost := sight.replaced.get(cell):
+            text += f", over {called(trace, lost)} ({origin(lost)})"
+        else:
+            fix += ", and in the view of the cache that attention reads"
+        text += f", but it attends to stream {read}."
+        return Cause(trace, Kind.MISPLACED_WRITE, [first.write], text, f"{fix}.", root="stream")
+    return None
 
 
 def _changed(batch: Batch, changes: list[Change]) -> Cause:

@@ -109,6 +109,12 @@ def _misplaced(batch: Batch, sight: Sight, ledger: CheckLedger) -> Cause | None:
 
 
 def _offset(batch: Batch, sight: Sight, late: list[Cache], offset: int) -> Cause:
+    # Later layers are recomputed from the misplaced cells, but they leave the same ones empty.
+    some, empty = sight.pool.caches, sight.memory.hashes[sight.restored].T == 0
+    if (vacated := empty[some.index(late[0])]).any():
+        late = [
+            c for c, own in zip(some, empty, strict=True) if c in late or (own == vacated).all()
+        ]
     right = next((cache for cache in sight.pool.caches if cache not in late), late[0])
     way = f"{counted(abs(offset), 'cell')} too {'late' if offset > 0 else 'early'}"
     text = f"{names(batch.trace, late[:1])} was restored {way}: each token's values lie "

@@ -25,7 +25,6 @@ class Rotation(NamedTuple):
 
     node: Isolated  # on a head of ones at each of `_DISTANCES`
     pool: Hashable
-    name: str  # of the cache
 
     def turned(self) -> Array:
         return self.node.compute(rounding="none").numpy()[0, :, 0].astype(float)
@@ -34,6 +33,7 @@ class Rotation(NamedTuple):
 class Shifts:
     def __init__(self) -> None:
         self._writers: dict[Hashable, Rotation | None] = {}  # by cache; None if it is not turned
+        self._left_out: dict[Hashable, int | None] = {}  # caches, by the shift's evaluation
 
     def judge(self, batch: Batch) -> Iterator[Cause]:
         trace = batch.trace
@@ -41,21 +41,50 @@ class Shifts:
             for cache in (c for c in pool.caches if key_of(c.leaf) not in self._writers):
                 node, first = caches.rotation_of(cache), key_of(pool.caches[0].leaf)
                 if node is None or _is_known(trace, node):
-                    found = _rotation(trace, node, first, cache.leaf) if node else None
+                    found = _rotation(trace, node, first) if node else None
                     self._writers[key_of(cache.leaf)] = found
         shifted = {key_of(leaf): (node, leaf) for node, leaf in caches.shifts(trace.graph)}
         for key in (key for key in shifted if key in self._writers):
             yield from _compared(trace, *shifted[key], self._writers[key])
         pools = {w.pool for key, w in self._writers.items() if w and key in shifted}
-        left = [
-            w.name for k, w in self._writers.items() if w and w.pool in pools and k not in shifted
-        ]
-        if left:
-            text = f"The shift leaves out {listed(left)}, whose keys keep their old positions."
-            node, _ = next(iter(shifted.values()))
-            yield Cause(
-                trace, Kind.WRONG_SHIFT, [node], text, "Shift every layer.", root="left out"
-            )
+        for key, writer in self._writers.items():
+            if writer and writer.pool in pools and key not in shifted:
+                self._left_out[key] = trace.evaluation
+        yield from self._unshifted(trace)
+
+    def _unshifted(self, trace: Trace) -> Iterator[Cause]:
+        """A shift's graph lacks the caches that it leaves out, so their next reader names them."""
+        leaves = (cache.leaf for pool in caches.pools(trace.graph) for cache in pool.caches)
+        if not (left := [leaf for leaf in leaves if key_of(leaf) in self._left_out]):
+            return
+        number, *_ = [self._left_out.pop(key_of(leaf)) for leaf in left]
+        text = "The shift" if number is None else f"The shift in evaluation {number}"
+        text += f" leaves out {listed(map(trace.graph.index.name, left))}, "
+        text += "whose keys keep their old positions."
+        fix = "Shift every layer."
+        yield Cause(trace, Kind.WRONG_SHIFT, left[:1], text, fix, root="left out", repeats=left)
+
+
+def disordered_keys(batch: Batch, sight: Sight, row: int) -> Cause | None:
+    """A shift may drop tokens or squeeze them together, but it keeps them in their order."""
+    token, memory, cells = batch.tokens[row], sight.memory, sight.seen[row]
+    if not memory.moved[cells].any():
+        return None
+    cells = cells[np.argsort(memory.positions[cells], kind="stable")]
+    # `found` has the place of the token that each one follows, where that is seen too.
+    contexts, parents = memory.contexts[cells].T
+    order = np.argsort(contexts)
+    found = order[np.searchsorted(contexts[order], parents).clip(max=len(cells) - 1)]
+    positions, moved = memory.positions[cells], memory.moved[cells]
+    swapped = (contexts[found] == parents) & (positions[found] > positions) & (moved | moved[found])
+    if not swapped.any():
+        return None
+    trace, place = batch.trace, int(swapped.argmax())
+    first, second = (memory.tokens[int(cells[at])] for at in (found[place], place))
+    text = f"{called(trace, token)} sees {called(trace, first)} and then {called(trace, second)}, "
+    text += f"but after a shift their keys are at {positions[found[place]]} and {positions[place]}."
+    fix = "Turn each cell's keys by its new position less its old one. Check the sign."
+    return Cause(trace, Kind.WRONG_SHIFT, [sight.pool.caches[0].leaf], text, fix, root="distance")
 
 
 def misplaced_keys(batch: Batch, sight: Sight, row: int) -> Cause | None:
@@ -95,13 +124,13 @@ def _is_known(trace: Trace, node: Tensor) -> bool:
     return not node.opaque and (factors is None or trace.store.has(factors))
 
 
-def _rotation(trace: Trace, node: Tensor, pool: Hashable, leaf: Tensor) -> Rotation:
+def _rotation(trace: Trace, node: Tensor, pool: Hashable) -> Rotation:
     positions = node.src[1].layout.size // node.ne[2] if node.src[1] else 1
     factors: Strided | None = trace.store.operand(node, 2)
     ones = np.ones((1, len(_DISTANCES), 1, node.ne[0]), np.float32)
     operands = [dense(ones), dense(np.tile(_DISTANCES, min(positions, _SECTIONS)))]
     copied = dense(factors.numpy().copy()) if factors else None  # it outlives the evaluation
-    return Rotation(Isolated(node.op, node.params, (*operands, copied)), pool, leaf.name)
+    return Rotation(Isolated(node.op, node.params, (*operands, copied)), pool)
 
 
 def _compared(trace: Trace, node: Tensor, leaf: Tensor, writer: Rotation | None) -> Iterator[Cause]:
@@ -114,7 +143,7 @@ def _compared(trace: Trace, node: Tensor, leaf: Tensor, writer: Rotation | None)
         return
     if not _is_known(trace, node):
         return
-    shift = _rotation(trace, node, None, leaf)
+    shift = _rotation(trace, node, None)
     try:
         wanted, done = writer.turned(), shift.turned()
     except Error:

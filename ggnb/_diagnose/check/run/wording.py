@@ -8,12 +8,13 @@ from ggnb._core import Trace, listed
 from ggnb._formats.vocabulary import texts_of
 
 
-def called(trace: Trace, token: Token) -> str:
-    """Such as "' France' at position 3"."""
+def called(trace: Trace, token: Token, position: int | None = None) -> str:
+    """Such as "' France' at position 3". By default that is where it was computed."""
+    position = token.position if position is None else position
     if token.id is None:
-        return f"the token at position {token.position}"
+        return f"the token at position {position}"
     texts = texts_of(trace.metadata, [token.id])
-    return f"{repr(texts[0]) if texts else f'token {token.id}'} at position {token.position}"
+    return f"{repr(texts[0]) if texts else f'token {token.id}'} at position {position}"
 
 
 def origin(token: Token) -> str:
