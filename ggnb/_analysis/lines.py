@@ -53,6 +53,7 @@ class Lines:
     def __init__(self, prompt: Sequence[int] = ()) -> None:
         self._contexts, self._prompt = Contexts(), list(prompt)
         self._last: Token | None = None
+        self._misnumbered = False  # whether the positions up to `_last` jump
         self._complete = True  # whether all that was done to the caches was seen
 
     def follow(self, trace: Trace, embeddings: Sequence[int] = ()) -> tuple[Batch, list[Line]]:
@@ -94,6 +95,22 @@ class Lines:
             gap = token.parent is None or token.parent.position < token.position - 1
             if gap and batch.sights and last and last.position == token.position - 1:
                 token.parent = last
+            # Once a sequence's positions are out of order, only its mask tells how it goes on.
+            if last and (self._misnumbered or token.parent is last) and _sees(batch, token, last):
+                token.parent = last
+                self._misnumbered |= token.position != last.position + 1
+            else:
+                self._misnumbered = False
+
+
+def _sees(batch: Batch, token: Token, other: Token) -> bool:
+    """Whether a token sees another, which no shift has moved."""
+    for sight in batch.sights:
+        memory, cells = sight.memory, sight.seen[token.row or 0]
+        unmoved = cells[(memory.contexts[cells, 0] == other.context) & ~memory.moved[cells]]
+        if any(memory.tokens.get(cell) is other for cell in unmoved.tolist()):
+            return True
+    return False
 
 
 def _line(batch: Batch, end: Token) -> Line:

@@ -13,9 +13,12 @@ _OF_CONTEXTS = {
     CheckKind.EMPTY_CELL,
     CheckKind.MISPLACED_WRITE,
     CheckKind.OTHER_SEQUENCE,
+    CheckKind.OTHER_BRANCH,
     CheckKind.FUTURE_TOKEN,
     CheckKind.MISSING_CONTEXT,
     CheckKind.WRONG_SHIFT,
+    CheckKind.WRONG_POSITION,
+    CheckKind.WRONG_COPY,
     CheckKind.WRONG_RESTORE,
     CheckKind.STALE_CACHE,
 }

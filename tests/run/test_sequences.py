@@ -149,6 +149,13 @@ def test_a_mask_that_goes_wrong_late(record, model):
     assert report.findings[0].evaluation == gg.check(run).findings[0].evaluation
 
 
+@pytest.mark.parametrize("flags", [("-ub", "8"), ("-b", "4", "-n", "1")])
+def test_positions_that_restart_are_not_taken_for_other_tokens(record, model, flags):
+    report = fed(record(completion(*flags, prompt=LONG), "positions restart"), model)
+    assert kinds(report) == ["input"], report
+    assert f"the positions are shifted by -{flags[1]}" in report.findings[0].message
+
+
 def test_a_turn_of_a_chat_that_comes_after_the_first_window(record, model, tmp_path):
     template = tmp_path / "template.jinja"
     right = "message['content']"

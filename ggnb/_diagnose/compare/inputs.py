@@ -24,6 +24,7 @@ from ggnb._formats.vocabulary import texts_of
 FIRST = (-1.0,)  # the rank of a wrong input
 
 _POSITIONS_SHOWN = 6
+_NUMBERING = "Number the tokens from 0, and count on from one batch to the next."
 
 
 def token_fault(
@@ -98,7 +99,7 @@ def _fed_twice(run: Passage, wanted: list[int]) -> int | None:
 
 
 def position_fault(
-    trace: Trace, told: list[int], right: list[int], fix: str = "Number the tokens from 0."
+    trace: Trace, told: list[int], right: list[int], fix: str = _NUMBERING
 ) -> Mismatch | None:
     if told == right or not (leaf := position_leaf(trace.graph)):
         return None
