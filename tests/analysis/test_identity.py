@@ -9,7 +9,7 @@ def twice(x):
 
 def test_namesakes_are_counted_in_order():
     assert list(occurrences("abaab")) == [0, 0, 1, 2, 1]
-    found = list(keys(twice(ops.input("x", ne=2))).values())
+    found = [key[:3] for key in keys(twice(ops.input("x", ne=2))).values()]
     assert found == [("a", "EXP", 0), ("a", "SQR", 0), ("a", "SQR", 1), ("x", "NONE", 0)]
 
 

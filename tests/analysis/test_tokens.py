@@ -3,6 +3,7 @@ import numpy as np
 import ggnb as gg
 from ggnb import ops
 from ggnb._analysis import tokens
+from ggnb._analysis.lines import Lines, passages
 
 
 def evaluation(ids, start=0):
@@ -29,7 +30,7 @@ def test_a_name_decides_between_lookups():
 def test_a_graph_without_a_lookup_has_no_tokens():
     trace = gg.run(ops.sqr(ops.tensor([1.0], name="inp_tokens")))
     assert (tokens.token_ids(trace), tokens.token_axes(trace.graph)) == (None, {})
-    assert tokens.passages([trace]) == []
+    assert passages([Lines().follow(trace)]) == []
 
 
 def test_three_heads_are_not_taken_for_three_tokens():
@@ -38,10 +39,16 @@ def test_three_heads_are_not_taken_for_three_tokens():
     assert [axes[graph[name]] for name in ("b", "rows", "heads", "by head")] == [0, 1, 2, 1]
 
 
-def test_a_passage_ends_where_the_positions_go_back():
-    batches = [([1, 2], 0), ([1, 4], 0), ([5, 6], 2), ([7], 4), ([8], 5)]
-    warmup, text = found = tokens.passages(evaluation(*batch) for batch in batches)
-    assert (warmup.ids, text.ids) == ([1, 2], [1, 4, 5, 6, 7, 8])
-    assert (text.prompt_length, text.batch_end(3), text.batch_end(9)) == (4, 4, 6)
+def test_without_a_cache_each_evaluation_is_a_passage():
+    lines, batches = Lines(), [([1, 2], 0), ([1, 4], 0)]
+    warmup, text = found = passages(lines.follow(evaluation(*batch)) for batch in batches)
+    assert (warmup.ids, text.ids) == ([1, 2], [1, 4])
     assert tokens.nearest(found, [1, 2, 3]) is warmup
-    assert tokens.nearest(found, [1, 9]) is text
+    assert tokens.nearest(found, [1, 4, 9]) is text
+
+
+def test_a_prompt_ends_where_single_tokens_begin():
+    batches = [([1, 4], 0), ([5, 6], 2), ([7], 4), ([8], 5)]
+    steps = [tokens.Step(evaluation(ids, start), start, ids) for ids, start in batches]
+    text = tokens.Passage(steps, [1, 4, 5, 6, 7, 8])
+    assert (text.prompt_length, text.batch_end(3), text.batch_end(9)) == (4, 4, 6)

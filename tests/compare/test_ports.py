@@ -47,6 +47,22 @@ def by_head(w):
     return w.reshape(3, 4, 16, *w.shape[1:]).swapaxes(0, 1).reshape(w.shape)
 
 
+def regrouped(w):
+    """The middle two of the last four heads of 16 rows exchanged."""
+    return np.concatenate([w[:-48], w[-32:-16], w[-48:-32], w[-16:]])
+
+
+def split_by_turns(model):
+    for gate in [name for name in model.tensors if "gate_exps" in name]:
+        up = gate.replace("gate", "up")
+        both = np.concatenate([model.tensors[gate], model.tensors[up]], axis=1)
+        model.tensors[gate], model.tensors[up] = both[:, ::2], both[:, 1::2]
+
+
+def copied(source, target):
+    return lambda model: model.tensors.update({target: model.tensors[source]})
+
+
 def in_rows(rows, factor):
     return lambda w: np.where(np.isin(np.arange(len(w)), rows), w.T * factor, w.T).T
 
@@ -150,6 +166,33 @@ CASES = {
     "columns in another order": Case(
         "qwen2", [tensor("ffn_down.weight", lambda w: np.roll(w, 32, axis=1))], "weight-order",
         "blk.0.ffn_down.weight", "columns are in blocks of 32, ordered [2, 0, 1]",
+    ),
+    "heads not reordered in the columns": Case(
+        "qwen35_moe", [tensor("ssm_out.weight", lambda w: regrouped(w.T).T)], "weight-order",
+        "blk.0.ssm_out.weight", "columns are not reordered",
+    ),
+    "heads not reordered in a convolution": Case(
+        "qwen35_moe", [tensor("ssm_conv1d.weight", regrouped)], "weight-order",
+        "blk.0.ssm_conv1d.weight", "ordered [0, 1, 2, 3, 4, 6, 5, 7]",
+    ),
+    "a fault beside reordered heads": Case(
+        "qwen35_moe", [tensor("ssm_norm.weight", lambda w: w + 1)], "weight-offset",
+        "blk.0.ssm_norm.weight", "subtract 1",
+    ),
+    "gate and up split by turns": Case(
+        "olmoe", [split_by_turns], "weight-order", "blk.0.ffn_gate_exps.weight", "in halves"
+    ),
+    "needlessly tied": Case(
+        "qwen2", [copied("token_embd.weight", "output.weight")], "weight-swap", "output.weight",
+        "where lm_head.weight belongs",
+    ),
+    "another layer's bias": Case(
+        "deepseek_v3", [copied("blk.1.exp_probs_b.bias", "blk.2.exp_probs_b.bias")], "weight-swap",
+        "blk.2.exp_probs_b.bias", "holds model.layers.1.",
+    ),
+    "RoPE factors inverted": Case(
+        "llama3", [tensor("rope_freqs.weight", np.reciprocal)], "weight", "rope_freqs.weight",
+        "reciprocal",
     ),
     "no norm has its 1": Case(
         "gemma2", [tensor("ffn_norm.weight", lambda w: w - 1)], "weight-offset",

@@ -24,7 +24,8 @@ def rope_base(w, path):
     set_key(path, "llama.rope.freq_base", "<f", 1e4)
     return "Qcur-0", (
         "Qcur-0 and Kcur-0 (ROPE), and 29 more layers: freq_base is 10000; 100000 fits the "
-        "reference (NMSE 1e-3 → < 1e-12). Try --override-kv llama.rope.freq_base=float:100000"
+        "reference (NMSE 1e-3 → < 1e-12). llama.rope.freq_base is 10000, but the reference's "
+        "rope_theta is 100000. Try --override-kv llama.rope.freq_base=float:100000"
     )
 
 

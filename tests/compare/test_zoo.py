@@ -14,7 +14,7 @@ from support.zoo import runs, sweep
 HARD = [
     ("falcon_h1", "Q4_0", True),
     ("mamba2", "F32", True),
-    ("qwen3_next", "Q4_0", True),
+    ("qwen35_moe", "Q4_0", True),
     ("gemma3n", "F32", False),
     ("gpt_oss", "Q4_0", False),
     ("deepseek_v2", "Q4_0", False),

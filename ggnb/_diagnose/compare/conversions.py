@@ -16,6 +16,7 @@ from ggnb._diagnose.compare import fitting, tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.numbers import simplest
 from ggnb._diagnose.compare.replay import Replay
+from ggnb._diagnose.compare.weights.deviations import SHUFFLED
 from ggnb._diagnose.compare.weights.forms import CUSTOMS, PLAIN, Form
 from ggnb._diagnose.compare.weights.judging import Pair
 from ggnb._diagnose.compare.weights.names import family
@@ -175,6 +176,9 @@ class _Trial:
         """Something else is wrong too. A change is then a fault, unless it clearly helps."""
         choice = dict(self.start)
         for leaf, form in self._forms:
+            if self._may_be_meant(leaf):
+                choice[leaf] = None
+                continue
             trusted = self.conversions.is_customary(form)
             default, gain = (form, tol.COLLAPSED) if trusted else (PLAIN, tol.BETTER)
             others = [*self.conversions.alternatives(leaf), *self._as_held(leaf)]
@@ -184,6 +188,13 @@ class _Trial:
                 best if errors[best] < min(errors[default] / gain, tol.UNRELATED) else default
             )
         return choice
+
+    def _may_be_meant(self, leaf: Tensor) -> bool:
+        """Whether every layer has the reference's values in some order that is not known."""
+        pair = self.conversions.pairs[leaf]
+        others = self.conversions.pairing.siblings(pair)
+        shuffled = all(p.deviation and p.deviation.detail == SHUFFLED for p in (pair, *others))
+        return shuffled and bool(others) and not pair.follows_weight
 
     def _is_trusted(self, leaf: Tensor) -> bool:
         return self.conversions.is_customary(self.conversions.pairs[leaf].form)

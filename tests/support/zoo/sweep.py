@@ -136,7 +136,15 @@ def main(count="7", *names, reference=runs.reference):
                     counts[mutation.way, (grade := graded(mutation, report))] += 1
                     if grade != "named":
                         first = next(iter(report.findings), report.verdict)
-                        print(grade, name, number, mutation.way, *mutation.targets, f"\n{first}")
+                        print(
+                            grade,
+                            name,
+                            number,
+                            mutation.way,
+                            *mutation.targets,
+                            f"\n{first}",
+                            flush=True,
+                        )
     print("| Mutation |", " | ".join(grade.capitalize() for grade in GRADES), "|")
     for way in WAYS:
         print(f"| {way} |", " | ".join(str(counts[way, grade]) for grade in GRADES), "|")

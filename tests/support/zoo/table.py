@@ -8,6 +8,9 @@ BASE = dict(
 )  # fmt: skip
 YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=64)
 LLAMA3 = YARN | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
+MROPE = dict(
+    rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=[3, 3, 2]
+)
 MHA = dict(num_key_value_heads=4)
 WIDE = dict(intermediate_size=256)  # for converters that assume 4 × hidden_size
 MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
@@ -93,6 +96,8 @@ ZOO = {
         num_hidden_layers=4, layer_types=["conv", "full_attention"] * 2,
         block_auto_adjust_ff_dim=False)),
     "qwen3_next": ("Qwen3NextForCausalLM", MOE | DELTA | dict(shared_expert_intermediate_size=48)),
+    "qwen35_moe": ("Qwen3_5MoeForCausalLM", MOE | DELTA | dict(
+        shared_expert_intermediate_size=48, rope_parameters=MROPE)),
     "bert": ("BertModel", dict(num_key_value_heads=None)),
 }  # fmt: skip
 # What the converter expects of a configuration, and transformers 5 has renamed.

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ggnb._analysis.identity import Key
 from ggnb._analysis.layers import unnumbered
 from ggnb._analysis.masks import mask_slot
 from ggnb._analysis.topology import leaf_behind, read_slots
 from ggnb._core import Array, Tensor
+from ggnb._diagnose.compare.buffers import laid_out
 from ggnb._diagnose.compare.hypotheses import Failure, on_operand
-from ggnb._diagnose.compare.replay import Edit, Segment
+from ggnb._diagnose.compare.replay import Edit, Operands, Replay, Rule, Segment
 from ggnb._diagnose.compare.weights.judging import Pair
 from ggnb.ops import _traits as traits
 
@@ -71,3 +75,16 @@ def _operands(failure: Failure) -> Iterator[tuple[Site, Tensor | None]]:
             source = node.src[slot]
             if source and slot < 3 and slot != mask_slot(node) and not source.layout.type.integer:
                 yield Site(node, slot, source, failure.replay.name(source)), leaf_behind(node, slot)
+
+
+def with_values(key: Key, values: Callable[[Replay], Array]) -> Edit:
+    """Other values for a weight, through whichever view a node reads it."""
+
+    def edit(rule: Rule, replay: Replay, node: Tensor, operands: Operands) -> Array:
+        given, flat = list(operands), np.reshape(values(replay), -1)
+        for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
+            if source and owner and replay.keys[owner] == key:
+                given[slot] = laid_out(flat, source.layout)
+        return rule(node, given)
+
+    return edit

@@ -26,6 +26,8 @@ def shifted(failure: Failure) -> Iterator[Change]:
                 edits = dict.fromkeys(nodes, on_operand(1, np.add, by))
                 text = f"it is off by {abs(by)}; {failure.replay.name(leaf)} {term(by)}"
                 yield Change(Kind.INPUT, edits, text, detail=by, blamed=[leaf])
+            if nodes[0].op in traits.ROTATION and leaf.layout.size != nodes[0].ne[2]:
+                continue  # it has several positions for each token
             edits = dict.fromkeys(nodes, per_evaluation(_counting))
             yield Change(Kind.INPUT, edits, "it does not count up; 0, 1, 2, …", blamed=[leaf])
 

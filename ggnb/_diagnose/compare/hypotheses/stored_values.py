@@ -11,16 +11,13 @@ from ggnb._analysis import topology
 from ggnb._analysis.identity import Key
 from ggnb._core import Array, Tensor
 from ggnb._diagnose.compare import tolerances as tol
-from ggnb._diagnose.compare.buffers import laid_out
 from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, Parameter, hypothesis
-from ggnb._diagnose.compare.hypotheses._sites import Use, weight_uses
+from ggnb._diagnose.compare.hypotheses._sites import Use, weight_uses, with_values
 from ggnb._diagnose.compare.mismatch import Patch
-from ggnb._diagnose.compare.replay import Edit, Operands, Replay, Rule
+from ggnb._diagnose.compare.replay import Edit, Replay
 from ggnb._diagnose.compare.weights import orders
 from ggnb._diagnose.compare.weights.forms import CUSTOMS, PLAIN, Form
 from ggnb._diagnose.compare.weights.judging import Pair
-
-Values = Callable[[Replay], Array]
 
 
 @hypothesis("what converters do to weights", cost=15)
@@ -67,6 +64,47 @@ def exchanged_unnamed(failure: Failure) -> Iterator[Change]:
     return _exchanges(failure, lambda a, b: a.rows.names != b.rows.names and unsure(a, b))
 
 
+@hypothesis("weights in each other's place", cost=29)
+def split_otherwise(failure: Failure) -> Iterator[Change]:
+    """Two weights are the halves of one tensor's rows, or every other row."""
+    uses = sorted(weight_uses(failure), key=lambda use: failure.replay.index[use.node])
+    for a, b in itertools.combinations(uses, 2):
+        first, second = sorted((a, b), key=lambda use: int(use.pair.rows.row[0]))
+        alike = a.pair.rows.sources == b.pair.rows.sources and len(a.pair.rows.sources) == 1
+        if (
+            alike
+            and a.leaf.ne == b.leaf.ne
+            and a.pair.rows.width == a.leaf.ne[0]
+            and a.node is not b.node
+        ):
+            each = (use.pair.rows.row.reshape(-1, a.leaf.ne[1]) for use in (first, second))
+            rows = np.sort(np.hstack(list(each)))
+            ways = {
+                "in halves": np.split(rows, 2, axis=1),
+                "by turns": [rows[:, ::2], rows[:, 1::2]],
+            }
+            for way, parts in ways.items():
+                if not np.array_equal(parts[0].ravel(), first.pair.rows.row):
+                    yield _resplit(failure, list(zip((first, second), parts, strict=True)), way)
+
+
+def _resplit(failure: Failure, parts: list[tuple[Use, Array]], way: str) -> Change:
+    edits = {}
+    for use, rows in parts:
+        pair = replace(use.pair, rows=replace(use.pair.rows, row=rows.reshape(-1)))
+        right = functools.partial(_fixed, functools.partial(pair.right, failure.pairing.catalogue))
+        edits[use.node] = with_values(failure.replay.keys[use.leaf], right)
+    return Change(
+        Kind.WEIGHT_ORDER,
+        edits,
+        f"they are split wrongly from {pair.partner}; taking its rows {way}",
+        "Check how the converter splits it.",
+        detail=way,
+        blamed=[use.leaf for use, _ in parts],
+        through=frozenset().union(*(use.through for use, _ in parts)),
+    )
+
+
 def _exchanges(failure: Failure, possible: Callable[[Pair, Pair], bool]) -> Iterator[Change]:
     uses = sorted(weight_uses(failure), key=lambda use: failure.replay.index[use.node])
     for a, b in itertools.combinations(uses, 2):
@@ -80,7 +118,7 @@ def _exchanges(failure: Failure, possible: Callable[[Pair, Pair], bool]) -> Iter
             edits, patch = dict[Tensor, Edit](), Patch()
             for use, partner in ((a, b), (b, a)):
                 own, other = (failure.replay.keys[x.leaf] for x in (use, partner))
-                edits[use.node] = _with(own, functools.partial(_others, other, turned))
+                edits[use.node] = with_values(own, functools.partial(_others, other, turned))
                 source = f"trace[{other.name!r}].numpy(){'.mT' if turned else ''}"
                 patch[own.name] = f"{source}.reshape{use.leaf.shape}"
             yield Change(
@@ -104,7 +142,7 @@ def columns_in_order(failure: Failure) -> Iterator[Change]:
             right = functools.partial(ordered.right, catalogue)
             yield Change(
                 Kind.WEIGHT_ORDER,
-                {use.node: _with(key, functools.partial(_fixed, right))},
+                {use.node: with_values(key, functools.partial(_fixed, right))},
                 f"its columns are {orders.described(rows.order)}; the reference's order",
                 "Check how the converter permutes it.",
                 blamed=[use.leaf],
@@ -136,7 +174,7 @@ def _stored_as(failure: Failure, use: Use, form: Form) -> Change:
     return Change(
         kind,
         dict.fromkeys(
-            users, _with(failure.replay.keys[use.leaf], functools.partial(_fixed, right))
+            users, with_values(failure.replay.keys[use.leaf], functools.partial(_fixed, right))
         ),
         f"it holds the reference's values as they are; {form.text(pair.partner)}",
         f"Have the converter store {form.text(pair.partner)}.",
@@ -146,16 +184,3 @@ def _stored_as(failure: Failure, use: Use, form: Form) -> Change:
         through=use.through,
         right=right,
     )
-
-
-def _with(key: Key, values: Values) -> Edit:
-    """Other values for a weight, through whichever view a node reads it."""
-
-    def edit(rule: Rule, replay: Replay, node: Tensor, operands: Operands) -> Array:
-        given, flat = list(operands), np.reshape(values(replay), -1)
-        for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
-            if source and owner and replay.keys[owner] == key:
-                given[slot] = laid_out(flat, source.layout)
-        return rule(node, given)
-
-    return edit

@@ -94,7 +94,7 @@ class Verifier:
         rows = [*self._inputs.values(), *(_rows(shown) if shown else ())]
         ledger.tables["points"] = Table(title, rows)
         key_faults.enter_keys(ledger, trace, run.entries, _KEYS, run.told)
-        enter_unpaired(ledger, _unjudged(run))
+        enter_unpaired(ledger, [w for w in run.pairing.unpaired() if "weight" in w.tensor.flags])
         _enter_undecided(ledger, run)
         if shown is None:
             return Shown(trace)
@@ -195,18 +195,15 @@ def _listed_weights(pairing: Pairing) -> list[Value]:
 
 
 def _enter_undecided(ledger: Ledger, run: Run) -> None:
-    """The weights that deviate, and that went into no replay."""
+    """The weights that deviate, and that replays took as they are, or not at all."""
+    if unknown := listed(key.name for key, form in run.forms.items() if form is None):
+        remedy = "Check the converter's change by hand, and pass pairs={name: None} for each."
+        ledger.incomplete(f"what the converter has done to {unknown} is not known", remedy)
     for key, pair in run.pairs.items():
         customary = pair.form and pair.form.is_customary(run.pairing.folded)
         if pair.deviation and key not in run.forms and not customary:
             missing = f"no replay shows whether {key.name} is right: it {pair.deviation.text}"
             ledger.incomplete(missing, ledger.remedy)
-
-
-def _unjudged(run: Run) -> list[Value]:
-    """The weights that replays took as they are, and in part or wholly on trust."""
-    unknown = (pair.weight for key, pair in run.pairs.items() if run.forms.get(key, PLAIN) is None)
-    return [w for w in (*run.pairing.unpaired(), *unknown) if "weight" in w.tensor.flags]
 
 
 def _notes(ledger: Ledger, run: Run, trace: Trace, replayed: bool) -> Iterator[str]:

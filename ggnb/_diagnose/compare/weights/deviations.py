@@ -19,7 +19,7 @@ from ggnb._diagnose.compare.weights.names import family
 from ggnb._diagnose.compare.weights.rows import SKETCH, Rows, row_sums
 from ggnb._diagnose.kinds import CompareKind as Kind
 
-LOW_RANK, ZERO, TRANSPOSED = "low rank", "zero", "transposed"  # details
+LOW_RANK, ZERO, TRANSPOSED, SHUFFLED = "low rank", "zero", "transposed", "shuffled"  # details
 
 _AGAIN = "Convert it again."
 _ROWS_FITTED = 4096  # at most
@@ -75,7 +75,7 @@ def deviation(sides: Sides, folded: Collection[float] = ()) -> Deviation | None:
     if _is_shuffle(matrix, reference, fit):
         text = f"holds the values of {name} in another order"
         fix = "Check how the converter permutes or reshapes it."
-        return Deviation(Kind.WEIGHT_ORDER, text, fix)
+        return Deviation(Kind.WEIGHT_ORDER, text, fix, SHUFFLED)
     size = f"NMSE {error_text(fit.error)}, where {type} explains {error_text(fit.limit, 0)}"
     return Deviation(Kind.WEIGHT, f"differs from {name} ({size})", _AGAIN, f"{fit.error:.0e}")
 

@@ -15,6 +15,7 @@ FUNCTIONS: dict[str, tuple[Callable[[Array], Array], str]] = {
     "exp": (np.exp, "np.exp({})"),
     "softplus": (lambda x: np.logaddexp(0, x), "np.logaddexp(0, {})"),
     "tanh": (np.tanh, "np.tanh({})"),
+    "reciprocal": (np.reciprocal, "(1 / {})"),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), "(1 / (1 + np.exp(-{})))"),
 }
 

@@ -1,6 +1,6 @@
 """Judges a weight against its reference: is the difference more than its type explains?"""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,8 +49,9 @@ class Pair:
         return f"the reference's {self.partner}" if same else self.partner
 
     @property
-    def manner(self) -> Hashable:
-        return self.deviation.manner if self.deviation else None
+    def follows_weight(self) -> bool:
+        """Whether it is a bias that was paired row for row as its weight was."""
+        return self.rows.width == 1
 
 
 class Judge:

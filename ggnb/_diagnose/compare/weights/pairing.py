@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._analysis.layers import layer_in
+from ggnb._analysis.layers import in_layer, layer_in
 from ggnb._core import Array, Value
 from ggnb._core.progress import progress
+from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.config.keys import folded_scales
 from ggnb._diagnose.compare.numbers import rounded
-from ggnb._diagnose.compare.weights import experts
+from ggnb._diagnose.compare.weights import experts, heads
 from ggnb._diagnose.compare.weights.deviations import Deviation
 from ggnb._diagnose.compare.weights.forms import PLAIN, Form
 from ggnb._diagnose.compare.weights.judging import Judge, Pair
@@ -61,6 +62,8 @@ class Pairing:
         self._pair_matrices([weight for weight in self.weights if weight not in vectors])
         self._pair_vectors(vectors, owners)
         self._by_elimination()
+        self._find_copies()
+        self._follow_heads()
         self._excuse_renumbered_experts()
         for weight in (weight for weight in self.pairs if weight.name in given):
             self.pairs[weight].by = "user"
@@ -157,6 +160,29 @@ class Pairing:
                     if weight not in self.pairs or not self.pairs[weight].holds
                 ]
             )
+
+    def _find_copies(self) -> None:
+        """Where two weights hold one tensor, and one of them has another that nothing holds."""
+        held = Counter((p.rows.content, p.weight.tensor.layout.size) for p in self.pairs.values())
+        spare = set(self.catalogue.values) - self._claims().keys()
+        for weight, pair in list(self.pairs.items()):
+            if held[pair.rows.content, weight.tensor.layout.size] > 1 and not pair.deviation:
+                own = in_layer(pair.rows.names[0], layer_in(weight.name) or 0)
+                name = next((n for n in (self.named.get(weight.name), own) if n in spare), None)
+                if name and (rows := self._as_named(weight, name, None)):
+                    right = self.pairs[weight] = self.judge.pair(weight, rows, "name")
+                    if not right.form:
+                        held_in_place(right, pair)
+
+    def _follow_heads(self) -> None:
+        by_layer: dict[int | None, list[Pair]] = {}
+        for weight, pair in self.pairs.items():
+            by_layer.setdefault(layer_in(weight.name), []).append(pair)
+        for pairs in by_layer.values():
+            small = (p for p in pairs if p.weight.tensor.layout.size <= tol.SMALL_WEIGHT)
+            for pair in [p for p in small if not p.form and not p.holds and not p.follows_weight]:
+                found = heads.reordered_alike(pair, heads.shuffles_in(pairs), self.judge)
+                self.pairs[pair.weight] = found or pair
 
     def _excuse_renumbered_experts(self) -> None:
         """Experts may stand in any order, if their router and all their weights have the same."""
