@@ -182,6 +182,10 @@ CASES = {
     "gate and up split by turns": Case(
         "olmoe", [split_by_turns], "weight-order", "blk.0.ffn_gate_exps.weight", "in halves"
     ),
+    "two layers' experts": Case(
+        "olmoe", [swapped("0.ffn_gate_exps.weight", "2.ffn_gate_exps.weight")], "weight-swap",
+        "blk.0.ffn_gate_exps.weight", "swapped",
+    ),
     "needlessly tied": Case(
         "qwen2", [copied("token_embd.weight", "output.weight")], "weight-swap", "output.weight",
         "where lm_head.weight belongs",
@@ -316,3 +320,11 @@ def test_a_known_difference_is_accepted(tmp_path, capsys):
         arguments = [command, str(run.path), "--hf", str(zoo.checkpoint("falcon")), "--json"]
         assert main([*arguments, "--accept", "op", "--accept", "router:*"]) == 0
         assert [f["kind"] for f in json.loads(capsys.readouterr().out)["accepted"]] == ["op"]
+
+
+def test_a_patched_graph_is_not_blamed_for_its_files_key(tmp_path):
+    run = runs.recorded(runs.edited("llama", tmp_path, key("rope.freq_base", 500.0)), tmp_path)
+    mended = gg.run(run[0].graph, patch={"*": {"freq_base": 1e4}})
+    report = gg.compare(mended, runs.reference("llama"))
+    assert report.ok, report
+    assert any("rope.freq_base is 500" in note for note in report.notes)

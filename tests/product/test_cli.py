@@ -44,7 +44,7 @@ def test_a_clean_file_exits_0(cli, tmp_path, tool):
     status, out, _ = cli(tool, saved(tmp_path / "a.ggtrace"), "--json", "--strict")
     assert status == 0
     notes = list(getattr(gg, tool)(tmp_path / "a.ggtrace").notes)
-    counts = {"checked": 3, "unchecked": [], "findings": []}
+    counts = {"checked": 3, "unchecked": [], "findings": [], "accepted": []}
     assert json.loads(out) == {"ok": True, "verdict": "ok", **counts, "notes": notes}
 
 

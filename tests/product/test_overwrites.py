@@ -290,9 +290,10 @@ WRITES = re.compile(
 HARMLESS = {
     "_capture/follow.py": ["rmtree(self._folder", "self.recording.path.open('r+b')"],
     "_capture/launch.py": ["symlink_to(path)"],
-    "_capture/pace.py": ["path.open('xb'", "self.path.unlink("],
+    "_capture/pace.py": ["path.open('xb'", "self.path.unlink(", "mark.unlink("],
     "_capture/record.py": ["draft.path.replace(", "file.truncate("],
     "_cli/__init__.py": ["os.devnull"],
+    "_core/spool.py": ["open(self._descriptor"],
     "_diagnose/snapshot.py": ["savez_compressed(file"],
     "_formats/arrays.py": ["ZipFile(file", "archive.open("],
     "_formats/ggtrace/space.py": ["self._recording.path.open('r+b')"],

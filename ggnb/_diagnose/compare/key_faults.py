@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ggnb._core import Trace, listed
 from ggnb._diagnose.compare.config import keys
+from ggnb._diagnose.compare.config.effects import is_overridden
 from ggnb._diagnose.compare.config.keys import WINDOW_KEY, Entry, Status
 from ggnb._diagnose.compare.weights.pairing import Pairing
 from ggnb._diagnose.findings import Fault, Ledger, Rank
@@ -24,7 +25,9 @@ def enter_keys(
     """told: the keys that other findings speak of."""
     ledger.tables["hyperparameters"] = keys.table(entries)
     for entry in (entry for entry in entries if entry.key not in told):
-        if entry.status is Status.CONTRADICTS:
+        if entry.status is Status.CONTRADICTS and is_overridden(trace.graph, entry):
+            ledger.notes.append(f"{entry}. This graph has the right value all the same.")
+        elif entry.status is Status.CONTRADICTS:
             fault = Fault(trace, Kind.HYPERPARAMETER, [], f"{entry}.", entry.fix, key=entry.key)
             ledger.add(entry.key, fault).rank = rank
         elif entry.status is Status.UNSURE and entry.key == entry.their_key:

@@ -86,8 +86,8 @@ def _misplaced(batch: Batch, sight: Sight, ledger: CheckLedger) -> Cause | None:
         return None
     for offset in _OFFSETS:
         if wrong and _fits(batch, sight, wrong[0], again, offset):
-            late = [cache for cache in wrong if _fits(batch, sight, cache, again, offset)]
-            return _offset(batch, sight, late, offset)
+            late = [c for c in sight.pool.caches if _is_nearer(batch, sight, c, again, offset)]
+            return _offset(batch, sight, late or wrong[:1], offset)
         # The tokens were told by the first V, which may itself be the one that is misplaced.
         moved = _recomputed(batch, sight, {cell: ids.get(cell + offset) for cell in ids})
         if moved and _fits(batch, sight, sight.pool.caches[0], moved, 0):
@@ -131,12 +131,24 @@ def _cause(batch: Batch, wrong: list[Cache], text: str) -> Cause:
 
 def _fits(batch: Batch, sight: Sight, cache: Cache, again: Recomputed, offset: int) -> bool:
     """Whether each recomputed row is the one that lies `offset` cells after its own."""
-    there = np.isin(again.cells + offset, sight.restored)
-    held = cache.values(batch.trace.store, cache.read, again.cells[there] + offset)
     limit = _FIRST_LAYER if cache in sight.pool.caches[:2] else _ANY_LAYER
     limit += 4 * type_noise(cache.leaf.layout.type)  # both sides are rounded, and maybe unevenly
-    errors = map(nmse, again.values[cache.leaf][there], held)
-    return bool(there.any()) and all(error <= limit for error in errors)
+    errors = _errors(batch, sight, cache, again, offset)
+    return bool(errors) and all(error <= limit for error in errors)
+
+
+def _is_nearer(batch: Batch, sight: Sight, cache: Cache, again: Recomputed, offset: int) -> bool:
+    """Layers after a misplaced one are recomputed from it, and so fit only roughly anywhere."""
+    there, here = (np.median(_errors(batch, sight, cache, again, by)) for by in (offset, 0))
+    return bool(there < here)
+
+
+def _errors(
+    batch: Batch, sight: Sight, cache: Cache, again: Recomputed, offset: int
+) -> list[float]:
+    there = np.isin(again.cells + offset, sight.restored)
+    held = cache.values(batch.trace.store, cache.read, again.cells[there] + offset)
+    return list(map(nmse, again.values[cache.leaf][there], held))
 
 
 def _recomputed(batch: Batch, sight: Sight, ids: Mapping[int, int | None]) -> Recomputed | None:

@@ -124,6 +124,19 @@ def confirming(
     return None
 
 
+def is_overridden(graph: Graph, entry: Entry) -> bool:
+    """Whether nodes have the right parameter in spite of a wrong key, as by a flag or a patch."""
+    found = []
+    for effect in (effect for effect in EFFECTS if effect.key == entry.short):
+        nodes = (node for node in topology.working(graph) if effect.setting in node.params)
+        chosen = (node for node in nodes if effect in effects_on(graph, node))
+        found += [(effect, node.params[effect.setting]) for node in chosen]
+    wrong, right = (
+        any(_gives(e, v, p) for e, p in found) for v in (entry.value, entry.their_value)
+    )
+    return right and not wrong
+
+
 def fix_for(
     trace: Trace, node: Tensor, setting: Setting, found: Sequence[Entry] = ()
 ) -> str | None:

@@ -63,6 +63,7 @@ class Pairing:
         self._pair_vectors(vectors, owners)
         self._by_elimination()
         self._find_copies()
+        self._find_strays()
         self._follow_heads()
         self._excuse_renumbered_experts()
         for weight in (weight for weight in self.pairs if weight.name in given):
@@ -166,13 +167,32 @@ class Pairing:
         held = Counter((p.rows.content, p.weight.tensor.layout.size) for p in self.pairs.values())
         spare = set(self.catalogue.values) - self._claims().keys()
         for weight, pair in list(self.pairs.items()):
-            if held[pair.rows.content, weight.tensor.layout.size] > 1 and not pair.deviation:
+            twice = held[pair.rows.content, weight.tensor.layout.size] > 1
+            if twice and not pair.deviation and weight.name not in self.given:
                 own = in_layer(pair.rows.names[0], layer_in(weight.name) or 0)
                 name = next((n for n in (self.named.get(weight.name), own) if n in spare), None)
                 if name and (rows := self._as_named(weight, name, None)):
-                    right = self.pairs[weight] = self.judge.pair(weight, rows, "name")
-                    if not right.form:
-                        held_in_place(right, pair)
+                    self._put_right(pair, rows)
+
+    def _find_strays(self) -> None:
+        """Where both sides number their layers alike, a weight must come from its own."""
+        steps = {
+            weight: own - theirs
+            for weight, pair in self.pairs.items()
+            if (own := layer_in(weight.name)) is not None
+            and (theirs := layer_in(pair.rows.names[0])) is not None
+        }
+        strays = [weight for weight, step in steps.items() if step]
+        for weight in strays if 2 * len(strays) < len(steps) else ():
+            pair = self.pairs[weight]
+            rows = pair.rows.renamed(moved(name, steps[weight]) for name, _ in pair.rows.sources)
+            if pair.form and weight.name not in self.given and self.catalogue.holds(rows):
+                self._put_right(pair, rows)
+
+    def _put_right(self, pair: Pair, rows: Rows) -> None:
+        right = self.pairs[pair.weight] = self.judge.pair(pair.weight, rows, "place")
+        if not right.form:
+            held_in_place(right, pair)
 
     def _follow_heads(self) -> None:
         by_layer: dict[int | None, list[Pair]] = {}
