@@ -24,6 +24,7 @@ from ggnb._core.tensor import LEAF, Flag, Tensor
 
 FUNCTION = "nn.functional"  # the op of an activation that is no module
 
+_RECENT, _RECENT_BYTES = 4, 2**26  # converted weights that are kept, beside the latest
 _MAX_SOURCES = 10  # as in ggml
 _ACTIVATIONS = ("gelu", "relu", "silu")
 
@@ -138,19 +139,27 @@ def _run(
 
 
 class _Tensors(Store):
-    """makers: of the weights that are converted each time they are asked for."""
+    """makers: of the weights that are converted when they are asked for. The last few are kept."""
 
     def __init__(
         self, buffers: Mapping[Tensor, Bytes], makers: Mapping[Tensor, Callable[[], Array]]
     ) -> None:
         super().__init__(buffers)
         self._makers = makers
+        self._recent: dict[Tensor, Bytes] = {}
 
     def has(self, owner: Tensor) -> bool:
         return owner in self.buffers or owner in self._makers
 
     def buffer(self, owner: Tensor) -> Bytes:
-        return as_bytes(self._makers[owner]()) if owner in self._makers else self.buffers[owner]
+        if owner not in self._makers:
+            return self.buffers[owner]
+        if (made := self._recent.get(owner)) is None:
+            self._recent = dict(list(self._recent.items())[1 - _RECENT :])
+            if sum(buffer.nbytes for buffer in self._recent.values()) > _RECENT_BYTES:
+                self._recent.clear()
+            made = self._recent[owner] = as_bytes(self._makers[owner]())
+        return made
 
 
 class _Tape:

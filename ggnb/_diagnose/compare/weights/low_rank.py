@@ -17,7 +17,8 @@ def differs_by_low_rank(matrix: Array, reference: Array, noise: float) -> bool:
 
     They stand out long before the difference as a whole exceeds a quantiser's noise.
     """
-    mine, theirs = (side[:CORNER, :CORNER].astype(float) for side in (matrix, reference))
+    precision = np.float32 if noise > tol.SHORT_FLOAT else np.float64  # every weight is looked at
+    mine, theirs = (side[:CORNER, :CORNER].astype(precision) for side in (matrix, reference))
     difference, energy = mine - theirs, np.square(theirs).sum()
     if min(difference.shape) < _NARROW or not energy or not np.isfinite(difference).all():
         return False
@@ -41,7 +42,7 @@ def _above_noise(matrix: Array) -> Array | None:
     gram = matrix @ matrix.T
     if np.square(gram).sum() <= tol.PEAKED * np.trace(gram) ** 2 * (1 / rows + 1 / columns):
         return None
-    squares, vectors = np.linalg.eigh(gram)
+    squares, vectors = np.linalg.eigh(gram.astype(float))
     # By Marchenko and Pastur's law, from the median.
     aspect = rows / columns
     edge = np.median(squares) * (1 + math.sqrt(aspect)) ** 2 / (1 - aspect / 3)
