@@ -1,6 +1,7 @@
 """Recognises a difference of low rank, which is what merging a LoRA makes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,8 @@ def differs_by_low_rank(matrix: Array, reference: Array, noise: float) -> bool:
 
     They stand out long before the difference as a whole exceeds a quantiser's noise.
     """
-    precision = np.float32 if noise > tol.SHORT_FLOAT else np.float64  # every weight is looked at
+    # Every weight is looked at, and f32 is ample beside a quantiser's noise.
+    precision: Any = np.float32 if noise > tol.SHORT_FLOAT else np.float64
     mine, theirs = (side[:CORNER, :CORNER].astype(precision) for side in (matrix, reference))
     difference, energy = mine - theirs, np.square(theirs).sum()
     if min(difference.shape) < _NARROW or not energy or not np.isfinite(difference).all():
