@@ -25,6 +25,7 @@ class Caption(NamedTuple):
     places: Sequence[str]  # "Qcur-0 and Kcur-0 (ROPE)", "layers 0–29"
     seen: str
     fixes: Sequence[str] = ()
+    built: str = ""  # the source, unless it is Python's, whose paths differ from run to run
 
 
 class Site(NamedTuple):
@@ -41,6 +42,7 @@ class Finding:
 
     `layer` is the lowest layer that has it in its first evaluation; None outside the layers.
     `count` is how often it was seen: once for each tensor that has it, in each evaluation.
+    `source` is the code that built the node, such as "build_attn, llama-graph.cpp:61", if known.
     """
 
     node: str
@@ -53,12 +55,14 @@ class Finding:
     _: KW_ONLY
     layer: int | None = None
     count: int = 1
+    source: str | None = None
     about: Site = field(default_factory=Site, repr=False, compare=False)
 
     def __str__(self) -> str:
-        title, places, seen, fixes = caption_of(self)
+        title, places, seen, fixes, built = caption_of(self)
         lines = [" · ".join([title, *places])]
         lines += _labelled("Seen", _by_sentences(seen))
+        lines += _labelled("Built", [built] if built else [])
         lines += _labelled("Fix", fixes)
         return "\n".join(map(printable, lines))
 
@@ -117,7 +121,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        fields = ("node", "index", "evaluation", "op", "kind", "message", "fix", "layer", "count")
+        fields = ["node", "index", "evaluation", "op", "kind", "message", "fix"]
+        fields += ["layer", "source", "count"]
         return {
             "ok": self.ok,
             "verdict": self.verdict,

@@ -29,11 +29,24 @@ LEAF = "NONE"  # ggml's op for a tensor that is given, not computed
 OPERATORS: dict[str, Callable[[Any, Any], "Tensor"]] = {}
 
 
-class Origin(NamedTuple):
-    """The line of Python that made a tensor."""
-
+class _Line(NamedTuple):
     file: str
     line: int
+
+
+class Origin(_Line):
+    """The code that made a tensor. It unpacks as (file, line), which are "" and 0 if not known."""
+
+    function: str = ""
+
+    def __new__(cls, file: str, line: int, function: str = "") -> "Origin":
+        origin = super().__new__(cls, file, line)
+        origin.function = function
+        return origin
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else ""
+        return ", ".join(filter(None, (self.function, place)))
 
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:

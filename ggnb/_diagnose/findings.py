@@ -128,7 +128,13 @@ class Fault:
         elif self.trace.evaluation and self.culprits:
             where.append(f"evaluation {self.trace.evaluation}")
         title = self.title or title_of(self.kind)
-        return Caption(title, list(filter(None, where)), self.seen(), self.fixes())
+        is_recorded = self.culprits and self.culprits[0].backend
+        built = (self._source() or "") if is_recorded else ""
+        return Caption(title, list(filter(None, where)), self.seen(), self.fixes(), built)
+
+    def _source(self) -> str | None:
+        origin = self.culprits[0].origin if self.culprits else None
+        return str(origin) if origin else None
 
     def finding(self) -> Finding:
         name, index, evaluation, op = self.key, -1, None, LEAF
@@ -139,7 +145,8 @@ class Fault:
         site = Site(self.trace, self.expected, self._caption())
         layer = min(self._layers(), default=None)
         count = max(len({*self.culprits, *self.repeats}), 1) + self._recurrences
-        return Finding(name, index, evaluation, op, *words, layer=layer, count=count, about=site)
+        place, source = (name, index, evaluation, op), self._source()
+        return Finding(*place, *words, layer=layer, source=source, count=count, about=site)
 
 
 F = TypeVar("F", bound=Fault)

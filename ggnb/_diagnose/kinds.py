@@ -16,6 +16,7 @@ class CheckKind(StrEnum):
     UNDEFINED_RESULT = "undefined result"
     NOT_FINITE = "not finite"
     CRASH = "crash"
+    ILLEGAL_VIEW = "illegal view"
     CHANGED_CELL = "changed cell"
     EMPTY_CELL = "empty cell"
     MISPLACED_WRITE = "misplaced write"
@@ -42,6 +43,17 @@ class AuditKind(StrEnum):
     OFFSET_IGNORED = "offset ignored"
     LOW_PRECISION = "low precision"
     FUSED_KERNEL = "fused kernel"
+    TERMS_DROPPED = "terms dropped"
+    TERMS_ADDED = "terms added"
+    WRONG_INDEX = "wrong index"
+    OPERAND_IGNORED = "operand ignored"
+    WRONG_PARAMETER = "wrong parameter"
+    WRONG_OP = "wrong op"
+    NOT_WRITTEN = "not written"
+    UNEXPLAINED_NAN = "unexplained NaN"
+    RACE = "race"
+    OVERWRITTEN = "overwritten"
+    OVERLAP = "overlap"
 
 
 class CompareKind(StrEnum):
@@ -94,6 +106,10 @@ _TITLES: dict[Kind, str] = {
     CheckKind.INCONSISTENT_VALUES: "Same context, other values",
     CheckKind.STALE_CACHE: "Cache computed with other weights",
     AuditKind.FUSED_KERNEL: "Fault in a fused kernel",
+    AuditKind.NOT_WRITTEN: "Output not written",
+    AuditKind.UNEXPLAINED_NAN: "NaN or Inf from finite inputs",
+    AuditKind.OVERWRITTEN: "A live tensor is overwritten",
+    AuditKind.OVERLAP: "Destination overlaps a source",
     CompareKind.INPUT: "Wrong input",
     CompareKind.CHAT_TEMPLATE: "Wrong chat template",
     CompareKind.HYPERPARAMETER: "Wrong hyperparameter",

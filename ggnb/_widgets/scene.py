@@ -126,7 +126,7 @@ def _report(report: Report) -> Json:
 
 
 def _finding(f: Finding) -> Json:
-    title, places, seen, fixes = caption_of(f)
+    title, places, seen, fixes, _ = caption_of(f)
     return {
         "index": f.index,
         "title": printable(title),

@@ -12,7 +12,8 @@ from ggnb._cli import main
 from support import models, needs, recordings
 
 GGNB = [sys.executable, "-m", "ggnb"]
-FINDING_KEYS = ["node", "index", "evaluation", "op", "kind", "message", "fix", "layer", "count"]
+FINDING_KEYS = ["node", "index", "evaluation", "op", "kind", "message", "fix"]
+FINDING_KEYS += ["layer", "source", "count"]
 
 
 @pytest.fixture
