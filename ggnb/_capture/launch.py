@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from ggnb._capture.record_options import PREFIX
 from ggnb._core import Error, printable
 from ggnb._core.assets import built
 
@@ -39,6 +40,9 @@ class Program:
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], cwd: Any, output: str) -> None:
         self.name = printable(os.path.basename(argv[0]))
         self.asked = False  # whether it has been told to stop
+        # What it was started with, but for the recorder.
+        self.env = {name: value for name, value in env.items() if not str(name).startswith(PREFIX)}
+        self.cwd = os.path.abspath(cwd or os.curdir)
         self.ended = threading.Event()
         self._cleanup = contextlib.ExitStack()
         self._streams: dict[str, IO[bytes]] = {}

@@ -116,9 +116,11 @@ class NothingRecorded(Error):
 
 
 class LiveFile(TraceFile):
+    """A file whose program this process has started, and whose libraries it may therefore use."""
+
     def __init__(self, recording: Recording, reader: Reader, program: Program) -> None:
         super().__init__(recording, reader)
-        self.program = program
+        self.program, self.env, self.cwd = program, program.env, program.cwd
 
 
 class LiveRecording(Recording):

@@ -18,6 +18,12 @@ class Provenance(NamedTuple):
     ggml_version: str | None = None
     ggml_commit: str | None = None
     model_paths: list[str] | None = None
+    # A file may name anything here: load none of it unless this process started the program.
+    library: str | None = None  # the folder of its libggml-base
+    preload: str | None = None  # its LD_PRELOAD, without the recorder
+    ggml_env: dict[str, str] | None = None  # its GGML_* variables, and VK_ICD_FILENAMES
+    # By backend: its device's "description", and its "type" ("cpu", "gpu", "igpu", "accel", "meta").
+    devices: dict[str, dict[str, str]] | None = None
     # Of a model's folder.
     tokenizer: str | None = None  # the path of its tokenizer.json
     # Of a PyTorch module.

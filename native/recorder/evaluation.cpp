@@ -36,7 +36,7 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
       spill_(session.options) {
   select(table_, session.options);
   if (watching_ || keeping_) find_uses();
-  const std::string graph = table_.describe(session.weights, find_weights());
+  const std::string graph = table_.describe(session.options, session.weights, find_weights());
   Json details;
   details.open('{').field("ordinal", ordinal);
   Request::describe(details);

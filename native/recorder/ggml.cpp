@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -15,6 +16,7 @@ namespace ggnb {
 namespace {
 
 constexpr size_t kTensorOverhead = 368;
+constexpr size_t kLists = 251;  // for the few hundred places that call a hook
 
 Dl_info library_of(const void* address) {
   Dl_info info{};
@@ -48,22 +50,65 @@ void* find_anywhere(const char* name) {
   return nullptr;
 }
 
-// The ggml that `function` is part of, or else the one that `caller` uses.
-Api load_api(void* function, void* caller) {
-  auto find = [&](const char* name) {
-    void* found = find_in(library_of(function).dli_fname, name);
-    return found ? found : find_in(library_of(caller).dli_fname, name);
+// A list that only grows needs no lock, which could deadlock with the loader's or with a fork.
+template <class Item>
+class GrowingList {
+ public:
+  template <class Test>
+  const Item* find(Test&& test) const {
+    for (const Link* link = first_; link; link = link->next) {
+      if (test(link->item)) return &link->item;
+    }
+    return nullptr;
+  }
+
+  const Item* add(Item item) {
+    auto* link = new Link{std::move(item), first_};
+    while (!first_.compare_exchange_weak(link->next, link)) continue;
+    return &link->item;
+  }
+
+ private:
+  struct Link {
+    Item item;
+    Link* next;
   };
-  const bool nearby = find("ggml_init");
+  std::atomic<Link*> first_{nullptr};
+};
+
+std::string folder_of(const void* function) {
+  const std::unique_ptr<char, void (*)(void*)> real(realpath(path_of(function), nullptr), std::free);
+  const std::string path = real ? real.get() : "";
+  return path.substr(0, path.rfind('/'));
+}
+
+// The ggml that `function` is part of, or else the one that `caller` uses.
+const Api* api_of(void* function, void* caller) {
+  const char *own = path_of(function), *callers = path_of(caller);
+  auto near = [&](const char* name) {
+    void* found = find_in(own, name);
+    return found ? found : find_in(callers, name);
+  };
+  void* init = near("ggml_init");
+  const bool nearby = init;
+  if (!nearby) init = find_anywhere("ggml_init");
+  static GrowingList<Api> loaded;
+  void* overhead = near("ggml_tensor_overhead");  // a library may stand in for a part of ggml
+  auto is_it = [&](const Api& api) {
+    return reinterpret_cast<void*>(api.ggml_init) == init &&
+           (!overhead || reinterpret_cast<void*>(api.ggml_tensor_overhead) == overhead);
+  };
+  if (const Api* known = loaded.find(is_it)) return known;
   Api api;
 #define GGNB_LOAD(name, ...) \
-  api.name = reinterpret_cast<decltype(api.name)>(nearby ? find(#name) : find_anywhere(#name));
+  api.name = reinterpret_cast<decltype(api.name)>(nearby ? near(#name) : find_anywhere(#name));
 #define GGNB_NEED(name, ...) \
   if (!api.name) api.missing = #name;
   GGNB_GGML_FUNCTIONS(GGNB_LOAD)
   GGNB_OPTIONAL_FUNCTIONS(GGNB_LOAD)
   GGNB_GGML_FUNCTIONS(GGNB_NEED)
-  return api;
+  api.folder = folder_of(init);
+  return loaded.add(std::move(api));
 }
 
 }  // namespace
@@ -81,18 +126,15 @@ bool Api::knows(Graph* graph) const {
 }
 
 Target resolve(const char* name, void* caller) {
-  // A list that only grows needs no lock, which could deadlock with the loader's or with a fork.
   struct Known {
     const char* name;
     void* caller;
-    void* function;
-    Api api;
-    Known* next;
+    Target target;
   };
-  static std::atomic<Known*> known;
-  for (Known* entry = known; entry; entry = entry->next) {
-    if (entry->name == name && entry->caller == caller) return {entry->function, &entry->api};
-  }
+  static GrowingList<Known> lists[kLists];
+  GrowingList<Known>& known = lists[reinterpret_cast<uintptr_t>(caller) % kLists];
+  auto is_it = [&](const Known& entry) { return entry.name == name && entry.caller == caller; };
+  if (const Known* entry = known.find(is_it)) return entry->target;
   void* function = dlsym(RTLD_NEXT, name);
   if (!function) function = find_in(library_of(caller).dli_fname, name);
   if (!function) function = find_anywhere(name);
@@ -100,16 +142,20 @@ Target resolve(const char* name, void* caller) {
     std::fprintf(stderr, "ggnb: the program called %s, which none of its libraries has\n", name);
     std::abort();
   }
-  auto* entry = new Known{name, caller, function, load_api(function, caller), known};
-  while (!known.compare_exchange_weak(entry->next, entry)) continue;
+  const Known* entry = known.add({name, caller, {function, api_of(function, caller)}});
   dlerror();  // failed look-ups are not the program's errors
-  return {function, &entry->api};
+  return entry->target;
 }
 
 void* beside(const void* function, const char* name) {
   void* found = find_in(library_of(function).dli_fname, name);
   dlerror();
   return found;
+}
+
+const char* path_of(const void* address) {
+  const char* path = library_of(address).dli_fname;
+  return path ? path : "";
 }
 
 std::string_view name_of(const Tensor* tensor) {

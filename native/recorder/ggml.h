@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace ggnb {
@@ -12,6 +13,7 @@ constexpr int kSlots = 10;
 struct Backend;
 struct Buffer;
 struct Context;
+struct Device;
 struct Gguf;
 struct Scheduler;
 
@@ -95,6 +97,9 @@ using EvalCallback = bool (*)(Tensor*, bool ask, void* data);
 
 // These are null in releases that lack them.
 #define GGNB_OPTIONAL_FUNCTIONS(F)                             \
+  F(ggml_backend_dev_description, const char*(Device*)) \
+  F(ggml_backend_dev_type, int(Device*)) \
+  F(ggml_backend_get_device, Device*(Backend*)) \
   F(ggml_build_forward_select, void())                         \
   F(ggml_commit, const char*())                                \
   F(ggml_graph_get_grad, Tensor*(const Graph*, const Tensor*)) \
@@ -109,6 +114,7 @@ struct Api {
 #undef GGNB_MEMBER
 
   const char* missing = nullptr;  // a function that is needed and was not found
+  std::string folder;  // of libggml-base
 
   // Throws unless this ggml has every function, and `Tensor`'s layout.
   void require() const;
@@ -127,6 +133,9 @@ Target resolve(const char* name, void* caller);
 
 // `name` in the library that has `function`, or null.
 void* beside(const void* function, const char* name);
+
+// The library that has `address`, as the loader names it.
+const char* path_of(const void* address);
 
 std::string_view name_of(const Tensor* tensor);
 

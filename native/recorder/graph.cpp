@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+
+#include "process.h"
 
 namespace ggnb {
 namespace {
@@ -35,7 +38,10 @@ Table::Table(const Api& api, Graph* graph, const Copies& copies, const BackendOf
     }
     while (!node.src.empty() && node.src.back() < 0) node.src.pop_back();
     node.root = tensor->view_src ? add(tensor->view_src, copies) : i;
-    node.backend = backend_of(tensor);
+    if (const std::optional<Backend*> runner = backend_of(tensor)) {
+      node.runner = *runner;
+      node.backend = *runner ? api.ggml_backend_name(*runner) : "CPU";
+    }
     // Releases without ggml_build_forward_select have no such flag, and compute every node.
     node.skipped =
         api.ggml_build_forward_select && node.op != "NONE" && !(tensor->flags & kCompute);
@@ -69,11 +75,17 @@ int Table::behind(int index) const {
   return entries_[index].original >= 0 ? entries_[index].original : index;
 }
 
-std::string Table::describe(Weights& weights, const std::vector<size_t>& models) const {
+std::string Table::describe(const Options& options, Weights& weights, const std::vector<size_t>& models) const {
   Json json;
   json.open('{').field("nodes", nodes_).key("ggml").open('{');
-  if (api_.ggml_version) json.field("version", api_.ggml_version());
-  if (api_.ggml_commit) json.field("commit", api_.ggml_commit());
+  describe_build(api_, options.preload, json);
+  json.close('}').key("devices").open('{');
+  std::set<std::string_view> backends;
+  for (const Entry& entry : entries_) {
+    if (!entry.backend || !backends.insert(entry.backend).second) continue;
+    describe_device(api_, entry.runner, json.key(entry.backend).open('{'));
+    json.close('}');
+  }
   json.close('}').key("files").open('[');
   for (size_t model : models) weights.describe(model, json);
   json.close(']').key("types").open('{');

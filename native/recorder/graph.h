@@ -15,7 +15,8 @@ namespace ggnb {
 
 // From each copy that a scheduler made for another backend to the tensor it copies.
 using Copies = std::unordered_map<const Tensor*, Tensor*>;
-using BackendOf = std::function<const char*(Tensor* node)>;
+// Gives null for the CPU's own interface, and nothing for a node that no backend has.
+using BackendOf = std::function<std::optional<Backend*>(Tensor* node)>;
 
 struct Entry {
   Tensor* tensor;
@@ -24,6 +25,7 @@ struct Entry {
   int root = -1;                  // whose memory it is in: its `view_src`, or itself
   int original = -1;              // of a scheduler's copy
   const char* backend = nullptr;  // of a node
+  Backend* runner = nullptr;  // that backend itself, unless it is the CPU's own interface
   bool skipped = false;           // ggml was told not to compute it
   bool computes = false;          // neither a leaf, a view nor skipped
   bool written = false;           // a root that some node writes to in place
@@ -50,7 +52,7 @@ class Table {
   // The tensor itself, or the original if it is a copy.
   int behind(int index) const;
   // The payload of its GRPH record. References count in `models`.
-  std::string describe(Weights& weights, const std::vector<size_t>& models) const;
+  std::string describe(const Options& options, Weights& weights, const std::vector<size_t>& models) const;
 
  private:
   int add(Tensor* tensor, const Copies& copies);

@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "process.h"
+
 namespace ggnb {
 namespace {
 
@@ -54,6 +56,7 @@ Options Options::from_environment() {
   options.path = text("GGNB_RECORD_PATH");
   options.draft = text("GGNB_RECORD_DRAFT");
   options.pace = text("GGNB_RECORD_PACE");
+  options.preload = other_preloads();
   options.reach = number("GGNB_RECORD_REACH");
   options.inode = number("GGNB_RECORD_INODE");
   options.max_size = number("GGNB_RECORD_MAX_SIZE");

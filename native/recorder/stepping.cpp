@@ -177,7 +177,7 @@ class Scheduled {
     api_.ggml_backend_sched_synchronize(scheduler_);  // an earlier graph may still be running
     call_.begin(graph, scheduler_, [&](Tensor* tensor) {
       Backend* backend = api_.ggml_backend_sched_get_tensor_backend(scheduler_, tensor);
-      return backend ? api_.ggml_backend_name(backend) : nullptr;
+      return backend ? std::optional(backend) : std::nullopt;
     });
   }
 
@@ -256,8 +256,7 @@ int compute_directly(const Api& api, Backend* backend, Graph* graph,
   if (!call.recorded() || api.ggml_graph_n_nodes(graph) == 0) return compute(graph);
   auto synchronize = [&] { backend ? api.ggml_backend_synchronize(backend) : void(); };
   synchronize();  // inputs may have been set asynchronously
-  call.begin(graph, nullptr,
-             [&](Tensor*) { return backend ? api.ggml_backend_name(backend) : "CPU"; });
+  call.begin(graph, nullptr, [&](Tensor*) { return backend; });
   Slicer slicer(api, graph);
   const Run run = [&](const Stops& stops) {
     const int nodes = api.ggml_graph_n_nodes(graph);

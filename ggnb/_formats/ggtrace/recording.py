@@ -248,13 +248,21 @@ class TraceFile:
         """A GGUF's keys take longer to read than a whole evaluation, so they wait for a use."""
         if "metadata" in details:
             return Metadata(functools.partial(self._saved, natural(details["metadata"])))
-        ggml, files = store.table.content.get("ggml", {}), store.files
+        content, files = store.table.content, store.files
+        ggml = content.get("ggml", {})
         own = Provenance(
             command=list(self._recording.command or ()),
             machine=text(self.info.get("machine", "")),
             ggml_version=text(ggml.get("version", "")),
             ggml_commit=text(ggml.get("commit", "")),
         )
+        if "library" in ggml:
+            own = own._replace(
+                library=text(ggml["library"]),
+                preload=text(ggml["preload"]),
+                ggml_env=_texts(ggml["env"]),
+                devices={text(name): _texts(about) for name, about in content["devices"].items()},
+            )
 
         def read() -> dict[str, Any]:
             paths = [str((self._models.find(model) or model).path) for model in files]
@@ -278,6 +286,10 @@ class TraceFile:
                 return {}
             self._keys[model] = gguf.read_keys(header.copy(), model.name)
         return self._keys[model]
+
+
+def _texts(content: Mapping[str, Any]) -> dict[str, str]:
+    return {text(key): text(value) for key, value in content.items()}
 
 
 def _read_table(reader: Reader, offset: int) -> Table:
