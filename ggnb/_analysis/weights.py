@@ -13,4 +13,5 @@ def is_weight(tensor: Tensor) -> bool:
         return False
     if "weight" in tensor.flags or named_like_weight(tensor.name):
         return True
-    return tensor.data is not None and tensor.origin is not None and not tensor.layout.type.integer
+    is_from_dsl = tensor.origin is not None and not tensor.origin.callers
+    return tensor.data is not None and is_from_dsl and not tensor.layout.type.integer

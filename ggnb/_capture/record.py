@@ -10,16 +10,19 @@ from typing import Any, BinaryIO
 
 from ggnb._capture import record_options
 from ggnb._capture.launch import GRACE, OUTPUTS, Program, library
+from ggnb._capture.symbolizer import Symbolizer
 from ggnb._core import Error, printable
 from ggnb._formats import guard
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.ggtrace.ending import signal_name
+from ggnb._formats.ggtrace.origins import Lines, saved_lines
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.recording import TraceFile
 from ggnb._formats.ggtrace.records import Appender, as_json
 from ggnb._formats.guard import PathLike
 
 _LARGE = 2**28
+_ROOM = 512  # bytes below `max_size` that are kept for the last note
 _REBUILD = (
     "Rebuild it with shared libraries: `cmake -B build -DBUILD_SHARED_LIBS=ON && "
     "cmake --build build`."
@@ -96,7 +99,8 @@ def record(
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(prefix)}
         reader = Reader(draft.path, draft.target.name)  # before the recorder can rename it
         program = Program(argv, {**inherited, **(env or {}), **settings}, cwd, output)
-        recording = LiveRecording(reader, program, draft, claim.pop_all())
+        limit = float(settings.get(prefix + "MAX_SIZE", "inf"))
+        recording = LiveRecording(reader, program, draft, claim.pop_all(), limit)
     if not wait:
         return recording
     if output != "capture":
@@ -119,8 +123,12 @@ class LiveFile(TraceFile):
     """A file whose program this process has started, and whose libraries it may therefore use."""
 
     def __init__(self, recording: Recording, reader: Reader, program: Program) -> None:
-        super().__init__(recording, reader)
         self.program, self.env, self.cwd = program, program.env, program.cwd
+        self.symbolizer = Symbolizer()
+        super().__init__(recording, reader)
+
+    def find_lines(self, notes: Sequence[Mapping[str, Any]]) -> Lines:
+        return self.symbolizer.lines(notes)
 
 
 class LiveRecording(Recording):
@@ -129,11 +137,16 @@ class LiveRecording(Recording):
     about: LiveFile
 
     def __init__(
-        self, reader: Reader, program: Program, draft: guard.Draft, claim: contextlib.ExitStack
+        self,
+        reader: Reader,
+        program: Program,
+        draft: guard.Draft,
+        claim: contextlib.ExitStack,
+        max_size: float,
     ) -> None:
         self.path = draft.target
         self.about = LiveFile(self, reader, program)
-        self._draft, self._claim = draft, claim
+        self._draft, self._claim, self._max_size = draft, claim, max_size
         self._last_note: dict[str, Any] = {}  # kept here too, in case the disk has no room for it
         program.follow(self._finish)
 
@@ -178,11 +191,21 @@ class LiveRecording(Recording):
         try:
             with self._claim:
                 draft = self._draft
+                self._save_lines()
                 if append_note(draft.file, draft.target.name, note) and draft.path.exists():
                     draft.path.replace(draft.target)  # it was killed just before the renaming
         except Error as error:
             cause = error.__cause__.strerror if isinstance(error.__cause__, OSError) else error
             note["stopped"] = f"writing failed ({cause})"
+
+    def _save_lines(self) -> None:
+        """So that the file needs neither the program nor a symbolizer."""
+        file, name = self._draft.file, self._draft.target.name
+        reader = _reader_of(file, name)
+        with contextlib.suppress(Error), reader.parsing("a note"):
+            note = {"lines": saved_lines(self.about.symbolizer.lines(reader.notes()))}
+            if note["lines"] and reader.end + len(as_json(note)) + _ROOM <= self._max_size:
+                append_note(file, name, note)
 
     def _why_nothing(self) -> str:
         name = self.about.program.name
@@ -201,12 +224,16 @@ class LiveRecording(Recording):
         )
 
 
+def _reader_of(file: BinaryIO, name: str) -> Reader:
+    return Reader(Path(f"/proc/self/fd/{file.fileno()}"), name)
+
+
 def append_note(file: BinaryIO, name: str, note: Mapping[str, Any]) -> int:
     """Gives the number of evaluations."""
     file.seek(0)
     with contextlib.suppress(OSError):  # where a file system has no locks, do without
         os.lockf(file.fileno(), os.F_LOCK, 0)  # the program's children may still be recording
-    reader = Reader(Path(f"/proc/self/fd/{file.fileno()}"), name)
+    reader = _reader_of(file, name)
     file.truncate(file.seek(reader.end))
     Appender(file, reader.last).append(b"NOTE", as_json(note))
     file.flush()  # before `reader` goes: closing any descriptor of the file gives up the lock

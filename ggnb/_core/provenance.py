@@ -22,7 +22,7 @@ class Provenance(NamedTuple):
     library: str | None = None  # the folder of its libggml-base
     preload: str | None = None  # its LD_PRELOAD, without the recorder
     ggml_env: dict[str, str] | None = None  # its GGML_* variables, and VK_ICD_FILENAMES
-    # By backend: its device's "description", and its "type" ("cpu", "gpu", "igpu", "accel", "meta").
+    # By backend, its device's "description" and "type": cpu, gpu, igpu, accel or meta.
     devices: dict[str, dict[str, str]] | None = None
     # Of a model's folder.
     tokenizer: str | None = None  # the path of its tokenizer.json

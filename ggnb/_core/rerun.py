@@ -43,6 +43,8 @@ class Rerun(NamedTuple):
     groups: Sequence[Group]
     left: Mapping[Tensor, Excerpt]  # by a buffer's last writer, where the two runs differ
     parted: Tensor | None  # the first output or write that differs
+    seconds: float | None = None  # of the undisturbed run, if there was one
+    unsteady: Sequence[Tensor] = ()  # nodes that, run alone, gave two results from the same inputs
 
 
 def elements_of(tensor: Tensor, excerpt: Excerpt) -> Strided:

@@ -75,7 +75,7 @@ class Store:
         return None
 
     def seconds(self, node: Tensor) -> float | None:
-        """How long the node took, where that was measured."""
+        """How long a node took, or a scheduler to make a copy, where that was measured."""
         return self._timed.get(node)
 
     def rerun(self) -> Rerun | None:

@@ -38,11 +38,30 @@ class Origin(_Line):
     """The code that made a tensor. It unpacks as (file, line), which are "" and 0 if not known."""
 
     function: str = ""
+    # Of a recorded tensor: the functions that were running, innermost first; "" for a nameless one.
+    # `function` is the first that is no mere wrapper.
+    callers: tuple[str, ...] = ()
 
-    def __new__(cls, file: str, line: int, function: str = "") -> "Origin":
+    def __new__(
+        cls, file: str, line: int, function: str = "", callers: tuple[str, ...] = ()
+    ) -> "Origin":
         origin = super().__new__(cls, file, line)
-        origin.function = function
+        origin.function, origin.callers = function, callers
         return origin
+
+    def __eq__(self, other: object) -> bool:
+        """A plain (file, line) equals it whatever its function."""
+        if isinstance(other, Origin) and self.function != other.function:
+            return False
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = _Line.__hash__
+
+    def __repr__(self) -> str:
+        return f"Origin(file={self.file!r}, line={self.line}, function={self.function!r})"
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else ""

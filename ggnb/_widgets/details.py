@@ -18,6 +18,9 @@ from ggnb._render.field import first_plane
 from ggnb._widgets.scene import Json, number
 from ggnb._widgets.session import Session
 
+_SOURCES = {".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hh", ".hpp", ".rs"}
+_CALLERS = 5  # beyond these there is only the program's main loop
+
 
 def describe(session: Session, index: int) -> Json:
     """Everything about a tensor but its elements."""
@@ -96,10 +99,15 @@ def tokens(session: Session) -> list[str] | None:
 
 def _origin(origin: Origin) -> Json:
     in_cell = re.search(r"ipykernel_\d+|^<ipython-input", origin.file)
+    # A recording may name any file, whose text would then go into an exported page.
+    is_source = not origin.callers or Path(origin.file).suffix in _SOURCES
+    code = linecache.getline(origin.file, origin.line) if is_source else ""
     return {
+        "function": printable(origin.function),
+        "callers": [printable(name) for name in origin.callers if name][:_CALLERS],
         "file": "a cell" if in_cell else printable(Path(origin.file).name),
         "line": origin.line,
-        "code": printable(linecache.getline(origin.file, origin.line).strip()),
+        "code": printable(code.strip()),
     }
 
 

@@ -126,12 +126,13 @@ def _report(report: Report) -> Json:
 
 
 def _finding(f: Finding) -> Json:
-    title, places, seen, fixes, _ = caption_of(f)
+    title, places, seen, fixes, built = caption_of(f)
     return {
         "index": f.index,
         "title": printable(title),
         "places": list(map(printable, places)),
         "seen": printable(seen),
+        "built": printable(built),
         "fixes": list(map(printable, fixes)),
     }
 

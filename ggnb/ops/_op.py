@@ -187,4 +187,6 @@ def caller() -> Origin:
     assert frame is not None
     while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FILES):
         frame = frame.f_back
-    return Origin(frame.f_code.co_filename, frame.f_lineno)
+    code = frame.f_code
+    scopes = [scope for scope in code.co_qualname.split(".") if not scope.startswith("<")]
+    return Origin(code.co_filename, frame.f_lineno, scopes[-1] if scopes else "")

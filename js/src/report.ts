@@ -96,7 +96,7 @@ function row(
 function findings(app: App, report: Report): HTMLElement {
   const line = (label: string, ...texts: HTMLElement[]) =>
     texts.length > 0 && div("gg-finding-line", span("gg-muted", label), h("div", {}, ...texts));
-  const body = report.findings.map(({ title, places, seen, fixes }, number) =>
+  const body = report.findings.map(({ title, places, seen, built, fixes }, number) =>
     row(
       { "data-number": number },
       () => app.command("finding", { number }),
@@ -106,6 +106,7 @@ function findings(app: App, report: Report): HTMLElement {
         { class: "gg-finding-text" },
         h("div", {}, h("b", {}, title), ...places.map((place) => ` · ${place}`)),
         line("Seen", h("div", {}, seen)),
+        built !== "" && line("Built", h("div", {}, built)),
         line("Fix", ...fixes.map((fix) => div("gg-fix", fix))),
       ),
     ),

@@ -46,6 +46,7 @@ export interface Finding {
   title: string;
   places: string[];
   seen: string;
+  built: string;
   fixes: string[];
 }
 
@@ -92,6 +93,15 @@ export interface Plane {
   fixed: number[];
 }
 
+/** Whatever is not known is empty. */
+export interface Origin {
+  function: string;
+  callers: string[];
+  file: string;
+  line: number;
+  code: string;
+}
+
 export interface Details {
   index: number;
   shape: number[];
@@ -106,7 +116,7 @@ export interface Details {
   slots: (number | null)[];
   shares: { index: number; writes: boolean } | null;
   gradient: number | null;
-  origin: { file: string; line: number; code: string } | null;
+  origin: Origin | null;
   opaque: string | null;
   seconds: number | null;
   missing: string | null;

@@ -18,10 +18,6 @@ bool makes_masks(std::string_view op) {
   return op == "DIAG_MASK_INF" || op == "FILL" || op == "LOG";
 }
 
-int usage(const Api& api, const Tensor* tensor) {
-  return tensor->buffer ? api.ggml_backend_buffer_get_usage(tensor->buffer) : 0;
-}
-
 }  // namespace
 
 Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t ordinal, bool warmup)
@@ -36,7 +32,8 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
       spill_(session.options) {
   select(table_, session.options);
   if (watching_ || keeping_) find_uses();
-  const std::string graph = table_.describe(session.options, session.weights, find_weights());
+  const std::string graph =
+      table_.describe(session.options, session.weights, session.origins, find_weights());
   Json details;
   details.open('{').field("ordinal", ordinal);
   Request::describe(details);
@@ -47,6 +44,7 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
     const Tensor* tensor = table_[i].tensor;
     if (tensor->flags & kInput || usage(api, tensor) != kComputeBuffer) save_leaf(i);
     if (table_[i].original >= 0) save_leaf(table_[table_[i].original].root);
+    if (table_[i].filled_at >= 0 && (keeping_ || watching_)) fills_.emplace(table_[i].filled_at, i);
   }
 }
 
@@ -187,10 +185,28 @@ bool Evaluation::may_have_neg_inf(int index) {
   });
 }
 
+// Only the time of all of a split's copies can be had, so each gets its share by size.
+void Evaluation::time_copies(int index) {
+  const auto [first, end] = fills_.equal_range(index);
+  if (first == end) return;
+  const Clock::time_point start = Clock::now();
+  if (Backend* runner = table_[index].runner) api_.ggml_backend_synchronize(runner);
+  const double seconds = std::exchange(waited_, 0) + seconds_since(start);
+  auto size = [&](auto fill) { return api_.ggml_nbytes(table_[fill->second].tensor) + 1.0; };
+  double total = 0;
+  for (auto fill = first; fill != end; ++fill) total += size(fill);
+  for (auto fill = first; running_ == 0 && fill != end; ++fill) {
+    const double share = seconds * size(fill) / total;
+    session_.file.append("SEEN", {{&share, 8}}, record_, fill->second);
+  }
+}
+
 bool Evaluation::before(const Tensor* node) {
   const int index = table_.find(node);
-  if (index < 0 || !table_[index].computes) return false;
+  if (index < 0) return false;
+  time_copies(index);
   const Entry& entry = table_[index];
+  if (!entry.computes) return false;
   for (int source : entry.src) {
     if (source >= 0) save_leaf(table_[source].root);
   }
@@ -202,10 +218,11 @@ bool Evaluation::before(const Tensor* node) {
 }
 
 void Evaluation::after(const Tensor* node) {
-  const std::chrono::duration<double> elapsed = Clock::now() - started_;
+  const double elapsed = seconds_since(started_);
+  waited_ = 0;
   const bool alone = std::exchange(running_, 0) == 1;
   const int index = table_.find(node);
-  if (index >= 0 && table_[index].kept) save_node(index, alone ? elapsed.count() : NAN);
+  if (index >= 0 && table_[index].kept) save_node(index, alone ? elapsed : NAN);
 }
 
 // The kept node whose result `node` is, or is a view of; -1 if there is none.

@@ -1,10 +1,11 @@
 // Records one evaluation of one graph. Every method is for use within `Session::attempt`.
 #pragma once
 
-#include <chrono>
+#include <map>
 #include <optional>
 #include <vector>
 
+#include "clock.h"
 #include "graph.h"
 #include "memory.h"
 #include "session.h"
@@ -18,6 +19,8 @@ class Evaluation {
   // Writes the graph and its leaves. `table`'s tensors must have been allocated.
   Evaluation(Session& session, const Api& api, Table table, uint64_t ordinal, bool warmup);
 
+  // ggml spent this long between two callbacks, in which a scheduler makes its copies.
+  void waited(double seconds) { waited_ += seconds; }
   // Call before `node` is computed. Says whether `after` must be called before the next is.
   bool before(const Tensor* node);
   void after(const Tensor* node);
@@ -30,8 +33,6 @@ class Evaluation {
   uint64_t record() const { return record_; }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   struct State {
     Ranges read;               // of a leaf: the parts that nodes read
     bool used = false;         // a leaf that a node needs, and that is yet to be saved
@@ -46,6 +47,7 @@ class Evaluation {
   void save_node(int index, double seconds);
   void save(int index, const Ranges& ranges, Span bytes);
   void watch(int index, Span bytes, double seconds);
+  void time_copies(int index);
   bool may_have_neg_inf(int index);
   int maker_of(const Tensor* node);
 
@@ -61,6 +63,8 @@ class Evaluation {
   Spill spill_;
   int running_ = 0;  // how many nodes have been started since the last stop
   Clock::time_point started_;
+  double waited_ = 0;              // since the last stop
+  std::multimap<int, int> fills_;  // the copies that are made before each node
 };
 
 }  // namespace ggnb

@@ -115,7 +115,7 @@ uint64_t File::write(const char* kind, std::vector<Span> payload, uint64_t evalu
     header.payload_crc = crc32(part.data, part.size, header.payload_crc);
   }
   header.header_crc = checksum(header);
-  if (end_of(header) + (is(header, "NOTE") ? 0 : kRoomForNotes) > options_.max_size) {
+  if (end_of(header) + (ending_ ? 0 : kRoomForNotes) > options_.max_size) {
     throw std::runtime_error("the size limit was reached");
   }
   static constexpr uint8_t kZeros[kAlignment] = {};
@@ -130,6 +130,11 @@ uint64_t File::append(const char* kind, const std::vector<Span>& payload, uint64
                       uint32_t tensor) {
   Turn turn(*this);
   return write(kind, payload, evaluation, tensor);
+}
+
+void File::append_last_note(Span text) {
+  ending_ = true;
+  append("NOTE", {text});
 }
 
 uint64_t File::append_lasting(Span bytes) {

@@ -45,6 +45,8 @@ class File {
   // Each of these returns the offset of its record, and throws if it cannot be written.
   uint64_t append(const char* kind, const std::vector<Span>& payload, uint64_t evaluation = 0,
                   uint32_t tensor = 0);
+  // There is room for this one below the size limit.
+  void append_last_note(Span text);
   // A DATA record that may be referred to from any distance.
   uint64_t append_lasting(Span bytes);
   uint64_t begin_evaluation(uint64_t graph, bool warmup, const std::string& details);
@@ -68,6 +70,7 @@ class File {
   const Options& options_;
   int fd_ = -1;
   int turns_ = 0;
+  bool ending_ = false;
   uint64_t device_ = 0;
   uint64_t end_ = 16;  // of the last whole record that this process knows of
   uint64_t last_note_ = 0;

@@ -15,8 +15,8 @@
 namespace ggnb {
 namespace {
 
-constexpr size_t kTensorOverhead = 368;
-constexpr size_t kLists = 251;  // for the few hundred places that call a hook
+constexpr size_t kTensorOverhead = 304;  // besides the name
+constexpr size_t kLists = 251;           // for the few hundred places that call a hook
 
 Dl_info library_of(const void* address) {
   Dl_info info{};
@@ -77,9 +77,20 @@ class GrowingList {
 };
 
 std::string folder_of(const void* function) {
-  const std::unique_ptr<char, void (*)(void*)> real(realpath(path_of(function), nullptr), std::free);
+  const std::unique_ptr<char, void (*)(void*)> real(realpath(path_of(function), nullptr),
+                                                    std::free);
   const std::string path = real ? real.get() : "";
   return path.substr(0, path.rfind('/'));
+}
+
+// Whether the name starts where `Tensor` has it, and takes all the room that the size leaves.
+bool has_known_tensors(const Api& api) {
+  const size_t room = api.ggml_tensor_overhead() - kTensorOverhead;
+  if (room < sizeof(Tensor::name) || room > kLongestName) return false;
+  std::vector<Tensor> blank(kLongestName);
+  api.ggml_set_name(blank.data(), std::string(kLongestName, 'x').c_str());
+  const size_t length = name_of(blank.data()).size() + 1;
+  return blank[0].data == nullptr && length <= room && room - length < 16;  // it is padded to that
 }
 
 // The ggml that `function` is part of, or else the one that `caller` uses.
@@ -107,6 +118,7 @@ const Api* api_of(void* function, void* caller) {
   GGNB_GGML_FUNCTIONS(GGNB_LOAD)
   GGNB_OPTIONAL_FUNCTIONS(GGNB_LOAD)
   GGNB_GGML_FUNCTIONS(GGNB_NEED)
+  api.has_known_tensors = !api.missing && has_known_tensors(api);
   api.folder = folder_of(init);
   return loaded.add(std::move(api));
 }
@@ -115,7 +127,7 @@ const Api* api_of(void* function, void* caller) {
 
 void Api::require() const {
   if (missing) throw std::runtime_error(std::string("this ggml has no ") + missing);
-  if (ggml_tensor_overhead() != kTensorOverhead) {
+  if (!has_known_tensors) {
     throw std::runtime_error("this ggml's tensor struct has a layout that ggnb does not know");
   }
 }
@@ -159,7 +171,8 @@ const char* path_of(const void* address) {
 }
 
 std::string_view name_of(const Tensor* tensor) {
-  return {tensor->name, strnlen(tensor->name, sizeof tensor->name)};
+  const char* name = reinterpret_cast<const char*>(tensor) + offsetof(Tensor, name);
+  return {name, strnlen(name, kLongestName)};
 }
 
 }  // namespace ggnb

@@ -9,6 +9,7 @@
 namespace ggnb {
 
 constexpr int kSlots = 10;
+constexpr size_t kLongestName = 1024;  // with its zero
 
 struct Backend;
 struct Buffer;
@@ -32,8 +33,7 @@ struct Tensor {
   Tensor* view_src;
   size_t view_offs;
   uint8_t* data;
-  char name[64];
-  void* reserved[2];
+  char name[16];  // its start: a build chooses its length, GGML_MAX_NAME
 };
 
 // The start of ggml's private graph struct. Ask `Api::knows` before reading it.
@@ -76,6 +76,8 @@ using EvalCallback = bool (*)(Tensor*, bool ask, void* data);
   F(ggml_backend_tensor_set, void(Tensor*, const void*, size_t, size_t))         \
   F(ggml_blck_size, int64_t(int))                                                \
   F(ggml_free, void(Context*))                                                   \
+  F(ggml_get_mem_buffer, void*(const Context*))                                  \
+  F(ggml_get_mem_size, size_t(const Context*))                                   \
   F(ggml_graph_add_node, void(Graph*, Tensor*))                                  \
   F(ggml_graph_clear, void(Graph*))                                              \
   F(ggml_graph_dup, Graph*(Context*, Graph*, bool))                              \
@@ -86,6 +88,7 @@ using EvalCallback = bool (*)(Tensor*, bool ask, void* data);
   F(ggml_nbytes, size_t(const Tensor*))                                          \
   F(ggml_new_graph_custom, Graph*(Context*, size_t, bool))                       \
   F(ggml_op_desc, const char*(const Tensor*))                                    \
+  F(ggml_set_name, Tensor*(Tensor*, const char*))                                \
   F(ggml_tensor_overhead, size_t())                                              \
   F(ggml_type_name, const char*(int))                                            \
   F(ggml_type_size, size_t(int))                                                 \
@@ -97,9 +100,9 @@ using EvalCallback = bool (*)(Tensor*, bool ask, void* data);
 
 // These are null in releases that lack them.
 #define GGNB_OPTIONAL_FUNCTIONS(F)                             \
-  F(ggml_backend_dev_description, const char*(Device*)) \
-  F(ggml_backend_dev_type, int(Device*)) \
-  F(ggml_backend_get_device, Device*(Backend*)) \
+  F(ggml_backend_dev_description, const char*(Device*))        \
+  F(ggml_backend_dev_type, int(Device*))                       \
+  F(ggml_backend_get_device, Device*(Backend*))                \
   F(ggml_build_forward_select, void())                         \
   F(ggml_commit, const char*())                                \
   F(ggml_graph_get_grad, Tensor*(const Graph*, const Tensor*)) \
@@ -114,6 +117,7 @@ struct Api {
 #undef GGNB_MEMBER
 
   const char* missing = nullptr;  // a function that is needed and was not found
+  bool has_known_tensors = false;
   std::string folder;  // of libggml-base
 
   // Throws unless this ggml has every function, and `Tensor`'s layout.

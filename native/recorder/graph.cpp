@@ -26,6 +26,10 @@ std::vector<const char*> flags_of(const Entry& entry) {
 
 }  // namespace
 
+int usage(const Api& api, const Tensor* tensor) {
+  return tensor->buffer ? api.ggml_backend_buffer_get_usage(tensor->buffer) : 0;
+}
+
 Table::Table(const Api& api, Graph* graph, const Copies& copies, const BackendOf& backend_of)
     : api_(api), nodes_(api.ggml_graph_n_nodes(graph)), entries_(nodes_, Entry{nullptr}) {
   const bool known = api.knows(graph);
@@ -54,6 +58,26 @@ Table::Table(const Api& api, Graph* graph, const Copies& copies, const BackendOf
     const int gradient = find(api.ggml_graph_get_grad(graph, entries_[i].tensor));
     if (gradient >= 0) gradients_.emplace_back(i, gradient);
   }
+  find_fills();
+}
+
+// A scheduler makes all of a split's copies before its first node. A split starts where the
+// backend changes, and at a node whose weights have to be brought over.
+void Table::find_fills() {
+  int start = -1;
+  for (int i = 0; i < nodes_; ++i) {
+    const Entry& node = entries_[i];
+    if (node.op == "NONE" || is_view(node.op)) continue;
+    if (start < 0 || entries_[start].runner != node.runner) start = i;
+    std::vector<Entry*> fresh;
+    for (int source : node.src) {
+      Entry* copy = source < 0 ? nullptr : &entries_[source];
+      if (!copy || copy->original < 0 || copy->filled_at >= 0) continue;
+      fresh.push_back(copy);
+      if (usage(api_, root_of(entries_[copy->original].tensor)) == kWeightsBuffer) start = i;
+    }
+    for (Entry* copy : fresh) copy->filled_at = start;
+  }
 }
 
 // Whatever is used before a node has made it is a leaf here, even if another graph computed it.
@@ -75,7 +99,8 @@ int Table::behind(int index) const {
   return entries_[index].original >= 0 ? entries_[index].original : index;
 }
 
-std::string Table::describe(const Options& options, Weights& weights, const std::vector<size_t>& models) const {
+std::string Table::describe(const Options& options, Weights& weights, Origins& origins,
+                            const std::vector<size_t>& models) const {
   Json json;
   json.open('{').field("nodes", nodes_).key("ggml").open('{');
   describe_build(api_, options.preload, json);
@@ -100,14 +125,26 @@ std::string Table::describe(const Options& options, Weights& weights, const std:
   for (auto [tensor, gradient] : gradients_)
     json.open('[').value(tensor).value(gradient).close(']');
   json.close(']').key("tensors").open('[');
-  for (int index = 0; index < size(); ++index) describe(index, models, json);
-  return json.close(']').close('}').text();
+  std::vector<const Stack*> stacks;
+  std::unordered_map<const Stack*, size_t> numbers;
+  for (int index = 0; index < size(); ++index) {
+    describe(index, models, json.open('{'));
+    const Stack* stack = origins.of(entries_[index].tensor);
+    if (stack && entries_[index].original < 0) {
+      const auto [entry, is_new] = numbers.emplace(stack, stacks.size());
+      if (is_new) stacks.push_back(stack);
+      json.field("stack", entry->second);
+    }
+    json.close('}');
+  }
+  origins.describe(stacks, json.close(']'));
+  return json.close('}').text();
 }
 
 void Table::describe(int index, const std::vector<size_t>& models, Json& json) const {
   const Entry& entry = entries_[index];
   const Tensor& tensor = *entry.tensor;
-  json.open('{').field("name", name_of(&tensor)).field("op", entry.op);
+  json.field("name", name_of(&tensor)).field("op", entry.op);
   json.field("type", api_.ggml_type_name(tensor.type)).list("ne", tensor.ne).list("nb", tensor.nb);
   if (entry.op != "NONE") {
     json.key("src").open('[');
@@ -126,7 +163,6 @@ void Table::describe(int index, const std::vector<size_t>& models, Json& json) c
     json.key("stored").open('[').value(file).value(reference->offset).value(reference->crc);
     json.close(']');
   }
-  json.close('}');
 }
 
 }  // namespace ggnb

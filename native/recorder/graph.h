@@ -9,6 +9,7 @@
 
 #include "ggml.h"
 #include "json.h"
+#include "origins.h"
 #include "weights.h"
 
 namespace ggnb {
@@ -24,8 +25,9 @@ struct Entry {
   std::vector<int> src = {};      // by slot; -1 for an empty one
   int root = -1;                  // whose memory it is in: its `view_src`, or itself
   int original = -1;              // of a scheduler's copy
+  int filled_at = -1;             // of a copy: the first node that runs after it is made
   const char* backend = nullptr;  // of a node
-  Backend* runner = nullptr;  // that backend itself, unless it is the CPU's own interface
+  Backend* runner = nullptr;      // that backend itself, unless it is the CPU's own interface
   bool skipped = false;           // ggml was told not to compute it
   bool computes = false;          // neither a leaf, a view nor skipped
   bool written = false;           // a root that some node writes to in place
@@ -52,10 +54,12 @@ class Table {
   // The tensor itself, or the original if it is a copy.
   int behind(int index) const;
   // The payload of its GRPH record. References count in `models`.
-  std::string describe(const Options& options, Weights& weights, const std::vector<size_t>& models) const;
+  std::string describe(const Options& options, Weights& weights, Origins& origins,
+                       const std::vector<size_t>& models) const;
 
  private:
   int add(Tensor* tensor, const Copies& copies);
+  void find_fills();
   void describe(int index, const std::vector<size_t>& models, Json& json) const;
 
   const Api& api_;
@@ -64,6 +68,9 @@ class Table {
   std::unordered_map<const Tensor*, int> indices_;
   std::vector<std::pair<int, int>> gradients_;
 };
+
+// What the buffer of `tensor` is for: a `Usage`, or 0.
+int usage(const Api& api, const Tensor* tensor);
 
 // Sets `kept` as the options ask.
 void select(Table& table, const Options& options);

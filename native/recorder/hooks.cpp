@@ -1,25 +1,16 @@
-// The functions that the library exports. The loader binds the program's calls to these, and each
-// passes its call on.
+// The hooks on computing, on loading weights, and on llama.cpp's requests.
 #include <cstdio>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "ggml.h"
+#include "hook.h"
 #include "requests.h"
 #include "session.h"
 #include "stepping.h"
 #include "warmup.h"
 
 using namespace ggnb;
-
-#define HOOK extern "C" __attribute__((visibility("default")))
-
-// Declares `real`, the function that the hook stands in for, and `api`, the ggml that it is of.
-#define RESOLVE(name)                                                   \
-  const Target target = resolve(#name, __builtin_return_address(0));    \
-  const auto real = reinterpret_cast<decltype(&name)>(target.function); \
-  [[maybe_unused]] const Api& api = *target.api
 
 namespace {
 

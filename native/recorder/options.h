@@ -18,9 +18,9 @@ struct Progression {
 bool contains(const std::vector<Progression>& numbers, uint64_t number);
 
 struct Options {
-  std::string path;   // empty if this process is not to be recorded
-  std::string draft;  // the file's name until it holds an evaluation
-  std::string pace;   // the follower's file, if the recording is judged while it grows
+  std::string path;     // empty if this process is not to be recorded
+  std::string draft;    // the file's name until it holds an evaluation
+  std::string pace;     // the follower's file, if the recording is judged while it grows
   std::string preload;  // the other libraries in LD_PRELOAD
   uint64_t inode = 0;
   uint64_t reach = UINT64_MAX;  // how far back a record may refer, if the follower drops the rest

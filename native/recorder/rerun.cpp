@@ -1,7 +1,10 @@
 #include "rerun.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
+
+#include "crc32.h"
 
 namespace ggnb {
 namespace {
@@ -10,11 +13,13 @@ namespace {
 constexpr int kLongestGroup = 32;
 constexpr size_t kMostPatterns = 64;
 constexpr int kMostFailedSearches = 4;
+// A race that shows in half of all runs is missed once in 2^5.
+constexpr int kSteadinessRuns = 6, kMostRacesFollowed = 4;
 
 // What this process has learnt. For use within `Session::attempt`.
 struct Learnt {
   std::set<std::vector<std::string>> patterns;
-  int failed_searches = 0;
+  int failed_searches = 0, races_followed = 0;
 };
 
 Learnt& learnt() {
@@ -61,6 +66,7 @@ void Rerun::rewind() {
   stepped_ = footprint_.digests();
   footprint_.put(start_);
   report("unfinished");
+  started_ = Clock::now();
 }
 
 void Rerun::program_stopped_at(const Tensor* node, bool meddled) {
@@ -70,6 +76,7 @@ void Rerun::program_stopped_at(const Tensor* node, bool meddled) {
 
 void Rerun::conclude(int status, const Run& run) {
   if (status != 0) return;
+  seconds_ = seconds_since(started_);
   undisturbed_ = footprint_.digests();
   if (undisturbed_ == stepped_) return report("same");
   Contents result;
@@ -89,6 +96,9 @@ void Rerun::conclude(int status, const Run& run) {
   for (size_t i = 0; i < other.size(); ++i) {
     const int writer = footprint_.regions()[i].writer;
     if (other[i] != undisturbed_[i] && (parted_ < 0 || writer < parted_)) parted_ = writer;
+  }
+  if (std::string_view(outcome) == "race" || std::string_view(outcome) == "unrepeatable") {
+    find_unsteady(run);
   }
   // Programs also read results that are not marked as outputs, where the allocator spares them.
   if (latest_ != undisturbed_) is_harmless(run, {});
@@ -110,6 +120,35 @@ const char* Rerun::narrow(const Run& run) {
     session_.attempt(api_, [&] { witness.keep(); });
     groups_ = std::move(groups);
     return explained ? "narrowed" : "unexplained";
+  }
+}
+
+// Steps a few times more. What follows an unsteady node has other inputs, and so is not blamed.
+void Rerun::find_unsteady(const Run& run) {
+  bool allowed = false;
+  session_.attempt(api_, [&] { allowed = learnt().races_followed++ < kMostRacesFollowed; });
+  Memory memory(api_);
+  std::map<std::pair<int, uint32_t>, uint32_t> results;  // by node and the digest of its inputs
+  for (int round = 0; allowed && !failed_ && round < kSteadinessRuns; ++round) {
+    std::vector<uint32_t> digests(table_.size());  // by root, of all that has been written to it
+    auto after = [&](Tensor* tensor) {
+      if (!computes(tensor) || !memory.can_read(root_of(tensor))) return;
+      const int index = table_.find(tensor);
+      const Entry& node = table_[index];
+      uint32_t inputs = digests[node.root];
+      for (int source : node.src) {
+        if (source >= 0) inputs = crc32(&digests[table_[table_.behind(source)].root], 4, inputs);
+      }
+      const Span bytes = memory.read(root_of(tensor), memory.written_by(tensor));
+      const uint32_t result = digests[node.root] =
+          crc32(bytes.data, bytes.size, digests[node.root]);
+      if (results.try_emplace({index, inputs}, result).first->second != result) {
+        unsteady_.insert(index);
+      }
+    };
+    footprint_.put(start_);
+    failed_ = run({[&](Tensor* node) { return computes(node); }, after}) != 0;
+    latest_.clear();
   }
 }
 
@@ -211,6 +250,8 @@ void Rerun::report(const char* outcome) {
     Json json;
     json.open('{').field("outcome", outcome);
     if (parted_ >= 0) json.field("parted", parted_);
+    if (seconds_) json.field("nanoseconds", static_cast<uint64_t>(*seconds_ * 1e9));
+    if (!unsteady_.empty()) json.list("unsteady", unsteady_);
     json.key("groups").open('[');
     for (const Group& group : groups_) {
       json.open('[');

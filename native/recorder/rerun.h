@@ -9,9 +9,11 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "clock.h"
 #include "footprint.h"
 #include "witness.h"
 
@@ -46,6 +48,7 @@ class Rerun {
   Rerun(Session& session, const Api& api, Table& table, uint64_t evaluation);
 
   const char* narrow(const Run& run);
+  void find_unsteady(const Run& run);
   bool learn(const Run& run, const Cuts& cuts);
   bool is_harmless(const Run& run, const Cuts& cuts, Witness* witness = nullptr);
   Cuts cuts_between_known_groups();
@@ -66,7 +69,10 @@ class Rerun {
   bool failed_ = false;          // a run did not succeed
   std::vector<Region> strayed_;  // older cells that differ between the two runs
   std::vector<Group> groups_;
-  int parted_ = -1;  // the first node whose output or write differs between two runs
+  Clock::time_point started_;
+  std::optional<double> seconds_;  // of the undisturbed run
+  std::set<int> unsteady_;         // the nodes that gave two results from the same inputs
+  int parted_ = -1;                // the first node whose output or write differs between two runs
 };
 
 }  // namespace ggnb

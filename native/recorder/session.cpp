@@ -27,7 +27,7 @@ Session::Session() {
 void Session::stop(const char* reason) {
   active_ = false;
   try {
-    file.append("NOTE", {Json().open('{').field("stopped", reason).close('}').text()});
+    file.append_last_note(Json().open('{').field("stopped", reason).close('}').text());
   } catch (const std::exception&) {
     // A full disk has no room even for that. The file shows that it is cut off.
   }
@@ -48,6 +48,10 @@ bool Session::await_follower(const Api& api) {
 std::optional<uint64_t> Session::admit(bool warmup) {
   const uint64_t number = evaluations_++, before = number - warmups_;
   warmups_ += warmup;
+  auto is_past = [&](const Progression& chosen) { return number + 1 >= chosen.stop; };
+  has_all_ = evaluations_ - warmups_ >= options.first ||
+             (options.evaluations &&
+              std::all_of(options.evaluations->begin(), options.evaluations->end(), is_past));
   if (before >= options.first) return {};
   if (options.evaluations && !contains(*options.evaluations, number)) return {};
   return number;
@@ -56,6 +60,7 @@ std::optional<uint64_t> Session::admit(bool warmup) {
 uint64_t Session::begin_evaluation(const std::string& graph, bool warmup,
                                    const std::string& details) {
   File::Turn turn(file);  // or another process might put the graph out of reach meanwhile
+  origins.ask_for_lines(file);
   return file.begin_evaluation(graph_record(graph), warmup, details);
 }
 

@@ -10,6 +10,7 @@
 #include "file.h"
 #include "graph.h"
 #include "options.h"
+#include "origins.h"
 #include "values.h"
 #include "weights.h"
 
@@ -20,6 +21,8 @@ class Session {
   static Session& get();
 
   bool active() const { return active_; }
+  // Whether a graph that is built now may yet be recorded.
+  bool wants_graphs() const { return active_ && !has_all_; }
 
   // Runs `step` under the lock. If it fails, recording stops and the program carries on. The lock
   // is never held while ggml computes, so threads may wait for one another as they please.
@@ -53,6 +56,7 @@ class Session {
   File file{options};
   Values values{file};
   Weights weights{options, file};
+  Origins origins;
   std::unordered_map<const Scheduler*, Copies> copies;
   bool caught = false;  // whether the flight recorder has kept its evaluation
 
@@ -64,6 +68,7 @@ class Session {
 
   std::recursive_mutex mutex_;
   std::atomic<bool> active_{!options.path.empty()};
+  std::atomic<bool> has_all_{false};  // of the evaluations that were chosen
   uint64_t evaluations_ = 0, warmups_ = 0;
   std::deque<std::pair<std::string, uint64_t>> recent_graphs_;
 };

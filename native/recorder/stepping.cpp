@@ -18,6 +18,7 @@ namespace {
 constexpr int kFailed = -1;  // GGML_STATUS_FAILED
 
 thread_local int depth = 0;
+thread_local Clock::time_point resumed;  // when the scheduler last went on towards a node
 
 // One call that computes a graph, recorded or not.
 class Call {
@@ -142,11 +143,22 @@ class Scheduled {
   int stepped(Graph* graph) {
     bool they_asked = false;
     Callback callback(api_, scheduler_, [&](const Callback& program, Tensor* node, bool ask) {
-      if (!ask) return tell(they_asked ? &program : nullptr, node);
-      if (graph) begin(std::exchange(graph, nullptr));  // only now is it sure to be allocated
-      they_asked = !call_.rerun() && program.forward(node, true);
-      return call_.stops_at(node) || they_asked;
+      bool answer;
+      if (ask) {
+        if (graph) api_.ggml_backend_sched_synchronize(scheduler_);  // for the first copies
+        const double waited = seconds_since(resumed);
+        if (graph) begin(std::exchange(graph, nullptr));  // only now is it sure to be allocated
+        call_.with([&](Evaluation& evaluation) { evaluation.waited(waited); });
+        they_asked = !call_.rerun() && program.forward(node, true);
+        answer = call_.stops_at(node) || they_asked;
+      } else {
+        answer = tell(they_asked ? &program : nullptr, node);
+      }
+      resumed = Clock::now();
+      return answer;
     });
+    api_.ggml_backend_sched_synchronize(scheduler_);  // an earlier graph may still be running
+    resumed = Clock::now();
     return compute_();
   }
 
@@ -174,7 +186,6 @@ class Scheduled {
 
  private:
   void begin(Graph* graph) {
-    api_.ggml_backend_sched_synchronize(scheduler_);  // an earlier graph may still be running
     call_.begin(graph, scheduler_, [&](Tensor* tensor) {
       Backend* backend = api_.ggml_backend_sched_get_tensor_backend(scheduler_, tensor);
       return backend ? std::optional(backend) : std::nullopt;
@@ -258,6 +269,7 @@ int compute_directly(const Api& api, Backend* backend, Graph* graph,
   synchronize();  // inputs may have been set asynchronously
   call.begin(graph, nullptr, [&](Tensor*) { return backend; });
   Slicer slicer(api, graph);
+  if (api.ggml_graph_n_nodes(graph) > 1) slicer.slice(0, 0);  // not in the first node's time
   const Run run = [&](const Stops& stops) {
     const int nodes = api.ggml_graph_n_nodes(graph);
     int status = 0;
@@ -301,6 +313,7 @@ bool allocate_scheduled(const Api& api, Scheduler* scheduler, Graph* graph,
       if (*slot != original) copies[*slot] = original;
     }
   });
+  resumed = Clock::now();
   return allocated;
 }
 

@@ -209,7 +209,7 @@ def test_a_race_is_not_blamed_on_fusion(record, plant):
     recording = record(llama(), plant(fault="race"), repeatable=False)
     assert outcomes(recording) == {Outcome.RACE}
     (finding,) = gg.audit(recording).findings
-    assert finding.kind == "wrong result"
+    assert finding.kind == "race"
     assert "two undisturbed runs" in finding.message
 
 

@@ -19,7 +19,7 @@ from ggnb._core import (
 from ggnb._core.rerun import Group, Outcome, Rerun, elements_of
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting
 from ggnb._diagnose.audit.group import Mismatch, Replay
-from ggnb._diagnose.findings import Fault, Ledger
+from ggnb._diagnose.findings import Fault, Ledger, Rank
 from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.wording import number
 from ggnb._formats.ggtrace import interruption
@@ -38,6 +38,7 @@ _SWITCHES = {
     "SYCL": "GGML_SYCL_ENABLE_FUSION=0",
     "CANN": "GGML_CANN_OPERATOR_FUSION=0",
 }
+_IT_OR_EARLIER = "It, or a node before it,"
 _UNJUDGED = {
     Outcome.CUSTOM_OP: "a custom op may have side effects, so the evaluation was run only once",
     Outcome.UNREADABLE: "it writes memory that cannot be read back, so it was run only once",
@@ -76,8 +77,11 @@ class Fusion:
         self.outcomes[outcome] += 1
         if self.focus or outcome not in _UNJUDGED:
             return
-        if outcome in (Outcome.RACE, Outcome.UNREPEATABLE) and rerun.parted and _on_cpu(trace):
-            self._flag_race(trace, rerun.parted, outcome)
+        is_race = outcome in (Outcome.RACE, Outcome.UNREPEATABLE)
+        if is_race and wrong:
+            return  # the wrong node's own finding tells of it
+        if is_race and rerun.parted and _on_cpu(trace):
+            self._flag_race(trace, rerun, rerun.parted)
         else:
             by_choice = outcome is Outcome.UNFINISHED and cut is not None and cut.intended
             self._skip(trace, last, _UNJUDGED[outcome], by_choice=by_choice)
@@ -152,7 +156,8 @@ class Fusion:
         self._flag(trace, group, ("overwrites", *_pattern(group)), symptom)
 
     def _flag(self, trace: Trace, group: Group, likeness: tuple[str, ...], symptom: str) -> None:
-        fault = Fault(trace, AuditKind.FUSED_KERNEL, group.nodes, "", rank=(self.ledger.checked,))
+        rank = _rank(trace, group.nodes[0])
+        fault = Fault(trace, AuditKind.FUSED_KERNEL, group.nodes, "", rank=rank)
         if self.ledger.add(likeness, fault) is not fault:
             return
         backend = printable(group.nodes[0].backend or "CPU")
@@ -160,17 +165,18 @@ class Fusion:
         switch = _switch(backend)
         fault.fix = f"Set {switch}." if switch else f"Turn off the {backend} backend's fusion."
 
-    def _flag_race(self, trace: Trace, parted: Tensor, outcome: Outcome) -> None:
+    def _flag_race(self, trace: Trace, rerun: Rerun, parted: Tensor) -> None:
+        node, who = (rerun.unsteady[0], "It") if rerun.unsteady else (parted, _IT_OR_EARLIER)
         text = (
-            f"{trace.graph.index.label(parted)} is not repeatable: {_UNJUDGED[outcome]}. "
-            "It, or a node before it, has a race or uses memory that is not its own."
+            f"{trace.graph.index.label(node)} is not repeatable: {_UNJUDGED[rerun.outcome]}. "
+            f"{who} has a race or uses memory that is not its own."
         )
         fix = (
             "Run with one thread: a race then goes away. "
             f"Set {_SWITCHES['CPU']} to see whether the node is in a fused kernel."
         )
-        kind, rank = AuditKind.WRONG_RESULT, (self.ledger.checked,)
-        fault = Fault(trace, kind, [parted], text, fix, title="Unrepeatable result", rank=rank)
+        kind, rank = AuditKind.RACE, _rank(trace, node)
+        fault = Fault(trace, kind, [node], text, fix, title="Unrepeatable result", rank=rank)
         self.ledger.add("race", fault)
 
     def _skip(self, trace: Trace, node: Tensor, reason: str, *, by_choice: bool = False) -> None:
@@ -182,6 +188,10 @@ class Fusion:
         unfused = listed(sorted(filter(None, switches))) or "its backend's fusion turned off"
         remedy = f"See whether the program, unrecorded, does the same with {unfused}."
         self.ledger.incomplete(missing, remedy)
+
+
+def _rank(trace: Trace, node: Tensor) -> Rank:
+    return trace.evaluation or 0, trace.graph.index.of[node]
 
 
 def _switch(backend: str) -> str | None:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggnb._core import Graph
-from ggnb._core.tensor import LEAF, Origin, Tensor
-from ggnb._formats.ggtrace.plain import decode, encode, expect, natural, text
+from ggnb._core.tensor import LEAF, Tensor
+from ggnb._formats.ggtrace.origins import read_origin, saved_origin
+from ggnb._formats.ggtrace.plain import decode, encode, expect, text
 from ggnb._formats.ggtrace.table import Table, checked
 from ggnb.ops._recorded import interpret_named
 
@@ -38,7 +39,7 @@ def _entry(tensor: Tensor, indices: Mapping[Any, Any]) -> dict[str, Any]:
         "params": encode(tensor.params) or None,
         "flags": sorted(tensor.flags) or None,
         "opaque": tensor.opaque,
-        "origin": tensor.origin,
+        **saved_origin(tensor.origin),
         "backend": tensor.backend,
     }
     return {key: value for key, value in entry.items() if value is not None}
@@ -62,7 +63,6 @@ class PureTable(Table):
             self.reasons[index] = text(entry["missing"])
             if entry.get("left_out"):
                 self.left_out.add(index)
-        file, line = entry.get("origin", (None, None))
         tensor = Tensor(
             op,
             layout,
@@ -72,7 +72,7 @@ class PureTable(Table):
             alias=self._owner(entry.get("alias")),
             over=self._owner(entry.get("over")),
             opaque=opaque,
-            origin=None if file is None else Origin(text(file), natural(line)),
+            origin=read_origin(entry),
             **self.common(entry),
         )
         if (tensor.over and (tensor.alias or op == LEAF)) or (index >= self.nodes and op != LEAF):

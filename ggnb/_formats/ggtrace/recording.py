@@ -15,6 +15,7 @@ from ggnb._core.graph import detached
 from ggnb._core.words import counted, plural
 from ggnb._formats import gguf
 from ggnb._formats.ggtrace.ending import Ending, Interruption, cut_short
+from ggnb._formats.ggtrace.origins import Lines, lines_in
 from ggnb._formats.ggtrace.plain import decode, natural, text
 from ggnb._formats.ggtrace.pure import PureTable
 from ggnb._formats.ggtrace.reader import Reader
@@ -90,7 +91,8 @@ class TraceFile:
             self.info = reader.json(reader.header(START.size, b"INFO"))
         self._recording = recording
         self._models = Models(recording.path.parent, weights)
-        self._table = functools.lru_cache(_KEPT)(functools.partial(_read_table, reader))
+        self.lines: Lines = {}
+        self._table = functools.lru_cache(_KEPT)(functools.partial(_read_table, reader, self.lines))
         self._keys: dict[Model, dict[str, Any]] = {}
         self._traces: WeakValueDictionary[int, Trace] = WeakValueDictionary()
         self.recent: deque[Trace] = deque(maxlen=_KEPT)
@@ -104,10 +106,17 @@ class TraceFile:
         """An evaluation that was unfinished is built anew when it is next asked for."""
         self.count = self.reader.count()
         with self.reader.parsing("a note"):
-            self.ending = Ending.of([*more_notes, *self.reader.notes(), self.released])
+            notes = [*more_notes, *self.reader.notes(), self.released]
+            self.ending = Ending.of(notes)
+            if not (lines := self.find_lines(notes)).keys() <= self.lines.keys():
+                self.lines.update(lines)
+                self._table.cache_clear()
         for number, trace in list(self._traces.items()):
             if isinstance(trace.store, FileStore) and trace.store.status is None:
                 del self._traces[number]
+
+    def find_lines(self, notes: Sequence[Mapping[str, Any]]) -> Lines:
+        return lines_in(notes)
 
     def forget_before(self, number: int) -> None:
         """Give back the memory that reading the earlier evaluations has taken."""
@@ -292,9 +301,9 @@ def _texts(content: Mapping[str, Any]) -> dict[str, str]:
     return {text(key): text(value) for key, value in content.items()}
 
 
-def _read_table(reader: Reader, offset: int) -> Table:
+def _read_table(reader: Reader, lines: Lines, offset: int) -> Table:
     content = reader.json(reader.header(offset, b"GRPH"))
     try:
-        return RecordedTable(content) if "ggml" in content else PureTable(content)
+        return RecordedTable(content, lines) if "ggml" in content else PureTable(content)
     except Error as error:
         raise reader.damaged(str(error).removesuffix(".")) from None

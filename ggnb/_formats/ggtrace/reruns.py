@@ -50,7 +50,9 @@ def assemble(content: Mapping[str, Any], entries: Iterable[Entry], graph: Graph)
     for writer, excerpt in found[Role.LEFT, 0]:
         left[writer].append(excerpt)
     joined = {writer: functools.partial(_joined, excerpts) for writer, excerpts in left.items()}
-    return Rerun(Outcome(content["outcome"]), groups, joined, parted)
+    seconds = natural(content["nanoseconds"]) / 1e9 if "nanoseconds" in content else None
+    unsteady = tuple(map(node, content.get("unsteady", ())))
+    return Rerun(Outcome(content["outcome"]), groups, joined, parted, seconds, unsteady)
 
 
 def _joined(excerpts: Iterable[Excerpt]) -> list[tuple[int, Bytes]]:
@@ -63,6 +65,10 @@ def describe(rerun: Rerun, graph: Graph) -> dict[str, Any]:
     content: dict[str, Any] = {"outcome": rerun.outcome.value, "groups": groups}
     if rerun.parted:
         content["parted"] = index[rerun.parted]
+    if rerun.seconds is not None:
+        content["nanoseconds"] = round(rerun.seconds * 1e9)
+    if rerun.unsteady:
+        content["unsteady"] = [index[node] for node in rerun.unsteady]
     return content
 
 

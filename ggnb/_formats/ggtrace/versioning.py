@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggnb._core import LEAF, Error, Layout, Tensor
-from ggnb._formats.ggtrace.plain import text
+from ggnb._formats.ggtrace.origins import Lines, recorded_origins
+from ggnb._formats.ggtrace.plain import natural, text
 from ggnb._formats.ggtrace.table import Table, checked
 from ggnb.ops import _traits as traits
 from ggnb.ops._recorded import Reading, interpret
 
 
 class RecordedTable(Table):
-    def __init__(self, content: Mapping[str, Any]) -> None:
+    def __init__(self, content: Mapping[str, Any], lines: Lines) -> None:
+        self._origins = recorded_origins(content, lines)
         self.version = text(content["ggml"].get("version", "")) or None
         self._roots: dict[Tensor, Tensor] = {}
         self._latest: dict[Tensor, Tensor] = {}  # by root
@@ -73,6 +75,7 @@ class RecordedTable(Table):
             alias=version if is_view else None,
             over=None if is_view else version,
             opaque=opaque,
+            origin=self._origins[natural(entry["stack"])] if "stack" in entry else None,
             **self.common(entry),
         )
 

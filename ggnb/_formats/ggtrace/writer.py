@@ -160,7 +160,7 @@ def _file(store: Store, model: Model) -> dict[str, Any]:
 
 
 def _seen(store: Store, tensor: Tensor, referred: bool) -> bytes:
-    seconds = None if tensor.is_leaf else store.seconds(tensor)
+    seconds = store.seconds(tensor)
     stats = None if referred or store.has(tensor.owner) else store.stats(tensor)
     if seconds is None and stats is None:
         return b""

@@ -167,9 +167,20 @@ export function nodePanel(app: App, details: Details): HTMLElement {
     ["Backend", kind.backend !== null && [kind.backend]],
     ["Time", seconds !== null && [duration(seconds)]],
     ["Opaque", details.opaque !== null && [details.opaque]],
+    ["Built in", origin !== null && origin.function !== "" && code(origin.function)],
     [
       "Made at",
-      origin && [div("gg-muted", `line ${origin.line} of ${origin.file}`), ...code(origin.code)],
+      origin !== null &&
+        origin.file !== "" && [
+          div("gg-muted", `line ${origin.line} of ${origin.file}`),
+          ...code(origin.code),
+        ],
+    ],
+    [
+      "Call stack",
+      origin !== null &&
+        origin.callers.length > 1 &&
+        origin.callers.map((name) => div("gg-muted", name)),
     ],
   ];
   return h(
