@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ggnb import ops
-from ggnb._backends.run import run
 from ggnb._core.errors import Error
 from ggnb._core.graph import Graph
 from ggnb._core.report import Finding, Report
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
 from ggnb._core.value import Value
+from ggnb._run import run
 
 if TYPE_CHECKING:
     from ggnb import models

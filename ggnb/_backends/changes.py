@@ -88,6 +88,12 @@ def apply_changes(
     return changes
 
 
+def unchanged(graph: Graph) -> Changes:
+    changes = Changes(graph, graph, {})
+    _keep_unaffected(changes, set(), everywhere=False)
+    return changes
+
+
 @per_graph
 def _has_opaque_nodes(graph: Graph) -> bool:
     return any(node.opaque for node in graph.nodes)

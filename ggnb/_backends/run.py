@@ -1,4 +1,4 @@
-"""`gg.run`: decides what to compute, and hands it to a backend."""
+"""Decides what to compute, and hands it to one of ggnb's own backends."""
 
 import functools
 import importlib
@@ -27,34 +27,15 @@ def run(
     threads: int | None = None,
     device: Any = None,
 ) -> Trace:
-    """Compute a graph.
-
-    inputs: arrays for leaves, by name. The graph of a Trace remembers that trace's inputs.
-    backend: "native" (C++), "jax" (one XLA program) or "reference" (NumPy in f64).
-    rounding: "ggml" rounds where ggml's CPU backend does, such as activations to 8 bits before a
-        quantised matmul; "none" multiplies the decoded weights.
-    keep: globs for the nodes whose values are kept besides the outputs; None keeps all.
-    until: the last node to compute.
-    patch: maps tensors (by index, name or glob) to new values, or to a dict of new parameters
-        (which may hold a new "op"). Given the graph of a Trace, only what depends on them is
-        computed again.
-    threads: for "native"; one for each core by default.
-    device: for "jax"; a device, a platform's name, or a mesh to shard the weights over.
-    """
-    if isinstance(graph, Tensor):
-        graph = Graph(graph)
-    if not isinstance(graph, Graph):
-        hint = " Pass its .graph." if isinstance(graph, Trace) else ""
-        raise Error(f"run takes a Graph, but got {type(graph).__name__}.{hint}")
+    """`gg.run` on one of these backends."""
+    graph = graph_to_run(graph)
     options = Options(rounding, threads, device)
-    _check(backend, options)
+    check_options(backend, options)
     run_until = functools.partial(run, graph, inputs, backend=backend, **options._asdict())
     changes = apply_changes(graph, inputs, patch, run_until)
     given, graph = graph, changes.graph
-    last = len(graph.nodes) - 1 if until is None else graph.index.find(until)
-    if last >= len(graph.nodes):
-        raise Error(f"run: until={until!r} is a leaf, not a node.")
-    plan = _planner(graph)(_patterns(keep), last, changes.known)
+    last = last_node(graph, until)
+    plan = _planner(graph)(patterns(keep), last, changes.known)
     computed = execute(backend, plan, [changes.buffer(owner) for owner in plan.given], options)
     results = _Results(changes, computed, last)
     trace = Trace(graph, results, title=backend, notes=changes.notes, backend=backend)
@@ -76,25 +57,39 @@ def execute(backend: str, plan: Plan, buffers: Sequence[Bytes], options: Options
     return store
 
 
-def _check(backend: str, options: Options) -> None:
-    if backend not in BACKENDS:
-        raise Error(f"run: backend is 'native', 'jax' or 'reference', but got {backend!r}.")
+def graph_to_run(graph: Any) -> Graph:
+    if isinstance(graph, Tensor):
+        return Graph(graph)
+    if not isinstance(graph, Graph):
+        hint = " Pass its .graph." if isinstance(graph, Trace) else ""
+        raise Error(f"run takes a Graph, but got {type(graph).__name__}.{hint}")
+    return graph
+
+
+def last_node(graph: Graph, until: int | str | None) -> int:
+    last = len(graph.nodes) - 1 if until is None else graph.index.find(until)
+    if last >= len(graph.nodes):
+        raise Error(f"run: until={until!r} is a leaf, not a node.")
+    return last
+
+
+def check_options(backend: str, options: Options) -> None:
     if options.rounding not in ("ggml", "none"):
         raise Error(f"run: rounding is 'ggml' or 'none', but got {options.rounding!r}.")
-    if options.device is not None and backend != "jax":
-        raise Error(f"run: device= is for backend='jax', but the backend is {backend!r}.")
+    if options.device is not None and backend not in ("jax", "ggml"):
+        raise Error(f"run: device= is for backend='jax' or 'ggml', but the backend is {backend!r}.")
     threads = options.threads
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise Error(f"run: threads is a whole number from 1 to 1024, but got {threads!r}.")
 
 
-def _patterns(keep: str | Iterable[str] | None) -> tuple[str, ...] | None:
+def patterns(keep: str | Iterable[str] | None) -> tuple[str, ...] | None:
     if keep is None:
         return None
-    patterns = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else (keep,)
-    if not all(isinstance(pattern, str) for pattern in patterns):
+    globs = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else (keep,)
+    if not all(isinstance(glob, str) for glob in globs):
         raise Error(f"run: keep is a glob such as 'l_out-*', or several, but got {keep!r}.")
-    return patterns
+    return globs
 
 
 @per_graph
@@ -103,14 +98,15 @@ def _planner(graph: Graph) -> Callable[..., Plan]:
 
 
 def _plan(graph: Graph, keep: tuple[str, ...] | None, last: int, known: frozenset[Tensor]) -> Plan:
-    plan = Plan.of(graph, _wanted(graph, keep, last), known)
+    plan = Plan.of(graph, wanted(graph, keep, last), known)
     for node in plan.steps:
         if node.opaque:
             raise Error(f"run: {graph.index.label(node)} cannot be computed: {node.opaque}.")
     return plan
 
 
-def _wanted(graph: Graph, keep: tuple[str, ...] | None, last: int) -> set[Tensor]:
+def wanted(graph: Graph, keep: tuple[str, ...] | None, last: int) -> set[Tensor]:
+    """The owners whose values are asked for."""
     indices: Iterable[int] = range(last + 1)
     if keep is not None:
         indices = [last, *map(graph.index.find, graph.outputs)]

@@ -119,6 +119,11 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
     _add_diagnosis(sub)
     sub.add_argument("--backend", default="reference", choices=BACKENDS, help="who recomputes")
 
+    sub = command("replay", commands.replay, "run a recording on a build of ggml, and audit that")
+    _add_diagnosis(sub)
+    _add_build(sub, "the CPU")
+    sub.add_argument("-o", "--out", help="keep the results in this .ggtrace")
+
     sub = command("compare", commands.compare, "find where a run or model parts from a reference")
     _add_diagnosis(sub)
     sub.add_argument("reference", nargs="?", metavar="REFERENCE", help="another run, model or log")
@@ -190,6 +195,13 @@ def _add_report(sub: Parser) -> None:
     sub.add_argument(
         "--reproduce", metavar="OUT", help="save the first finding as a .ggtrace, with a notebook"
     )
+
+
+def _add_build(sub: Parser, device: str) -> None:
+    sub.add_argument(
+        "--library", required=True, metavar="DIR", help="the bin or lib folder of a build of ggml"
+    )
+    sub.add_argument("--device", metavar="NAME", help=f"such as Vulkan0; by default, {device}")
 
 
 def _add_reference(sub: Parser) -> None:

@@ -29,6 +29,8 @@ def run(args: Namespace) -> Any:
     if args.out and args.run in (dot, html):
         kind = Kind.PAGE if args.run is html else kind_to_save(Path(args.out))
         check_output(args.out, kind, inputs)
+    if args.out and args.run is replay:
+        check_output(args.out, Kind.GGTRACE, inputs)
     if args.reproduce:
         path, inputs = Path(args.reproduce), [*inputs, args.out] if args.out else inputs
         check_output(path, kind := kind_to_save(path), inputs)
@@ -124,6 +126,12 @@ def check(args: Namespace) -> gg.Report:
 
 def audit(args: Namespace) -> gg.Report:
     return gg.audit(_subject(args), backend=args.backend)
+
+
+def replay(args: Namespace) -> gg.Report:
+    from ggnb._diagnose.replay import replay
+
+    return replay(_subject(args), args.library, args.device, args.out)
 
 
 def compare(args: Namespace) -> gg.Report:

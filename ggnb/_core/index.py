@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -30,6 +30,7 @@ class Index:
         for index, name in enumerate(self.names):
             self.by_name.setdefault(name, []).append(index)
         self.gradients: dict[int, int] = {}  # a tensor's index -> its gradient's
+        self.twins: Mapping[Tensor, int] = {}  # those of a graph that this one is a copy of
         self._nodes, self._leaves = len(nodes), len(leaves)
 
     def name(self, tensor: Tensor) -> str:
@@ -45,9 +46,9 @@ class Index:
         """The index of a tensor that a user gave by index, unique name, Tensor or Value."""
         key = getattr(key, "tensor", key)
         if isinstance(key, Tensor):
-            if key not in self.of:
+            if (found := self.of.get(key, self.twins.get(key))) is None:
                 raise Error(f"{key!r} is not in this graph.")
-            return self.of[key]
+            return found
         if isinstance(key, str):
             return self._named(key)
         try:

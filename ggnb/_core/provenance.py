@@ -24,6 +24,9 @@ class Provenance(NamedTuple):
     ggml_env: dict[str, str] | None = None  # its GGML_* variables, and VK_ICD_FILENAMES
     # By backend, its device's "description" and "type": cpu, gpu, igpu, accel or meta.
     devices: dict[str, dict[str, str]] | None = None
+    # Of a run on a given build of ggml, which also has the machine, version and commit.
+    device: str | None = None
+    threads: int | None = None
     # Of a model's folder.
     tokenizer: str | None = None  # the path of its tokenizer.json
     # Of a PyTorch module.

@@ -16,6 +16,7 @@ from ggnb._backends.run import BACKENDS
 from ggnb._core import Array, Error, Graph, Provenance, Report, Strided, Table, Tensor, Trace, Value
 from ggnb._core.progress import progress
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
+from ggnb._diagnose.audit.crash import crash_of
 from ggnb._diagnose.audit.explain import explain
 from ggnb._diagnose.audit.fusion import Fusion
 from ggnb._diagnose.audit.judge import Fit, fit
@@ -102,6 +103,8 @@ class Audit:
                     self._visit(evaluation, node)
             if only is None:
                 self._visit_fusion(evaluation)
+        if (crash := crash_of(trace)) and (not self.focus or nodes[0] in crash.culprits):
+            self.ledger.add(("crash", crash.culprits[0].op), crash)
 
     def _visit_fusion(self, evaluation: _Evaluation) -> None:
         trace, _, matches = evaluation

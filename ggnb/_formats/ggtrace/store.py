@@ -40,7 +40,7 @@ class _Absence(NamedTuple):
 
 def interruption(trace: Trace) -> Interruption | None:
     """What was running when a recorded evaluation was cut short; None if it was not."""
-    return trace.store.interruption if isinstance(trace.store, FileStore) else None
+    return getattr(trace.store, "interruption", None)
 
 
 class FileStore(Store):

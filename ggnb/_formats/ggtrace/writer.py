@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -42,6 +43,14 @@ def write_trace(obj: Trace | Recording, path: PathLike, *, embed_weights: bool =
             writer.out.append(b"NOTE", as_json(obj.about.ending._asdict()))
 
 
+def write_traces(traces: Iterable[Trace], path: PathLike) -> None:
+    """Save traces as the evaluations of one file, each as it comes."""
+    with replacing(path, Kind.GGTRACE) as file:
+        writer = _Writer(file, {}, embed_weights=False)
+        for trace in traces:
+            writer.add(trace)
+
+
 def _copy(reader: Reader, file: BinaryIO) -> None:
     """Byte for byte, so that records of kinds that this ggnb does not know are kept."""
     end = reader.end
@@ -60,7 +69,7 @@ class _Writer:
 
     def add(self, trace: Trace) -> None:
         store, number = trace.store, len(self._evaluations)
-        stored = store.stored if isinstance(store, FileStore) else {}
+        stored: dict[Tensor, Stored] = getattr(store, "stored", {})
         # A weight whose file is not here can only stay a reference.
         referred = {t: s for t, s in stored.items() if not (self._embed and store.has(t))}
         link = self._evaluations[number & (number - 1)] if number else 0
