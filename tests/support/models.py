@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import re
 import runpy
 import shutil
 import sys
@@ -37,11 +38,16 @@ COVERING = [
 @functools.cache
 def hub_folder(name=SMOLLM2):
     needs.slow()
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
+    from ggnb._formats.hub import _listing
+
+    # File by file: snapshot_download asks for the newest commit, which a mirror may not have yet.
     try:
-        patterns = ["*.json", "model*.safetensors", "*.txt"]
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        wanted = re.compile(r".*\.(json|txt)|model.*\.safetensors")
+        for file in filter(wanted.fullmatch, _listing(name, None)[0]):
+            hf_hub_download(name, file)
+        return Path(hf_hub_download(name, "config.json")).parent
     except OSError as error:
         needs.missing(f"{name} ({type(error).__name__})", "connect to Hugging Face once")
 
