@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import re
 import runpy
 import shutil
 import sys
