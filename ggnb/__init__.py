@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ggnb._diagnose.check import check
     from ggnb._diagnose.compare import compare
     from ggnb._diagnose.diagnose import diagnose
+    from ggnb._diagnose.reduce import reduce
     from ggnb._diagnose.snapshot import assert_snapshot
     from ggnb._formats.ggtrace import Recording
     from ggnb._formats.load import load
@@ -49,6 +50,7 @@ _LAZY = {
     "load": "_formats.load",
     "load_ipython_extension": "_ipython",
     "record": "_capture.record",
+    "reduce": "_diagnose.reduce",
     "save": "_save",
     "show": "_widgets",
     "to_dot": "_render.dot",
@@ -77,6 +79,7 @@ __all__ = [
     "models",
     "ops",
     "record",
+    "reduce",
     "run",
     "save",
     "show",

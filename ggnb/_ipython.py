@@ -15,7 +15,7 @@ from ggnb._cli import commands
 from ggnb._cli.arguments import build_parser, parse
 
 _SHOWN = (gg.Graph, gg.Trace, gg.Recording, gg.Value, gg.Report)
-_TAKE_EXPRESSIONS = ("show", "check", "audit", "replay")
+_TAKE_EXPRESSIONS = ("show", "check", "audit", "replay", "reduce")
 
 
 def load_ipython_extension(shell: Any) -> None:

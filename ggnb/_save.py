@@ -25,6 +25,8 @@ def save(obj: Any, path: str | os.PathLike[str], **options: Any) -> None:
     .npy, .npz, .safetensors: a Value, a list or dict of Values, or a Trace's values.
     .dot, .svg, .png: the graph, with the options of `gg.to_dot`.
     .html: an offline page.
+    .cpp: a small Trace, as from `gg.reduce`, as a program that needs only ggml and tests for the
+        trace's fault. A Finding or a Value gives its own node.
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(
@@ -66,9 +68,16 @@ def _page(obj: Any, path: Path) -> None:
     write_page(obj, path)
 
 
+def _program(obj: Any, path: Path) -> None:
+    from ggnb._diagnose.reduce.cpp import write_program
+
+    write_program(obj, path)
+
+
 _WRITERS: dict[Kind, Callable[..., None]] = {
     Kind.GGTRACE: _trace,
     **dict.fromkeys((Kind.NPY, Kind.NPZ, Kind.SAVED_SAFETENSORS), write_arrays),
     **dict.fromkeys((Kind.DOT, Kind.SVG, Kind.PNG), _picture),
     Kind.PAGE: _page,
+    Kind.PROGRAM: _program,
 }

@@ -124,6 +124,12 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
     _add_build(sub, "the CPU")
     sub.add_argument("-o", "--out", help="keep the results in this .ggtrace")
 
+    sub = command("reduce", commands.reduce, "shrink audit's first finding on a build of ggml")
+    _add_file(sub)
+    sub.add_argument("--evaluation", type=int, metavar="N", help="by default, all but warm-ups")
+    _add_build(sub, "the one that the node ran on")
+    sub.add_argument("-o", "--out", required=not notebook, help="a .cpp program, or a .ggtrace")
+
     sub = command("compare", commands.compare, "find where a run or model parts from a reference")
     _add_diagnosis(sub)
     sub.add_argument("reference", nargs="?", metavar="REFERENCE", help="another run, model or log")
@@ -193,7 +199,9 @@ def _add_report(sub: Parser) -> None:
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         sub.add_argument("--strict", action="store_true", help="fail if anything is unchecked")
     sub.add_argument(
-        "--reproduce", metavar="OUT", help="save the first finding as a .ggtrace, with a notebook"
+        "--reproduce",
+        metavar="OUT",
+        help="save the first finding as a .ggtrace with a notebook, or as a .cpp",
     )
 
 

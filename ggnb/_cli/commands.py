@@ -26,7 +26,7 @@ def run(args: Namespace) -> Any:
     given = (args.file, args.weights, args.reference, args.hf)
     inputs = [path for path in given if isinstance(path, str | os.PathLike)]
     inputs += named_files(args.program)
-    if args.out and args.run in (dot, html):
+    if args.out and args.run in (dot, html, reduce):
         kind = Kind.PAGE if args.run is html else kind_to_save(Path(args.out))
         check_output(args.out, kind, inputs)
     if args.out and args.run is replay:
@@ -43,7 +43,10 @@ def run(args: Namespace) -> Any:
     if not args.notebook:
         print(json.dumps(result.to_dict()) if args.json else repr(result))
     if args.reproduce and result.findings:
-        gg.save(result.findings[0], args.reproduce)
+        found: Any = result.findings[0]
+        if args.run is replay and kind_to_save(Path(args.reproduce)) is Kind.PROGRAM:
+            found = gg.reduce(found, library=args.library, device=args.device)
+        gg.save(found, args.reproduce)
     return result
 
 
@@ -132,6 +135,18 @@ def replay(args: Namespace) -> gg.Report:
     from ggnb._diagnose.replay import replay
 
     return replay(_subject(args), args.library, args.device, args.out)
+
+
+def reduce(args: Namespace) -> gg.Trace | None:
+    from ggnb._diagnose.reduce import reduce_run
+
+    small = reduce_run(_subject(args), args.library, args.device)
+    if args.out:
+        gg.save(small, args.out)
+    if args.notebook:
+        return small
+    print(repr(gg.audit(small)))
+    return None
 
 
 def compare(args: Namespace) -> gg.Report:

@@ -1,6 +1,7 @@
 """What a file is, by its content. That chooses its reader, and says what may replace it."""
 
 import re
+import zlib
 from enum import Enum
 from pathlib import Path
 
@@ -19,6 +20,7 @@ _MEMBER = rb"PK\x03\x04.{26}"  # its name follows, and from NumPy and ggnb a zip
 _PAGE = r"<!doctype html>\n.*\n<title>[^<]* · ggnb</title>\n<style>".encode()
 _SVG = rb"<\?xml(?>.*?<title>)G</title>(?>.*?<title>)(?:t|layer)\d+</title>"
 _NOTEBOOK = rb'\{\s*"cells":(?>.*?"source":)[\s\[]*"# A fault found by ggnb\\n'
+_PROGRAM = b"// A test for a fault of ggml. Written by ggnb, with the checksum "
 
 
 class Kind(Enum):
@@ -38,6 +40,7 @@ class Kind(Enum):
     PNG = "a PNG picture", rb"\x89PNG\r\n", ".png"
     PAGE = "a page that ggnb wrote", _PAGE, ".html"
     NOTEBOOK = "a notebook as ggnb wrote it", _NOTEBOOK
+    PROGRAM = "a C++ program as ggnb wrote it", re.escape(_PROGRAM), ".cpp"
     INDEX = "an index of safetensors files"
     RAW = "raw numbers"
     OTHER = "of another kind"
@@ -53,7 +56,7 @@ def kind_of(path: Path) -> Kind:
         head = file.read(HEAD)
     for kind in Kind:
         if kind.start and re.match(kind.start, head, re.DOTALL):
-            return Kind.OTHER if kind is Kind.NOTEBOOK and _has_added_cells(path) else kind
+            return Kind.OTHER if _is_edited(path, kind) else kind
     is_json = re.match(rb'\s*\{\s*"', head)
     if is_json and (b'"weight_map"' in head or path.name.endswith(INDEX_SUFFIX)):
         return Kind.INDEX
@@ -66,6 +69,19 @@ def kind_to_save(path: Path) -> Kind:
     if path.suffix.lower() not in kinds:
         raise Error(f"save: the name must end in one of {', '.join(kinds)}, not {path.name!r}.")
     return kinds[path.suffix.lower()]
+
+
+def signed_program(body: bytes) -> bytes:
+    """With a first line by which it is known, for as long as nobody changes it."""
+    return _PROGRAM + b"%08x.\n" % zlib.crc32(body) + body
+
+
+def _is_edited(path: Path, kind: Kind) -> bool:
+    """Whether a file of ggnb's now holds someone's own work."""
+    if kind is Kind.PROGRAM:
+        content = path.read_bytes()
+        return content != signed_program(content.partition(b"\n")[2])
+    return kind is Kind.NOTEBOOK and _has_added_cells(path)
 
 
 def _has_added_cells(notebook: Path) -> bool:

@@ -1,5 +1,7 @@
 """A crash of ggml while it ran a graph for ggnb."""
 
+import math
+
 from ggnb._core import Provenance, Trace
 from ggnb._diagnose.findings import Fault
 from ggnb._diagnose.kinds import CheckKind
@@ -14,4 +16,5 @@ def crash_of(trace: Trace) -> Fault | None:
     if (device := Provenance.of(trace.metadata).device) is None:
         return None
     nodes = [trace.graph.nodes[index] for index in end.nodes[:2]]
-    return Fault(trace, CheckKind.CRASH, nodes, f"On {device}, {end.describe(trace.graph)}.")
+    text = f"On {device}, {end.describe(trace.graph)}."
+    return Fault(trace, CheckKind.CRASH, nodes, text, rank=(math.inf,))  # nothing comes after it
