@@ -104,10 +104,10 @@ class _Writer:
 
     def main(self) -> Iterator[str]:
         threads = self.known.threads or THREADS
-        device = f"argc > 1 ? argv[1] : {text.string(self.device)}"
         yield "int main(int argc, char ** argv) {"
-        yield f"    const char * device = {device};"
-        yield f"    ggml_backend_t backend = start(device, argc > 2 ? std::atoi(argv[2]) : {threads});"
+        yield f"    const char * device = argc > 1 ? argv[1] : {text.string(self.device)};"
+        yield f"    const int threads = argc > 2 ? std::atoi(argv[2]) : {threads};"
+        yield "    ggml_backend_t backend = start(device, threads);"
         room = 2 * len(self.program.tensors) + 8
         yield f"    const size_t room = {room} * ggml_tensor_overhead() + ggml_graph_overhead();"
         yield from ("    ggml_context * ctx = ggml_init({room, nullptr, true});", "")
@@ -128,12 +128,11 @@ class _Writer:
         yield f"    for (int round = 0; ok && round < {rounds}; round++) {{"
         if self.has_hung:
             yield f"        alarm({_HUNG});  // the kernel may hang"
-        yield "        // A run on other values leaves stale scratch memory, which a race needs to show."
+        yield "        // A run on other values leaves stale scratch memory, as a race needs."
         yield from ("        set_inputs(0.625f);", f"        {compute};", "")
         yield "        set_inputs(1);"
-        for made in self.program.nodes:
-            if made.computes and not made.view_src:
-                yield f"        set_raw<uint8_t>({self.names[made]}, {{0xff}});  // NaN, if not written"
+        for name in (self.names[n] for n in self.program.nodes if n.computes and not n.view_src):
+            yield f"        set_raw<uint8_t>({name}, {{0xff}});  // NaN, unless it is written"
         written = {made.root for made in self.program.nodes if made.computes}
         watched = [self.names[leaf] for leaf in self.program.leaves if leaf not in written]
         watched = watched if self.checks.watches_inputs else []

@@ -12,7 +12,7 @@ _LONGEST_NAME = 24
 
 
 def string(text: str) -> str:
-    """Octal escapes, unlike hexadecimal ones, end after three digits. "?" could start a trigraph."""
+    """An octal escape ends after three digits. A question mark could start a trigraph."""
     raw = text.encode(errors="replace")
     plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in raw)
     return f'"{"".join(plain)}"'
