@@ -24,6 +24,7 @@ class Isolated:
     op: str
     params: Mapping[str, Any]
     operands: tuple[Strided | None, ...]
+    unrounded: Array | None = None  # what an operand was before it was rounded to 8-bit codes
 
     def __getitem__(self, slot: int) -> Strided:
         operand = self.operands[slot]

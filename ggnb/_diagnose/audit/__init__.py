@@ -20,6 +20,7 @@ from ggnb._diagnose.audit.crash import crash_of
 from ggnb._diagnose.audit.explain import explain
 from ggnb._diagnose.audit.fusion import Fusion
 from ggnb._diagnose.audit.judge import Fit, fit
+from ggnb._diagnose.audit.unmodelled import unmodelled
 from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.isolate import Isolated, isolate
 from ggnb._diagnose.kinds import AuditKind
@@ -165,6 +166,8 @@ class Audit:
                 return attempt
             misses.append(attempt)
         _refuse_non_finite(node, misses)
+        if reason := unmodelled(attended(node), result, setting, self.backend):
+            raise Error(reason)
         fits = [fit(parts(), miss.arithmetic, self.backend, whole=True) for miss in misses]
         return min(fits, key=_distance)
 

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._core import Error, Layout, Strided, counted
-from ggnb._diagnose.audit.arithmetic import Setting, legitimate
 from ggnb._diagnose.audit.judge import Fit, Worst, fit
+from ggnb._diagnose.audit.precision import lower_precisions
 from ggnb._diagnose.isolate import Isolated
 from ggnb._diagnose.kinds import AuditKind as Kind
 from ggnb._diagnose.pieces import pieces
 from ggnb._diagnose.wording import number, place
 from ggnb.ops import _traits as traits
-
-_COARSE = Setting("GPU", gpu=True, old=True, arm=False)
 
 
 class Explanation(NamedTuple):
@@ -128,10 +126,8 @@ def _span(start: int, stop: int, length: int) -> str:
 
 def _coarse(node: Isolated, result: Strided, nearest: Fit, backend: str) -> Iterator[Explanation]:
     """Precision that would be legitimate elsewhere."""
-    for arithmetic in legitimate(node, _COARSE):
-        if not arithmetic.tight and fit(pieces(node, result), arithmetic, backend, whole=False).ok:
-            text = "is less precise than its backend should be, though within the noise of"
-            yield Explanation(Kind.LOW_PRECISION, f"{text} {arithmetic.name}")
+    for text, fix in lower_precisions(node, result, backend):
+        yield Explanation(Kind.LOW_PRECISION, text, fix)
 
 
 def _told_apart(a: float, b: float) -> tuple[str, str]:

@@ -9,13 +9,19 @@ import numpy as np
 
 from ggnb._analysis.measures import Squares
 from ggnb._core import Array, Strided
+from ggnb._diagnose.audit.aggregates import beyond_noise
 from ggnb._diagnose.audit.arithmetic import Arithmetic
-from ggnb._diagnose.audit.limits import Case, drift, limits
+from ggnb._diagnose.audit.arithmetic.operands import shortened
+from ggnb._diagnose.audit.limits import DEVIATIONS, Case, limits
+from ggnb._diagnose.audit.noise import Estimate, estimate
 from ggnb._diagnose.isolate import Isolated
 from ggnb._diagnose.pieces import Piece
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 from ggnb.ops._sorting import TOP_K
+
+_DRIFT = 1e-4  # how far the roundings of f32 may move the slope together
+_SLOPE_DEVIATIONS = 8.0  # chance never moves the slope so far, even with a spread from few rows
 
 
 class Worst(NamedTuple):
@@ -36,7 +42,7 @@ class Fit:
     arithmetic: Arithmetic
     squares: Squares = field(default_factory=Squares)
     overlap: float = 0.0  # Σ(actual - expected)·expected
-    wrong: int = 0  # elements beyond their limit
+    wrong: int = 0  # elements beyond their limit, or together beyond the arithmetic's noise
     unwritten: int = 0  # those of them that are 0
     not_finite: int = 0  # those of them where one side is NaN or infinite
     corners: list[tuple[int, ...]] = field(default_factory=list)  # of boxes around them
@@ -44,7 +50,9 @@ class Fit:
     pull: float = 0.0  # Σ(actual - expected)·expected / limit²
     weight: float = 0.0  # Σ expected² / limit²
     scatter: float = 0.0  # the sum of the squares of `pull`'s terms
-    drift: float = 0.0
+    # With `pull` and `weight` summed by column, and then by row: Σpull², Σpull·weight, Σweight².
+    clusters: Array = field(default_factory=lambda: np.zeros((2, 3)))
+    bias: float = 0.0  # what `pull` would be if f16 sums lost all the terms that they may
 
     @property
     def nmse(self) -> float:
@@ -63,17 +71,27 @@ class Fit:
 
     @property
     def slope_noise(self) -> float:
-        """How far independent errors within the limits can move the slope."""
-        return 1.5 / math.sqrt(self.weight) if self.weight else math.inf
+        """How far errors within the limits can move the slope."""
+        if not self.weight:
+            return math.inf
+        if not self.arithmetic.noise:
+            independent = 1.5 / math.sqrt(self.weight)
+            if self.arithmetic.tight or self.arithmetic.simulated:
+                return independent
+            # The CPU rounds each element to f16 on its own, so the errors tell their own spread.
+            return min(independent, _SLOPE_DEVIATIONS * math.sqrt(self.scatter) / self.weight)
+        # Equal tokens err equally, and so do the elements of a row that one score has moved.
+        change = self.slope - 1
+        shared = max(float((self.clusters @ [1, -2 * change, change**2]).max()), 0.0)
+        return max(1 / math.sqrt(self.weight), _SLOPE_DEVIATIONS * math.sqrt(shared) / self.weight)
 
     @property
     def scaled(self) -> bool:
         """Errors average out over many elements, so this sees a factor that is far below them."""
-        noise = self.slope_noise
-        if self.weight and not (self.arithmetic.tight or self.arithmetic.simulated):
-            # The CPU rounds each element to f16 on its own, so the errors tell their own spread.
-            noise = min(noise, 8 * math.sqrt(self.scatter) / self.weight)
-        allowed = self.drift + noise
+        noise = self.arithmetic.noise
+        allowed = _DRIFT + self.slope_noise
+        if noise and self.weight:
+            allowed += noise.terms + self.bias / self.weight
         return not -allowed - self.arithmetic.shrink <= self.slope - 1 <= allowed
 
     @property
@@ -110,7 +128,8 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
     total.overlap += _dot(difference, expected)
 
     case = Case(node, arithmetic, backend, piece.result.layout.type, expected, actual)
-    for limit in limits(case):
+    noise = estimate(node, arithmetic) if arithmetic.noise else None
+    for limit in limits(case, noise):
         signed = difference / limit
         if signed.max() <= 1 and signed.min() >= -1:
             break
@@ -119,9 +138,12 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
     total.weight += _dot(weights, weights)
     if not arithmetic.tight:
         total.scatter += _dot(signed * weights, signed * weights)
-    total.drift = max(total.drift, drift(node, arithmetic))
+    if noise:
+        total.bias += _dot(noise.bias / limit, np.abs(weights))
+        total.clusters += _clusters(signed * weights, weights * weights)
 
     excess = np.abs(signed, out=signed)
+    _blame_more(excess, case, limit, noise)
     if broken is not None:
         excess[broken] = math.inf
         total.not_finite += int(broken.sum())
@@ -135,6 +157,22 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
         total.unwritten += int((wrong & (seen == 0)).sum())
         along = [np.flatnonzero(wrong.any(axis=tuple({0, 1, 2, 3} - {a}))) for a in range(4)]
         total.corners += [piece.place([indices[end] for indices in along]) for end in (0, -1)]
+
+
+def _blame_more(excess: Array, case: Case, limit: Array, noise: Estimate | None) -> None:
+    """Put beyond their limit the elements that are within it, yet not what the arithmetic gives."""
+    arithmetic, actual = case.arithmetic, case.actual
+    if noise and arithmetic.noise:
+        # A few gross errors say nothing of the rest.
+        within = np.where(excess > 1, 0, actual - case.expected)
+        excess[beyond_noise(within, limit / DEVIATIONS, noise, arithmetic.noise)] += 1
+    if arithmetic.stored:
+        excess[shortened(actual, arithmetic.stored) != actual] += 1
+
+
+def _clusters(pulls: Array, weights: Array) -> Array:
+    sums = [(pulls.sum(axis), weights.sum(axis)) for axis in ((0, 1, 2), 3)]
+    return np.array([[_dot(p, p), _dot(p, w), _dot(w, w)] for p, w in sums])
 
 
 def _numbers(node: Isolated, result: Strided) -> Array:

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core import Array, ElementType
+from ggnb._core import TYPES, Array, ElementType
 from ggnb._diagnose.audit.arithmetic import BF16, F16, F32, Arithmetic
+from ggnb._diagnose.audit.noise import Estimate, estimate
+from ggnb._diagnose.audit.terms import finite
 from ggnb._diagnose.isolate import Isolated
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
@@ -21,6 +23,7 @@ _SMALL = 2.0**-16  # of a row's scale: below this, no costlier limit is worked o
 _PROBE = 2.0**-12  # far above f32's noise, and small enough for every op to be linear
 _POOL = 32  # neighbours whose spreads are pooled
 _SEED = 0
+DEVIATIONS = 6.0  # in a limit; they are overestimated, so that chance never reaches this
 # The unit roundoff and the smallest value of each short float.
 _SHORT = {"f16": (F16, 2.0**-24), "bf16": (BF16, 2.0**-133), "f8_e4m3": (2.0**-4, 2.0**-9)}
 
@@ -36,14 +39,21 @@ class Case(NamedTuple):
     actual: Array
 
     def exact(self, node: Isolated) -> Array:
-        return _finite(node.compute(self.backend, "none").numpy())
+        return finite(node.compute(self.backend, "none").numpy())
 
     def relative(self, terms: float) -> float:
         return 8 * self.arithmetic.unit + 4 * self.arithmetic.sums * math.sqrt(terms)
 
 
-def limits(case: Case) -> Iterator[Array]:
-    """Limits for each element: cheap ones that most results meet, and then the full one."""
+def limits(case: Case, noise: Estimate | None = None) -> Iterator[Array]:
+    """Limits for each element: cheap ones that most results meet, and then the full one.
+
+    `noise` is the estimate for an arithmetic that has one, where the caller has made it already.
+    """
+    if case.arithmetic.noise:
+        noise = noise or estimate(case.node, case.arithmetic)
+        yield _FLUSHED + DEVIATIONS * noise.deviation
+        return
     op = case.node.op
     size = np.abs(case.expected)
     if case.type.integer or op in traits.SELECTION:
@@ -51,6 +61,8 @@ def limits(case: Case) -> Iterator[Array]:
         return
     copied = op in traits.EXACT
     base = _FLUSHED if copied and case.arithmetic.tight else _FLUSHED + last_place(case.type, size)
+    if case.arithmetic.stored:
+        base = base + last_place(TYPES[case.arithmetic.stored], size)
     if copied:
         found = _copy(case, size)
     elif op in traits.PRODUCT:
@@ -64,18 +76,6 @@ def limits(case: Case) -> Iterator[Array]:
     else:
         found = _general(case, size)
     yield from (base + limit for limit in found)
-
-
-def drift(node: Isolated, arithmetic: Arithmetic) -> float:
-    """How far rounding alone may move the fitted slope from 1, in either direction.
-
-    Once an f16 sum is 2,048 times its terms, they are lost whole, and do not average out. The
-    more cells there are, the more terms there are, and the more of them are that small.
-    """
-    if node.op in traits.FLASH_ATTENTION and arithmetic.sums > F32:
-        length = int(_cells(node).max()) / 128
-        return 1e-4 + arithmetic.sums * length * (1 + length)
-    return 1e-4
 
 
 def _copy(case: Case, size: Array) -> Iterator[Array]:
@@ -95,7 +95,7 @@ def _either_side_of_a_tie(case: Case, size: Array) -> Array:
         slot = OPS[case.node.op].writes or 0
         unrounded = case.node.with_operands({0: source, slot: case.node[slot].numpy()})
         source = case.exact(unrounded)
-    source = _finite(source).reshape(size.shape)
+    source = finite(source).reshape(size.shape)
     ours, theirs = case.expected - source, case.actual - source
     slack = 4 * F16 * _block_maxima(size, case.type.block)  # the stored scale is rounded too
     tie = (ours * theirs < 0) & (np.abs(ours + theirs) <= slack)
@@ -121,12 +121,8 @@ def _product(case: Case, size: Array) -> Iterator[Array]:
         return np.sqrt(np.abs(squared)) * (weight_scale * scale)
 
     activations = node[1].numpy()
-    shared = _finite(activations).sum(axis=-1, keepdims=True) / (4 * math.sqrt(terms or 1))
-    apart = quantised and case.arithmetic.tight
-    limit = relative * (size + spread(np.hypot(activations, shared) if apart else activations))
-    if case.arithmetic.raw_sums:
-        limit += 4 * spread(_block_maxima(np.abs(_finite(activations)), 32) / 127)
-    yield limit
+    shared = finite(activations).sum(axis=-1, keepdims=True) / (4 * math.sqrt(terms or 1))
+    yield relative * (size + spread(np.hypot(activations, shared) if quantised else activations))
 
 
 def _attention(case: Case, size: Array) -> Iterator[Array]:
@@ -134,7 +130,7 @@ def _attention(case: Case, size: Array) -> Iterator[Array]:
     node, arithmetic = case.node, case.arithmetic
     cells = _cells(node)
     yield _SMALL * (size + size.mean(axis=-1, keepdims=True))
-    queries, keys, values = (_finite(node[slot].numpy()) for slot in range(3))
+    queries, keys, values = (finite(node[slot].numpy()) for slot in range(3))
     unsigned = np.abs(values).astype(np.float32)
     weighted = case.exact(node.with_operands({1: keys.astype(np.float32), 2: unsigned}))
     # The spread of the largest dot product that each query can meet, by head and token.
@@ -145,14 +141,13 @@ def _attention(case: Case, size: Array) -> Iterator[Array]:
     scores = abs(node.params["scale"]) * scores.swapaxes(1, 2) + _mask_level(node, 3)
     score_error = (4 * arithmetic.unit + 4 * F32 * math.sqrt(keys.shape[-1])) * scores
     sum_error = 2 * arithmetic.sums * (np.sqrt(cells) + cells / 32)
-    underflow = 2.0**-24 * np.sqrt(cells) if arithmetic.sums > F32 else 0
-    yield (8 * arithmetic.unit + score_error + sum_error) * weighted + underflow
+    yield (8 * arithmetic.unit + score_error + sum_error) * weighted
 
 
 def _soft_max(case: Case, size: Array) -> Iterator[Array]:
     """The absolute error of an exponent is the relative error of its probability."""
     node = case.node
-    scores = np.where(size > 0, np.abs(_finite(node[0].numpy())), 0).max(axis=-1, keepdims=True)
+    scores = np.where(size > 0, np.abs(finite(node[0].numpy())), 0).max(axis=-1, keepdims=True)
     exponent = abs(node.params["scale"]) * scores + _mask_level(node, 1) - np.log(size + _FLUSHED)
     yield size * (case.relative(size.shape[-1]) + 4 * case.arithmetic.unit * exponent)
 
@@ -180,7 +175,7 @@ def _general(case: Case, size: Array) -> Iterator[Array]:
     relative = case.relative(1 if elementwise else min(terms, 4096))
     limit = 8 * F32 * size
     if case.arithmetic.table:
-        gates = np.abs(_finite(node[len(operands) - 1].numpy())).max()
+        gates = np.abs(finite(node[len(operands) - 1].numpy())).max()
         limit += 2 * F16 * size + 2.0**-24 * (gates if node.op in traits.GATED else 1)
     yield limit
     yield limit + relative * (
@@ -219,7 +214,7 @@ def _cancelling(case: Case, size: Array) -> Array | float:
     """The size of terms that cancel inside a formula, as in 1 + tanh(x) and exp(x) - 1."""
     node = case.node
     if node.op in traits.CANCELS_OPERANDS:
-        factors = [np.abs(_finite(operand.numpy())) for operand in node.operands if operand]
+        factors = [np.abs(finite(operand.numpy())) for operand in node.operands if operand]
         if node.op in traits.GATED and len(factors) == 1:
             factors = np.split(factors[0], 2, axis=-1)
         return math.prod(factors)
@@ -243,7 +238,7 @@ def _mask_level(node: Isolated, slot: int) -> float:
     if mask is None or not mask.layout.size:
         return 0.0
     rows = mask.numpy()[:, :, : node[0].layout.ne[1]].astype(np.float32)
-    return float(np.abs(_finite(rows.max(axis=-1))).max())
+    return float(np.abs(finite(rows.max(axis=-1))).max())
 
 
 def last_place(type: ElementType, size: Array) -> Array | float:
@@ -276,9 +271,3 @@ def _squares(values: Array) -> tuple[Array, float]:
     values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
     scale = float(np.abs(values).max(initial=0)) or 1.0
     return np.square(values / np.float32(scale)), scale
-
-
-def _finite(values: Array) -> Array:
-    values = values.astype(np.float64)
-    finite = np.isfinite(values)
-    return values if finite.all() else np.where(finite, values, 0)
