@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ggnb._core.memory import Change, Place
 from ggnb._core.rerun import Rerun, lay_over
 from ggnb._core.stats import Stats
 from ggnb._core.strided import Strided
@@ -77,6 +78,25 @@ class Store:
     def seconds(self, node: Tensor) -> float | None:
         """How long a node took, or a scheduler to make a copy, where that was measured."""
         return self._timed.get(node)
+
+    def place(self, tensor: Tensor) -> Place | None:
+        """Where a recorded program had the tensor's first element."""
+        return None
+
+    def stray_writes(self) -> Sequence[Change]:
+        """Writes to live tensors that the graph does not show, in order. `operand` has them."""
+        return ()
+
+    def illegal_views(self) -> Mapping[Tensor, str]:
+        """Tensors whose recorded layout no memory can hold, and why. They have no values."""
+        return {}
+
+    def result(self, node: Tensor) -> Strided:
+        """As `strided`, but before the program's eval callback edited it."""
+        return self.strided(node)
+
+    def is_edited(self, node: Tensor) -> bool:
+        return False
 
     def rerun(self) -> Rerun | None:
         """What came of running the evaluation again undisturbed; None if that was not asked for."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from ggnb._analysis.tokens import token_axes
 from ggnb._core import Array, blocks, printable
+from ggnb._core.memory import Place
 from ggnb._core.progress import ipython_shell
 from ggnb._core.tensor import Origin
 from ggnb._core.value import Value, stats_of, strided_of
@@ -49,6 +50,7 @@ def describe(session: Session, index: int) -> Json:
         "shares": {"index": graph.index.of[shared], "writes": not tensor.alias} if shared else None,
         "gradient": graph.index.gradients.get(index),
         "origin": _origin(tensor.origin) if tensor.origin else None,
+        "place": _place(place) if (place := store.place(tensor)) else None,
         "opaque": printable(tensor.opaque) if tensor.opaque else None,
         "seconds": store.seconds(tensor),
         "missing": None if complete else printable(missing),
@@ -95,6 +97,11 @@ def tokens(session: Session) -> list[str] | None:
     # Stepping changes no token, but an edit may.
     found = token_texts(session.edited)
     return None if found is None else [printable(text) for text in found]
+
+
+def _place(place: Place) -> str:
+    buffer = f"{printable(place.name)} buffer {place.buffer}" if place.name else "a context"
+    return f"{place.address:#x} in {buffer}"
 
 
 def _origin(origin: Origin) -> Json:

@@ -117,6 +117,7 @@ export interface Details {
   shares: { index: number; writes: boolean } | null;
   gradient: number | null;
   origin: Origin | null;
+  place: string | null;
   opaque: string | null;
   seconds: number | null;
   missing: string | null;

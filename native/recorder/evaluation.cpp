@@ -36,9 +36,16 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
       table_.describe(session.options, session.weights, session.origins, find_weights());
   Json details;
   details.open('{').field("ordinal", ordinal);
+  details.list("bases", table_.bases());
   Request::describe(details);
   details.field("program", std::string_view(program_invocation_short_name)).close('}');
   record_ = session.begin_evaluation(graph, warmup, details.text());
+  if (keeping_ || holding_) {
+    auto handler = [this](const Change& change, Span bytes) { save_change(change, bytes); };
+    live_.emplace(api, table_, session.suspicion, handler);
+    edits_.emplace(api, table_, session.weights, handler);
+  }
+  session.suspicion.is_first_evaluation &= warmup;
   for (int i = 0; i < table_.size(); ++i) {
     // The allocator lends any other leaf's memory to earlier nodes, so it is saved at first use.
     const Tensor* tensor = table_[i].tensor;
@@ -79,19 +86,29 @@ void Evaluation::find_uses() {
 std::vector<size_t> Evaluation::find_weights() {
   Weights& weights = session_.weights;
   std::set<size_t> models;
+  std::vector<bool> needed(table_.size(), !session_.options.is_selective());
+  for (int i = 0; i < table_.nodes(); ++i) {
+    for (int source : table_[i].src) {
+      if (source >= 0 && table_[i].kept) needed[table_[table_.behind(source)].root] = true;
+    }
+  }
   for (int i = 0; i < table_.size(); ++i) {
     Entry& entry = table_[i];
     if (entry.op != "NONE" || entry.root != i || entry.original >= 0) continue;
     std::optional<size_t> model = weights.model_of(entry.tensor);
     if (api_.ggml_nbytes(entry.tensor) == 0) continue;
-    const bool fixed = usage(api_, entry.tensor) == kWeightsBuffer ||
-                       (entry.tensor->data && !memory_.can_read(entry.tensor));
+    const bool fixed =
+        usage(api_, entry.tensor) == kWeightsBuffer || memory_.is_repacked(entry.tensor);
     entry.weight = fixed || model;
-    entry.constant = fixed && !entry.written && !(entry.tensor->flags & kParam);
     if (entry.weight && (watching_ || keeping_)) {
-      entry.reference = weights.find(api_, memory_, entry.tensor, entry.constant);
+      weights.verify(memory_, entry.tensor);
+      entry.constant = fixed && !entry.written && !(entry.tensor->flags & kParam) &&
+                       !(weights.keeps_changing(entry.tensor) && memory_.can_read(entry.tensor));
+      const bool may_read = needed[i] || memory_.is_host(entry.tensor);
+      entry.reference = weights.find(api_, memory_, entry.tensor, entry.constant, may_read);
+      entry.left_out = !may_read && !entry.reference && memory_.can_read(entry.tensor);
       if (entry.reference) model = entry.reference->model;
-      states_[i].used = memory_.can_read(entry.tensor) || entry.constant;
+      states_[i].used = !entry.left_out && (memory_.can_read(entry.tensor) || entry.constant);
     }
     if (model) models.insert({*model, weights.first_shard(*model)});
   }
@@ -102,6 +119,8 @@ void Evaluation::save_leaf(int index) {
   State& state = states_[index];
   const Entry& leaf = table_[index];
   if (!std::exchange(state.used, false)) return;
+  const bool is_fixed_weight = leaf.weight && !leaf.written;
+  if (edits_ && is_fixed_weight) edits_->watch(index);
   if (leaf.reference && !session_.options.embed_weights) return;
   if (leaf.constant) return save_constant(index);
   if (!memory_.can_read(leaf.tensor)) return;
@@ -114,6 +133,7 @@ void Evaluation::save_leaf(int index) {
   if (!watched && !holding_ && !keeping_) return;
   const Span bytes = memory_.read(leaf.tensor, ranges);
   save(index, ranges, bytes);
+  if (live_ && !is_fixed_weight && running_ == 0) live_->watch(index, ranges, bytes);
   if (watched) watch(index, bytes, NAN);
 }
 
@@ -144,12 +164,48 @@ void Evaluation::save(int index, const Ranges& ranges, Span bytes) {
   if (holding_) spill_.add(bytes, write);
 }
 
+void Evaluation::save_change(const Change& change, Span bytes) {
+  const int victim = victim_of(table_, change);
+  Ranges ranges = change.ranges;
+  // To a reader, a scheduler's copy is a view of the original's buffer.
+  const Tensor* original = table_[table_.behind(victim)].tensor;
+  if (table_[victim].original >= 0 && original->view_src) {
+    for (Range& range : ranges) range.start += original->view_offs;
+  }
+  auto write = [this, victim, ranges, text = describe(table_, change)](Span bytes) {
+    const uint64_t about = session_.file.append("CHNG", {text}, record_, victim);
+    const std::vector<Piece> pieces = session_.values.save(ranges, bytes);
+    session_.file.append("CVAL", {{&about, 8}, pieces}, record_, victim);
+  };
+  if (keeping_) write(bytes);
+  if (holding_) spill_.add(bytes, write);
+}
+
+// A copy that outlasts its first reader, as that of a mask does, can be overwritten too.
+void Evaluation::watch_copies(int index) {
+  for (int source : table_[index].src) {
+    if (source < 0 || table_[source].original < 0) continue;
+    const Entry &copy = table_[source], &original = table_[table_[copy.original].root];
+    if (std::exchange(states_[source].watched, true) || running_ > 0 || !table_[index].kept)
+      continue;
+    if (copy.written || original.weight || !(original.kept || original.op == "NONE")) continue;
+    if (!memory_.can_read(copy.tensor) || !live_->is_needed_after(source, index)) continue;
+    if (Backend* runner = table_[index].runner) api_.ggml_backend_synchronize(runner);
+    const Ranges ranges = memory_.whole(copy.tensor);
+    live_->watch(source, ranges, memory_.read(copy.tensor, ranges));
+  }
+}
+
 void Evaluation::save_node(int index, double seconds) {
   const Tensor* node = table_[index].tensor;
   if (memory_.can_read(root_of(node))) {
     const Ranges ranges = memory_.written_by(node);
     const Span bytes = memory_.read(root_of(node), ranges);
     save(index, ranges, bytes);
+    if (live_) {
+      live_->wrote(index, ranges, bytes);
+      live_->verify_after(index);
+    }
     if (watching_) return watch(index, bytes, seconds);
   }
   session_.file.append("SEEN", {{&seconds, 8}}, record_, index);
@@ -211,6 +267,11 @@ bool Evaluation::before(const Tensor* node) {
     if (source >= 0) save_leaf(table_[source].root);
   }
   save_leaf(entry.root);
+  if (live_) {
+    if (entry.kept) edits_->before(index);
+    watch_copies(index);
+    live_->before(index);
+  }
   if (holding_ && !entry.kept) states_[entry.root].has_neg_inf |= may_have_neg_inf(index);
   ++running_;
   started_ = Clock::now();
@@ -241,6 +302,10 @@ uint32_t Evaluation::digest(const Tensor* node) {
 }
 
 void Evaluation::changed(const Tensor* node) { save_node(maker_of(node), NAN); }
+
+void Evaluation::after_callback() {
+  if (live_) live_->after_callback(running_ == 0);
+}
 
 void Evaluation::finish(int status) {
   for (int i = 0; status == 0 && i < table_.size(); ++i) save_leaf(i);  // those only viewed

@@ -7,6 +7,7 @@
 
 #include "clock.h"
 #include "graph.h"
+#include "live.h"
 #include "memory.h"
 #include "session.h"
 #include "stats.h"
@@ -27,6 +28,8 @@ class Evaluation {
   // The program's own callback may change a tensor. If its digest shows that, call `changed`.
   uint32_t digest(const Tensor* node);
   void changed(const Tensor* node);
+  // That callback has had its turn.
+  void after_callback();
   void finish(int status);
 
   Table& table() { return table_; }
@@ -37,6 +40,7 @@ class Evaluation {
     Ranges read;               // of a leaf: the parts that nodes read
     bool used = false;         // a leaf that a node needs, and that is yet to be saved
     bool overwritten = false;  // a leaf that is replaced whole before anything reads it
+    bool watched = false;      // a copy that has had its first use
     bool has_neg_inf = false;  // by root
   };
 
@@ -44,6 +48,8 @@ class Evaluation {
   void find_uses();
   void save_leaf(int index);
   void save_constant(int index);
+  void save_change(const Change& change, Span bytes);
+  void watch_copies(int index);
   void save_node(int index, double seconds);
   void save(int index, const Ranges& ranges, Span bytes);
   void watch(int index, Span bytes, double seconds);
@@ -61,6 +67,8 @@ class Evaluation {
   bool holding_;         // values go to `spill_`, in case a NaN is to come
   bool keeping_;         // values go to the file
   Spill spill_;
+  std::optional<LiveTensors> live_;  // these two only if values may be kept
+  std::optional<WeightEdits> edits_;
   int running_ = 0;  // how many nodes have been started since the last stop
   Clock::time_point started_;
   double waited_ = 0;              // since the last stop

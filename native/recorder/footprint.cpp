@@ -5,14 +5,18 @@
 #include "crc32.h"
 
 namespace ggnb {
-namespace {
 
-// AdamW updates its two moments, though the graph shows only the write to the weight.
-bool writes_source(const Entry& node, size_t slot) {
-  return node.op == "OPT_STEP_ADAMW" && (slot == 2 || slot == 3);
+Ranges planned_writes(Table& table, Memory& memory, int index) {
+  const Entry& entry = table[index];
+  Tensor node = *entry.tensor;
+  if (entry.op == "SET_ROWS") {
+    // A copy of the indices is not filled yet, and computed ones may point at any row.
+    const Entry& rows = table[table.behind(entry.src[1])];
+    const bool given = table[rows.root].op == "NONE" && !table[rows.root].written;
+    node.src[1] = given ? rows.tensor : nullptr;
+  }
+  return memory.written_by(&node);
 }
-
-}  // namespace
 
 Footprint::Footprint(const Api& api, Table& table)
     : api_(api), table_(table), memory_(api), observed_(table.size()), writes_(table.nodes()) {
@@ -29,10 +33,11 @@ Footprint::Footprint(const Api& api, Table& table)
     const bool is_input = entry.op == "NONE" && entry.root == i && entry.original < 0;
     if (is_input && is_scratch(i)) add(i, memory_.whole(entry.tensor));
     if (!entry.computes) continue;
-    writes_[i] = find_writes(i);
+    writes_[i] = planned_writes(table, memory_, i);
+    readable_ &= !entry.split;
     if (observed_[entry.root] || !is_scratch(entry.root)) add(entry.root, writes_[i]).writer = i;
     for (size_t slot = 0; slot < entry.src.size(); ++slot) {
-      if (!writes_source(entry, slot)) continue;
+      if (!entry.updates(slot)) continue;
       const int root = table[entry.src[slot]].root;
       add(root, memory_.whole(table[root].tensor));
     }
@@ -86,18 +91,6 @@ void Footprint::find_observed() {
     const bool is_state = table_[node.root].op == "NONE" && !is_scratch(node.root);
     if (is_state || !consumed[i] || node.tensor->flags & kOutput) observed_[node.root] = true;
   }
-}
-
-Ranges Footprint::find_writes(int index) {
-  const Entry& entry = table_[index];
-  Tensor node = *entry.tensor;
-  if (entry.op == "SET_ROWS") {
-    // A copy of the indices is not filled yet, and computed ones may point at any row.
-    const Entry& rows = table_[table_.behind(entry.src[1])];
-    const bool given = table_[rows.root].op == "NONE" && !table_[rows.root].written;
-    node.src[1] = given ? rows.tensor : nullptr;
-  }
-  return memory_.written_by(&node);
 }
 
 Contents Footprint::contents() {

@@ -20,6 +20,9 @@ struct Region {
 using Contents = std::vector<std::vector<uint8_t>>;  // by region
 using Digests = std::vector<uint32_t>;               // by region; 0 unless it is observed
 
+// What node `index` may write, as far as the graph's inputs tell.
+Ranges planned_writes(Table& table, Memory& memory, int index);
+
 class Footprint {
  public:
   // The graph's inputs must have been set, and no node computed.
@@ -30,7 +33,6 @@ class Footprint {
   bool observed(int root) const { return observed_[root]; }
   // Whether the allocator may lend this root's memory to other tensors.
   bool is_scratch(int root) const;
-  // What node `index` may write, as far as the graph's inputs tell.
   const Ranges& written_by(int index) const { return writes_[index]; }
 
   Span read(const Region& region) {
@@ -43,7 +45,6 @@ class Footprint {
  private:
   void find_observed();
   void add_older_cells();
-  Ranges find_writes(int index);
 
   const Api& api_;
   Table& table_;

@@ -64,6 +64,8 @@ using EvalCallback = bool (*)(Tensor*, bool ask, void* data);
 
 // The functions of one copy of ggml, under their own names. A process may hold several copies.
 #define GGNB_GGML_FUNCTIONS(F)                                                   \
+  F(ggml_backend_buffer_get_base, void*(Buffer*))                                \
+  F(ggml_backend_buffer_get_size, size_t(Buffer*))                               \
   F(ggml_backend_buffer_get_usage, int(Buffer*))                                 \
   F(ggml_backend_buffer_is_host, bool(Buffer*))                                  \
   F(ggml_backend_buffer_name, const char*(Buffer*))                              \

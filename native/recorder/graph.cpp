@@ -59,6 +59,30 @@ Table::Table(const Api& api, Graph* graph, const Copies& copies, const BackendOf
     if (gradient >= 0) gradients_.emplace_back(i, gradient);
   }
   find_fills();
+  find_buffers();
+}
+
+void Table::find_buffers() {
+  const Memory memory(api_);
+  for (Entry& entry : entries_) {
+    // Stopping at a partial sum would leave out the summing.
+    entry.split = memory.is_split(root_of(entry.tensor)) ||
+                  (entry.computes && entry.backend && is_meta(entry.backend));
+    if (!entry.tensor->data || entry.split) continue;
+    Buffer* buffer = root_of(entry.tensor)->buffer;
+    const auto address = reinterpret_cast<uintptr_t>(entry.tensor->data);
+    auto known = std::find_if(buffers_.begin(), buffers_.end(),
+                              [&](const auto& other) { return other.first == buffer; });
+    if (known == buffers_.end()) known = buffers_.insert(known, {buffer, address});
+    known->second = std::min(known->second, address);
+    entry.buffer = known - buffers_.begin();
+  }
+}
+
+std::vector<uintptr_t> Table::bases() const {
+  std::vector<uintptr_t> bases;
+  for (const auto& [buffer, base] : buffers_) bases.push_back(base);
+  return bases;
 }
 
 // A scheduler makes all of a split's copies before its first node. A split starts where the
@@ -113,6 +137,10 @@ std::string Table::describe(const Options& options, Weights& weights, Origins& o
   }
   json.close('}').key("files").open('[');
   for (size_t model : models) weights.describe(model, json);
+  json.close(']').key("buffers").open('[');
+  for (const auto& [buffer, base] : buffers_) {
+    json.value(buffer ? api_.ggml_backend_buffer_name(buffer) : "");
+  }
   json.close(']').key("types").open('{');
   std::map<int, bool> seen;
   for (const Entry& entry : entries_) {
@@ -157,6 +185,16 @@ void Table::describe(int index, const std::vector<size_t>& models, Json& json) c
   if (entry.original >= 0) json.field("copy_of", entry.original);
   if (auto flags = flags_of(entry); !flags.empty()) json.list("flags", flags);
   if (entry.backend) json.field("backend", entry.backend);
+  if (entry.buffer >= 0) {
+    const uintptr_t offset =
+        reinterpret_cast<uintptr_t>(tensor.data) - buffers_[entry.buffer].second;
+    json.key("at").open('[').value(entry.buffer).value(offset).close(']');
+  }
+  if (const uint64_t overhang = entry.root == index ? Memory(api_).overhang(&tensor) : 0) {
+    json.field("overhang", overhang);
+  }
+  if (entry.split) json.field("split", true);
+  if (entry.left_out) json.field("left_out", true);
   if (entry.kept) json.field("kept", true);
   if (const auto& reference = entry.reference) {
     const auto file = std::find(models.begin(), models.end(), reference->model) - models.begin();

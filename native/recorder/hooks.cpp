@@ -1,6 +1,4 @@
-// The hooks on computing, on loading weights, and on llama.cpp's requests.
-#include <cstdio>
-#include <string>
+// The hooks on computing, and on llama.cpp's requests.
 #include <utility>
 #include <vector>
 
@@ -11,15 +9,6 @@
 #include "warmup.h"
 
 using namespace ggnb;
-
-namespace {
-
-template <class Step>
-void tell_weights(const Api& api, Step&& step) {
-  Session::get().attempt(api, [&] { step(Session::get().weights); });
-}
-
-}  // namespace
 
 // The synchronous functions call the asynchronous ones, but a library linked with -Bsymbolic
 // does so without the loader.
@@ -71,34 +60,6 @@ HOOK int ggml_graph_compute_with_ctx(Context* context, Graph* graph, int threads
     void* compute = resolve("ggml_graph_compute", target.function).function;
     return reinterpret_cast<int (*)(Graph*, Plan*)>(compute)(part, &*plan);
   });
-}
-
-HOOK Gguf* gguf_init_from_file(const char* path, GgufParams params) {
-  RESOLVE(gguf_init_from_file);
-  Gguf* gguf = real(path, params);
-  if (gguf) tell_weights(api, [&](Weights& weights) { weights.opened(api, path, gguf); });
-  return gguf;
-}
-
-HOOK Gguf* gguf_init_from_file_ptr(FILE* file, GgufParams params) {
-  RESOLVE(gguf_init_from_file_ptr);
-  Gguf* gguf = real(file, params);
-  if (!gguf) return nullptr;
-  const std::string path = "/proc/self/fd/" + std::to_string(fileno(file));
-  tell_weights(api, [&](Weights& weights) { weights.opened(api, path.c_str(), gguf); });
-  return gguf;
-}
-
-HOOK void ggml_backend_tensor_set(Tensor* tensor, const void* data, size_t offset, size_t size) {
-  RESOLVE(ggml_backend_tensor_set);
-  tell_weights(api, [&](Weights& weights) { weights.setting(api, tensor, {data, size}); });
-  real(tensor, data, offset, size);
-}
-
-HOOK void ggml_backend_buffer_free(Buffer* buffer) {
-  RESOLVE(ggml_backend_buffer_free);
-  tell_weights(api, [&](Weights& weights) { weights.forget(buffer); });
-  real(buffer);
 }
 
 HOOK void llama_set_warmup(void* context, bool on) {

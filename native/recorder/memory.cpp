@@ -83,14 +83,33 @@ Ranges without(const Ranges& ranges, const Ranges& holes) {
 }
 
 bool Memory::is_host(const Tensor* root) const {
-  return !root->buffer || api_.ggml_backend_buffer_is_host(root->buffer);
+  return !root->buffer || (api_.ggml_backend_buffer_is_host(root->buffer) && !is_split(root));
 }
 
 bool Memory::can_read(const Tensor* root) const {
   if (!root->data) return api_.ggml_nbytes(root) == 0;
-  if (is_host(root)) return true;
+  return !is_repacked(root) && !is_split(root) && !overhang(root);
+}
+
+bool Memory::is_repacked(const Tensor* root) const {
+  if (!root->data || is_host(root)) return false;
   const std::string_view kind = api_.ggml_backend_buffer_name(root->buffer);
-  return kind.substr(0, 4) != "CPU_" && kind != "AMX";
+  return kind.substr(0, 4) == "CPU_" || kind == "AMX";
+}
+
+bool Memory::is_split(const Tensor* root) const {
+  return root->buffer && is_meta(api_.ggml_backend_buffer_name(root->buffer));
+}
+
+// A tensor that starts outside its buffer was put elsewhere on purpose.
+uint64_t Memory::overhang(const Tensor* root) const {
+  if (!root->buffer || !root->data || is_split(root)) return 0;
+  const uint64_t size = api_.ggml_backend_buffer_get_size(root->buffer);
+  const uint64_t start =
+      reinterpret_cast<uintptr_t>(root->data) -
+      reinterpret_cast<uintptr_t>(api_.ggml_backend_buffer_get_base(root->buffer));
+  const uint64_t length = api_.ggml_nbytes(root);
+  return start < size && length > size - start ? length - (size - start) : 0;
 }
 
 Ranges Memory::whole(const Tensor* root) const {

@@ -27,9 +27,15 @@ class Memory {
  public:
   explicit Memory(const Api& api) : api_(api) {}
 
-  // False for unallocated tensors, and for those that a CPU backend has repacked: asking for
-  // these crashes, and their bytes are in no known layout.
+  // False for unallocated tensors, and in the next three cases.
   bool can_read(const Tensor* root) const;
+  // By a CPU backend. Asking for it crashes, and its bytes are in no known layout.
+  bool is_repacked(const Tensor* root) const;
+  // Across devices, by the meta backend. That aborts if it is asked for a partial sum or for a part
+  // of a row, and does not tell which tensors are partial sums.
+  bool is_split(const Tensor* root) const;
+  // By how many bytes it reaches past the end of its buffer.
+  uint64_t overhang(const Tensor* root) const;
   bool is_host(const Tensor* root) const;
   Ranges whole(const Tensor* root) const;
   // What a node has just written: for SET_ROWS only its rows.
@@ -45,6 +51,8 @@ class Memory {
   const Api& api_;
   std::vector<uint8_t> packed_, fetched_;
 };
+
+inline bool is_meta(std::string_view name) { return name.substr(0, 5) == "Meta("; }
 
 // Where a root's bytes are. Some devices count the addresses of each buffer from the same base.
 using Place = std::pair<const Buffer*, const uint8_t*>;

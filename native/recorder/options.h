@@ -34,6 +34,8 @@ struct Options {
 
   bool is_temporary() const { return reach != UINT64_MAX; }
 
+  bool is_selective() const { return (keep || layers) && !embed_weights; }
+
   static Options from_environment();
 };
 

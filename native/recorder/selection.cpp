@@ -72,7 +72,7 @@ void select(Table& table, const Options& options) {
     }
   }
   for (int i = 0; i < table.nodes(); ++i)
-    table[i].kept = table[i].computes && wanted[table[i].root];
+    table[i].kept = table[i].computes && !table[i].split && wanted[table[i].root];
 }
 
 }  // namespace ggnb

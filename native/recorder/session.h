@@ -9,6 +9,7 @@
 
 #include "file.h"
 #include "graph.h"
+#include "live.h"
 #include "options.h"
 #include "origins.h"
 #include "values.h"
@@ -41,6 +42,9 @@ class Session {
     }
   }
 
+  // For what other threads could otherwise meet half destroyed, even after recording has stopped.
+  std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
+
   // Waits while whoever judges the recording is behind, without the lock, so that other threads
   // finish their evaluations. Says whether another is wanted.
   bool await_follower(const Api& api);
@@ -57,6 +61,7 @@ class Session {
   Values values{file};
   Weights weights{options, file};
   Origins origins;
+  Suspicion suspicion;
   std::unordered_map<const Scheduler*, Copies> copies;
   bool caught = false;  // whether the flight recorder has kept its evaluation
 

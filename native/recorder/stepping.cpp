@@ -75,6 +75,8 @@ class Call {
 
   int finish(int status) {
     with([&](Evaluation& evaluation) { evaluation.finish(status); });
+    if (!evaluation_) return status;
+    const auto lock = session_.lock();
     rerun_.reset();
     evaluation_.reset();
     return status;
@@ -150,6 +152,9 @@ class Scheduled {
         if (graph) begin(std::exchange(graph, nullptr));  // only now is it sure to be allocated
         call_.with([&](Evaluation& evaluation) { evaluation.waited(waited); });
         they_asked = !call_.rerun() && program.forward(node, true);
+        if (program.program_has_one() && !call_.rerun()) {
+          call_.with([](Evaluation& evaluation) { evaluation.after_callback(); });
+        }
         answer = call_.stops_at(node) || they_asked;
       } else {
         answer = tell(they_asked ? &program : nullptr, node);

@@ -11,6 +11,8 @@
 namespace ggnb {
 namespace {
 
+constexpr uint64_t kSampledWhole = 1 << 14, kLines = 64, kLine = 64;
+
 std::optional<uint32_t> crc_in_file(const std::string& path, uint64_t offset, uint64_t size) {
   Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::vector<uint8_t> chunk(std::min<uint64_t>(size, 1 << 16));
@@ -23,7 +25,24 @@ std::optional<uint32_t> crc_in_file(const std::string& path, uint64_t offset, ui
   return crc;
 }
 
+template <class Item>
+void erase_within(std::map<Place, Item>& items, const Buffer* buffer) {
+  auto entry = items.lower_bound({buffer, nullptr});
+  while (entry != items.end() && entry->first.first == buffer) entry = items.erase(entry);
+}
+
 }  // namespace
+
+uint32_t sample_of(Memory& memory, const Tensor* root) {
+  if (!memory.is_host(root) || !memory.can_read(root)) return 0;
+  const Span bytes = memory.read(root, memory.whole(root));
+  if (bytes.size <= kSampledWhole) return crc32(bytes.data, bytes.size);
+  uint32_t crc = 0;
+  for (uint64_t line = 0; line < kLines; ++line) {
+    crc = crc32(bytes.data + (bytes.size - kLine) / (kLines - 1) * line, kLine, crc);
+  }
+  return crc;
+}
 
 void Weights::opened(const Api& api, const char* path, const Gguf* gguf) {
   // A pipe, or a file that has no name, cannot be referred to. Its weights are embedded.
@@ -39,22 +58,52 @@ void Weights::opened(const Api& api, const char* path, const Gguf* gguf) {
   models_.push_back(std::move(model));
 }
 
-void Weights::setting(const Api& api, const Tensor* tensor, Span bytes) {
-  forget(root_of(tensor));
-  if (options_.mode == Mode::kStructure || tensor->view_src || Memory(api).can_read(tensor) ||
-      bytes.size != api.ggml_nbytes(tensor)) {
-    return;
+void Weights::setting(const Api& api, const Tensor* tensor, uint64_t offset, Span bytes) {
+  const auto known = uploads_.find(place_of(tensor));
+  const Upload before = offset && known != uploads_.end() ? known->second : Upload{0, 0};
+  writing(tensor, {offset, bytes.size});
+  const Memory memory(api);
+  if (options_.mode == Mode::kStructure || tensor->view_src || memory.is_host(tensor)) return;
+  if (!memory.is_repacked(tensor)) {
+    // Split tensors all have one address.
+    const bool is_useful = options_.is_selective() && !memory.is_split(tensor);
+    if (!is_useful || before.size != offset || !model_of(tensor)) return;
+    uploads_[place_of(tensor)] = {offset + bytes.size, crc32(bytes.data, bytes.size, before.crc)};
+  } else if (bytes.size == api.ggml_nbytes(tensor)) {
+    Constant constant = {match(tensor, bytes.size, crc32(bytes.data, bytes.size)), 0};
+    if (!constant.reference || options_.embed_weights) {
+      constant.record = file_.append_lasting(bytes);
+    }
+    constants_[place_of(tensor)] = constant;
   }
-  Constant constant = {match(tensor, bytes.size, crc32(bytes.data, bytes.size)), 0};
-  if (!constant.reference || options_.embed_weights) {
-    constant.record = file_.append_lasting(bytes);
-  }
-  constants_[place_of(tensor)] = constant;
+}
+
+void Weights::writing(const Tensor* tensor, Range range) {
+  const Tensor* root = root_of(tensor);
+  forget(root);
+  uploads_.erase(place_of(root));
+  if (tensor->view_src) range.start += tensor->view_offs;
+  for (const auto& [owner, listener] : listeners) listener(root, range);
+}
+
+void Weights::forget(const Tensor* root) {
+  if (constants_.erase(place_of(root))) ++changes_[place_of(root)];
 }
 
 void Weights::forget(const Buffer* buffer) {
-  auto entry = constants_.lower_bound({buffer, nullptr});
-  while (entry != constants_.end() && entry->first.first == buffer) entry = constants_.erase(entry);
+  erase_within(constants_, buffer);
+  erase_within(uploads_, buffer);
+  erase_within(changes_, buffer);
+}
+
+void Weights::verify(Memory& memory, const Tensor* root) {
+  const auto known = constants_.find(place_of(root));
+  if (known != constants_.end() && known->second.sample != sample_of(memory, root)) forget(root);
+}
+
+bool Weights::keeps_changing(const Tensor* root) const {
+  const auto known = changes_.find(place_of(root));
+  return known != changes_.end() && known->second > 1;
 }
 
 std::optional<size_t> Weights::model_of(const Tensor* root) const {
@@ -79,21 +128,27 @@ std::optional<Reference> Weights::match(const Tensor* root, uint64_t size,
 }
 
 std::optional<Reference> Weights::find(const Api& api, Memory& memory, const Tensor* root,
-                                       bool constant) {
+                                       bool constant, bool may_read) {
   if (!constant) forget(root);
   if (auto known = constants_.find(place_of(root)); known != constants_.end()) {
     return known->second.reference;
   }
   std::optional<Reference> reference;
+  may_read = may_read && memory.can_read(root);
   if (model_of(root)) {
     std::optional<uint32_t> crc;
-    if (memory.can_read(root)) {
+    const auto sent = uploads_.find(place_of(root));
+    if (constant && sent != uploads_.end() && sent->second.size == api.ggml_nbytes(root)) {
+      crc = sent->second.crc;
+    } else if (may_read) {
       const Span bytes = memory.read(root, memory.whole(root));
       crc = crc32(bytes.data, bytes.size);
     }
-    reference = match(root, api.ggml_nbytes(root), crc);
+    if (crc || memory.is_repacked(root)) reference = match(root, api.ggml_nbytes(root), crc);
   }
-  if (constant) constants_[place_of(root)] = {reference, 0};
+  if (constant && (reference || may_read)) {
+    constants_[place_of(root)] = {reference, 0, sample_of(memory, root)};
+  }
   return reference;
 }
 

@@ -20,6 +20,7 @@ from ggnb._diagnose.audit.crash import crash_of
 from ggnb._diagnose.audit.explain import explain
 from ggnb._diagnose.audit.fusion import Fusion
 from ggnb._diagnose.audit.judge import Fit, fit
+from ggnb._diagnose.audit.memory import Memory
 from ggnb._diagnose.audit.unmodelled import unmodelled
 from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.isolate import Isolated, isolate
@@ -87,6 +88,7 @@ class Audit:
         self.simulated = False  # whether any such arithmetic matched
         self.likely: dict[tuple[Any, ...], int] = {}  # which arithmetic such a node last had
         self.shown: _Evaluation | None = None  # the first with a finding, or else the first
+        self.memory = Memory(self.ledger, focus.tensor.owner if focus else None)
         self.fusion = Fusion(self.ledger, backend, focus.tensor.owner if focus else None)
 
     def feed(self, trace: Trace, only: Collection[Tensor] | None = None) -> None:
@@ -112,6 +114,7 @@ class Audit:
         judged = {trace.graph[index]: match for index, match in matches.items()}
         matched = {node: m.arithmetic for node, m in judged.items() if m.label != _NO_MATCH}
         had_faults = bool(self.ledger.faults)
+        self.memory.visit(trace, wrong=judged.keys() - matched.keys())
         self.fusion.visit(trace, matched, wrong=judged.keys() - matched.keys())
         if self.ledger.faults and not had_faults:
             self.shown = evaluation
@@ -125,7 +128,7 @@ class Audit:
         try:
             if not node.opaque and not trace.store.has(node):
                 raise Error(f"it has no values: {trace.store.why_missing(node)}")
-            alone, result = isolate(trace, node), trace.store.strided(node)
+            alone, result = isolate(trace, node), trace.store.result(node)
             setting = Setting.of(evaluation.provenance, node)
             best = self._best(alone, result, setting, screen=self._is_screened(evaluation))
         except Error as error:

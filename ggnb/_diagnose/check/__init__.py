@@ -1,5 +1,7 @@
 """`gg.check`: the faults that show without a reference."""
 
+import contextlib
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,14 @@ from ggnb._core.rerun import elements_of
 from ggnb._diagnose.check.flow import Flow
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.check.run import RunChecks
-from ggnb._diagnose.kinds import CheckKind
+from ggnb._diagnose.kinds import AuditKind, CheckKind
+from ggnb._diagnose.overwrites import overwrites
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
+from ggnb._diagnose.views import illegal_views
 from ggnb._formats.ggtrace import interruption
+
+_FIRST = (False, -1)  # as `CheckLedger` ranks
 
 
 def check(obj: Any) -> Report:
@@ -50,13 +56,16 @@ class Check:
         flow, graph = Flow(trace, self.ledger), trace.graph
         wanted = set(in_order([self.focus.tensor])) if self.focus else graph.index.of
         with np.errstate(all="ignore"):
+            explains_crash = _illegal_views(flow, wanted)
+            _overwrites(flow)
             for tensor in progress((*graph.leaves, *graph.nodes), "check"):
                 if tensor in wanted and "skipped" not in tensor.flags:
                     self._visit(flow, tensor)
             flow.finish()
             if self.focus is None:
                 _undisturbed(flow)
-        _crash(flow)
+        if not explains_crash:
+            _crash(flow)
         self.ledger.escaped = self.ledger.escaping
 
     def _visit(self, flow: Flow, tensor: Tensor) -> None:
@@ -78,6 +87,25 @@ def _is_checked_in_full(leaf: Tensor, flow: Flow, focus: Value | None) -> bool:
     """Other leaves matter only where a node reads them: the rest of a cache may hold anything."""
     asked_for = focus is not None and focus.tensor.owner is leaf
     return "weight" in leaf.flags or asked_for or not flow.trace.graph.nodes
+
+
+def _illegal_views(flow: Flow, wanted: Container[Tensor]) -> bool:
+    """Says whether the program crashed in a node that uses one."""
+    found = [it for it in illegal_views(flow.trace) if it.view in wanted]
+    for it in found:
+        cause = Cause(flow.trace, CheckKind.ILLEGAL_VIEW, [it.view], it.text, it.fix)
+        cause.root, cause.rank = it.likeness, _FIRST
+        flow.spoilt |= dict.fromkeys(it.users, flow.ledger.enter(cause))
+    return any(it.is_fatal for it in found)
+
+
+def _overwrites(flow: Flow) -> None:
+    """They are audit's findings, and check's only once they bring a NaN or a bad index."""
+    with contextlib.suppress(Error):  # reading the operands will say so
+        for it in overwrites(flow.trace):
+            cause = Cause(flow.trace, AuditKind.OVERWRITTEN, [it.culprit], it.text, it.fix)
+            cause.root = it.likeness
+            flow.spoilt = dict.fromkeys(it.readers if it.is_certain else (), cause) | flow.spoilt
 
 
 def _undisturbed(flow: Flow) -> None:

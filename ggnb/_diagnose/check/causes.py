@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._analysis.masks import mask_slot
 from ggnb._analysis.topology import read_slots
-from ggnb._core import Array, Layout, Tensor, counted
+from ggnb._core import Array, Error, Layout, Tensor, counted
 from ggnb._diagnose.check.attention import mask_of
 from ggnb._diagnose.check.evidence import Element, Evidence, Seen, index_in, source_of
 from ggnb._diagnose.check.headroom import BLOCK, F16_MAX, Half, Inner, inner_halves, safe_scale
 from ggnb._diagnose.check.ledger import Cause
-from ggnb._diagnose.isolate import on_gpu
-from ggnb._diagnose.kinds import CheckKind as Kind
+from ggnb._diagnose.isolate import isolate, on_gpu
+from ggnb._diagnose.kinds import AuditKind, CheckKind as Kind, title_of
+from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.wording import number, place
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
@@ -72,14 +74,64 @@ class Causes:
         if domain and domain.slot in known and (bad := known[domain.slot].find(domain.outside)):
             text = f"{gives}: {domain.trouble}. {self._element(source_of(node, domain.slot), bad)}."
             return self._cause(Kind.UNDEFINED_RESULT, text, root=node.reads[domain.slot])
-        if masked := [slot for slot, operand in known.items() if operand.neg_inf]:
+        masked = [slot for slot, operand in known.items() if operand.neg_inf]
+        if masked and not self._takes_masks(masked):
             text = f"{gives} by doing arithmetic on the -Inf of {self._names(*masked)}."
             return self._cause(Kind.UNDEFINED_RESULT, text, root=node.reads[masked[0]])
         if unknown := [slot for slot in operands if slot not in known or not known[slot].sure]:
             doubt = f"It may come from {self._names(*unknown)}, which cannot be checked."
             fix = "Record the run in full to find out."
             return self._cause(Kind.NOT_FINITE, f"{gives}, the first to be seen. {doubt}", fix)
+        if self._is_inexplicable(at):
+            text = (
+                f"{gives} from finite inputs, which cannot explain it: its formula is finite there."
+            )
+            if masked:
+                text += f" The -Inf of {self._names(*masked)} only hides cells, never a whole row."
+            fix = (
+                "Look in the kernel for memory that is read but was never written: 0 × NaN is NaN. "
+                "audit shows which elements are wrong."
+            )
+            cause = self._cause(Kind.NOT_FINITE, text, fix)
+            cause.title = title_of(AuditKind.UNEXPLAINED_NAN)
+            return cause
         return self._from_finite(gives)
+
+    def _takes_masks(self, slots: list[int]) -> bool:
+        """A fully masked row has been looked for already."""
+        node = self.node
+        allowed = {mask_slot(node), *([0] if node.op in traits.SOFTMAX else [])}
+        return node.op in traits.ATTENTION and allowed.issuperset(slots)
+
+    def _is_inexplicable(self, at: tuple[int, ...] | None) -> bool:
+        """Whether the formula is finite there, and no legitimate kernel overflows on the way."""
+        node, sizes = self.node, self._sizes(self.node)
+        peak = max(sizes.values(), default=0)
+        may_exponentiate = node.op in traits.ELEMENTWISE - traits.BINARY
+        if at is None or peak >= (_EXP_MAX if may_exponentiate else SQUARE_MAX):
+            return False
+        if self._may_sum_past_f16(sizes):
+            return False
+        try:
+            whole = isolate(self.evidence.trace, node)
+            for piece in pieces(attended(whole), self.evidence.trace.store.strided(node)):
+                bad = ~np.isfinite(piece.result.numpy())
+                if bad.any():
+                    return bool(np.isfinite(piece.node.compute().numpy()[bad]).all())
+        except Error:
+            return False
+        return False
+
+    def _may_sum_past_f16(self, sizes: dict[int, float]) -> bool:
+        node = self.node
+        if node.op in traits.PRODUCT and on_gpu(node):
+            a, b = sizes.get(0, 0), sizes.get(1, 0)
+            return max(a, b, a * b * source_of(node, 0).ne[0]) > F16_MAX
+        if node.op in traits.FLASH_ATTENTION:  # the CPU too sums f16 values in f16
+            q, k, v = (sizes.get(slot, 0) for slot in range(3))
+            length, cells = source_of(node, 1).ne[:2]
+            return max(q, v * cells, q * k * length * on_gpu(node)) > F16_MAX
+        return False
 
     def _from_finite(self, gives: str) -> Cause:
         node, sizes = self.node, self._sizes(self.node)

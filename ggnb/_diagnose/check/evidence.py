@@ -103,7 +103,7 @@ class Evidence:
         if source.layout.type.id < 0:
             return None
         whole = source.layout == owner.layout and owner.over is None and not _unwritten(owner)
-        if whole and not values:
+        if whole and not values and not self._store.stray_writes():
             return self.result(owner)
         if operand := self._store.operand(node, slot):
             return _of_stats(operand.stats(), operand)

@@ -41,6 +41,7 @@ class Flow:
         self.evidence = Evidence(trace, ledger.weights)
         self.causes = functools.partial(Causes, self.evidence)
         self.faults: dict[Tensor, Cause] = {}  # by the owner that holds the bad values
+        self.spoilt: dict[Tensor, Cause] = {}  # by a node that reads through it or after it
         self.masks: dict[Tensor, list[_Mask]] = {}
         self.every_mask: list[_Mask] = []
         self.searched: set[tuple[object, ...]] = set()  # masks, for fully masked rows
@@ -76,6 +77,12 @@ class Flow:
         if not node.layout.size:
             return
         operands = {slot: self.evidence.operand(node, slot) for slot in read_slots(node)}
+        if node in self.spoilt and self._is_harmed(node, result, operands):
+            self._spread(node, self.ledger.enter(self.spoilt[node]), inherited=result is not None)
+        else:
+            self._judge(node, result, operands)
+
+    def _judge(self, node: Tensor, result: Seen | None, operands: Operands) -> None:
         inherited, carried = self._inheritance(node, result, operands)
         own = self._stray_index(node, operands)
         if node.op in traits.ATTENTION and not inherited:
@@ -93,6 +100,13 @@ class Flow:
         for mask in self.every_mask:
             if mask.suspect:
                 self.ledger.enter(mask.blame())
+
+    def _is_harmed(self, node: Tensor, result: Seen | None, operands: Operands) -> bool:
+        """Whether something is amiss at the node that no earlier fault accounts for."""
+        if any(owner in self.faults for owner in node.reads):
+            return False
+        seen = [x for x in (result, *operands.values()) if x]
+        return any(x.bad for x in seen) or _stray_slot(node, operands) is not None
 
     def _write(self, node: Tensor, over: Tensor) -> None:
         """A write keeps what its buffer held."""
@@ -193,14 +207,8 @@ class Flow:
         return cause
 
     def _stray_index(self, node: Tensor, operands: Operands) -> Cause | None:
-        op = None if node.opaque else OPS.get(node.op)
-        if op is None or op.indices is None:
-            return None
-        for slot, bound in op.indices(node).items():
-            seen = operands.get(slot)
-            if seen and (seen.low < op.lowest_index or seen.high >= bound):
-                return self.ledger.enter(self.causes(node).stray_index(slot, bound))
-        return None
+        stray = _stray_slot(node, operands)
+        return self.ledger.enter(self.causes(node).stray_index(*stray)) if stray else None
 
     def _fully_masked(self, node: Tensor, result: Seen | None, scores: Seen | None) -> Cause | None:
         gave_nan = node.op in traits.SOFTMAX and result is not None and result.nan > 0
@@ -258,6 +266,18 @@ class Flow:
             self.ledger.bad_leaves.setdefault(buffer.name, cause)
 
 
+def _stray_slot(node: Tensor, operands: Operands) -> tuple[int, int] | None:
+    """The slot that holds an index out of range, and the bound."""
+    op = None if node.opaque else OPS.get(node.op)
+    if op is None or op.indices is None:
+        return None
+    for slot, bound in op.indices(node).items():
+        seen = operands.get(slot)
+        if seen and (seen.low < op.lowest_index or seen.high >= bound):
+            return slot, bound
+    return None
+
+
 def _clear(served: list[_Mask]) -> None:
     for mask in served:
         mask.suspect = False
@@ -266,4 +286,4 @@ def _clear(served: list[_Mask]) -> None:
 def _misuses_masks(node: Tensor) -> bool:
     """Whether a NaN that it makes of a mask is its own fault, as in 0 · -Inf, not the mask's."""
     computes = node.op in traits.CARRIES_MASK and node.op not in traits.MOVE | traits.VIEW
-    return computes or node.op in traits.SOFTMAX
+    return computes or node.op in traits.ATTENTION

@@ -59,6 +59,8 @@ class PureTable(Table):
         else:
             known, opaque = interpret_named(op, params, src, layout)
             params = params if opaque else known
+        if "illegal" in entry:
+            self.illegal[index] = text(entry["illegal"])
         if "missing" in entry:
             self.reasons[index] = text(entry["missing"])
             if entry.get("left_out"):

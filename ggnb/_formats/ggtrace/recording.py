@@ -15,6 +15,7 @@ from ggnb._core.graph import detached
 from ggnb._core.words import counted, plural
 from ggnb._formats import gguf
 from ggnb._formats.ggtrace.ending import Ending, Interruption, cut_short
+from ggnb._formats.ggtrace.memory import read_bases
 from ggnb._formats.ggtrace.origins import Lines, lines_in
 from ggnb._formats.ggtrace.plain import decode, natural, text
 from ggnb._formats.ggtrace.pure import PureTable
@@ -215,6 +216,7 @@ class TraceFile:
         table = self._table(self._fields(number).graph)
         store = FileStore(self.reader, header, table, self._models)
         self.stores[store] = number
+        store.bases = read_bases(details)
         if self.info.get("mode") == "structure":
             store.not_kept = "only the structure of the graph was recorded"
         if saved := details.get("interruption"):

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core import Array, Bytes, Corners, Error, Gap, Stats, Store, Tensor, Trace
-from ggnb._core.rerun import Rerun
-from ggnb._formats.ggtrace import reruns, sparse
+from ggnb._core import Array, Bytes, Corners, Error, Gap, Stats, Store, Strided, Tensor, Trace
+from ggnb._core.memory import Change, Place
+from ggnb._core.rerun import Rerun, lay_over
+from ggnb._formats.ggtrace import memory, reruns, sparse
 from ggnb._formats.ggtrace.ending import Interruption, cut_short
 from ggnb._formats.ggtrace.plain import decode, expect, natural
 from ggnb._formats.ggtrace.reader import Reader
@@ -31,6 +32,10 @@ from ggnb.ops import _traits as traits
 _BUFFERS_KEPT, _BYTES_KEPT = 12, 2**27  # of those that had to be put together
 _PATCHES_REPLAYED = 8  # after this many, it is cheaper to copy an earlier version than to go on
 _FIND_WEIGHTS = "Put the model beside the recording, or name it with --weights."
+_SPLIT = (
+    "it is split across devices (-sm tensor), where reading it could abort the program; "
+    "-sm layer can be checked"
+)
 
 
 class _Absence(NamedTuple):
@@ -60,6 +65,9 @@ class FileStore(Store):
         self._fuse: Header | None = None
         self._excerpts: list[Header] = []
         self._rerun: Rerun | None = None
+        self.bases: list[int] = []  # what the table's addresses count from
+        self._unedited: dict[Tensor, Header] = {}
+        self._change_records: list[Header] = []
         self._built: dict[Tensor, Bytes] = {}
         self._collect(evaluation)
         self.files = [Model.of(entry) for entry in table.content.get("files", ())]
@@ -86,9 +94,13 @@ class FileStore(Store):
                 self._fuse = header
             if header.kind == b"FVAL":
                 self._excerpts.append(header)
+            if header.kind == b"CVAL":
+                self._change_records.append(header)
             if header.kind not in (b"VALU", b"SEEN", b"CORN"):
                 continue
             tensor = self.graph.index.tensors[header.tensor]
+            if header.kind == b"VALU" and tensor in self.values:
+                self._unedited.setdefault(tensor, self.values[tensor])
             if header.kind == b"SEEN":
                 self.seen.setdefault(tensor, []).append(header)
             else:
@@ -130,6 +142,7 @@ class FileStore(Store):
     def forget(self) -> None:
         """Give back the memory of the buffers that were put together."""
         self._built = {}
+        vars(self).pop("_changed", None)
 
     def has(self, owner: Tensor) -> bool:
         return owner in self._known
@@ -257,6 +270,49 @@ class FileStore(Store):
                 None if whole is None else bool(whole),
             )
 
+    def place(self, tensor: Tensor) -> Place | None:
+        place = self.table.places.get(self.graph.index.of.get(tensor, -1))
+        if place is None or place.buffer >= len(self.bases):
+            return place
+        return place._replace(address=self.bases[place.buffer] + place.address)
+
+    def illegal_views(self) -> Mapping[Tensor, str]:
+        return {self.graph.index.tensors[i]: text for i, text in self.table.illegal.items()}
+
+    def is_edited(self, node: Tensor) -> bool:
+        return node in self._unedited
+
+    def result(self, node: Tensor) -> Strided:
+        if node not in self._unedited:
+            return self.strided(node)
+        flags, pieces = self._pieces(node, self._unedited[node])
+        buffer = self.buffer(node).copy() if flags & PATCH else sparse.zeros(node.capacity)
+        return Strided(lay_over(buffer, lambda: self._parts(node, pieces)), node.layout)
+
+    def stray_writes(self) -> Sequence[Change]:
+        return self._changed.changes
+
+    def operand(self, node: Tensor, slot: int) -> Strided | None:
+        operand = super().operand(node, slot)
+        if operand is None or not self._change_records:
+            return operand
+        real = self._changed.buffer(node, slot)
+        return operand if real is None else Strided(real, operand.layout)
+
+    @functools.cached_property
+    def _changed(self) -> memory.Changed:
+        changes = []
+        for header in self._change_records:
+            with self.reader.parsing("a change to a tensor"):
+                victim = self.graph.index.tensors[header.tensor]
+                if not self.has(victim.owner):
+                    continue
+                record, pieces = self._pieces(victim, header)
+                about = self.reader.json(self.reader.header(record, b"CHNG"))
+                excerpt = functools.partial(self._parts, victim, pieces)
+                changes.append(memory.read_change(about, victim, excerpt, self.graph))
+        return memory.Changed(changes, self.buffer)
+
     def rerun(self) -> Rerun | None:
         if self._fuse is None or self._rerun:
             return self._rerun
@@ -291,6 +347,14 @@ class FileStore(Store):
                 return _Absence(reason, by_choice=at in self.table.left_out)
         if owner in self.stored:
             return _Absence(self.models.why_missing(self.stored[owner].model))
+        entry = self.table.entries[index] if index < len(self.table.entries) else {}
+        return self._unsaved(owner, entry)
+
+    def _unsaved(self, owner: Tensor, entry: Mapping[str, Any]) -> _Absence:
+        if entry.get("split"):
+            return _Absence(_SPLIT)
+        if entry.get("left_out"):
+            return _Absence("no kept node reads it, so it was left on its device", by_choice=True)
         if "skipped" in owner.flags:
             return _Absence("ggml was told to skip it", by_choice=True)
         if owner.is_leaf and self.values and self.status is not None and not self.gaps:
@@ -298,7 +362,7 @@ class FileStore(Store):
         if owner in self.seen or (self.seen and not self.values):
             reason = "the flight recorder keeps only statistics, until it meets a NaN or Inf"
             return _Absence(reason, by_choice=not self.gaps)
-        if not owner.is_leaf and not self.table.entries[index].get("kept"):
+        if not owner.is_leaf and not entry.get("kept"):
             return _Absence(self.not_kept, by_choice=True)
         return self._unfinished()
 

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from ggnb._core import Error, Graph, Layout, graph_of, printable
 from ggnb._core.tensor import Flag, Tensor
 from ggnb._core.types import TYPES, ElementType, unknown_type
+from ggnb._formats.ggtrace.memory import read_places
 from ggnb._formats.ggtrace.plain import expect, natural, text
 from ggnb._formats.ggtrace.records import MAX_TENSORS
 from ggnb.ops._op import OPS
@@ -32,6 +33,8 @@ class Table(ABC):
         self.size = len(self.entries)
         self.reasons: dict[int, str] = {}  # why a tensor has no values, where the table knows
         self.left_out: set[int] = set()  # those of them that lack values by the user's choice
+        self.illegal: dict[int, str] = {}  # what is wrong with a recorded layout
+        self.places = read_places(content)
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         for index in range(len(self.entries)):
             if index not in self.tensors:

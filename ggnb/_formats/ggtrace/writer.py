@@ -11,7 +11,7 @@ import numpy as np
 
 from ggnb._core import Bytes, Error, Store, Tensor, Trace
 from ggnb._core.progress import progress
-from ggnb._formats.ggtrace import pure, records, reruns, sparse
+from ggnb._formats.ggtrace import memory, pure, records, reruns, sparse
 from ggnb._formats.ggtrace.plain import encode
 from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.recording import Recording
@@ -78,9 +78,17 @@ class _Writer:
         self._evaluations.append(self.out.append(b"EVAL", fields, _limited(self._details(trace))))
         for index, tensor in enumerate(progress(trace.graph, "Saving", len(trace))):
             if tensor.owner is tensor and store.has(tensor) and tensor not in referred:
+                if store.is_edited(tensor):
+                    pieces = self._pieces([(0, store.result(tensor).buffer)])
+                    self._add(b"VALU", index, records.VALU.pack(0) + pieces)
                 self._add(b"VALU", index, self._value(store, tensor, stored.get(tensor)))
             self._add(b"SEEN", index, _seen(store, tensor, tensor.owner in referred))
             self._add(b"CORN", index, _corners(store, tensor))
+        for change in store.stray_writes():
+            index = trace.graph.index.of[change.victim]
+            about = self._add(b"CHNG", index, as_json(memory.describe_change(change, trace.graph)))
+            pieces = self._pieces(list(change.excerpt()))
+            self._add(b"CVAL", index, records.VALU.pack(about) + pieces)
         if rerun := store.rerun():
             for role, group, tensor, excerpt in reruns.entries_of(rerun):
                 payload = records.FVAL.pack(role, group) + self._pieces(list(excerpt()))
@@ -88,9 +96,10 @@ class _Writer:
             self._add(b"FUSE", 0, as_json(reruns.describe(rerun, trace.graph)))
         self._add(b"DONE", 0, as_json({"status": 0}))
 
-    def _add(self, kind: bytes, index: int, payload: bytes) -> None:
-        if payload:
-            self.out.append(kind, payload, evaluation=self._evaluations[-1], tensor=index)
+    def _add(self, kind: bytes, index: int, payload: bytes) -> int:
+        if not payload:
+            return 0
+        return self.out.append(kind, payload, evaluation=self._evaluations[-1], tensor=index)
 
     def _shared(self, key: Any, kind: bytes, payload: Any) -> int:
         if key not in self._written:
@@ -115,6 +124,9 @@ class _Writer:
         store, content = trace.store, pure.describe(trace.graph)
         models = list(dict.fromkeys(stored.model for stored in referred.values()))
         content["files"] = [_file(store, model) for model in models]
+        memory.add_places(content, trace.graph, store)
+        for view, fault in store.illegal_views().items():
+            content["tensors"][trace.graph.index.of[view]]["illegal"] = fault
         for tensor, entry in zip(trace.graph, content["tensors"], strict=True):
             if stored := referred.get(tensor):
                 entry["stored"] = [models.index(stored.model), stored.offset, stored.crc]

@@ -165,6 +165,7 @@ export function nodePanel(app: App, details: Details): HTMLElement {
     ["Gradient", details.gradient !== null && [link(details.gradient)]],
     ["Flags", details.flags.length > 0 && [details.flags.join(", ")]],
     ["Backend", kind.backend !== null && [kind.backend]],
+    ["Memory", details.place !== null && code(details.place)],
     ["Time", seconds !== null && [duration(seconds)]],
     ["Opaque", details.opaque !== null && [details.opaque]],
     ["Built in", origin !== null && origin.function !== "" && code(origin.function)],

@@ -1,0 +1,69 @@
+// Preloaded into llama.cpp, it makes a CPU kernel write where it should not. Use one thread.
+//
+// FAULT  what the gated unit also does: "residual" zeroes the start of the live residual, "nan"
+// puts
+//        a NaN there, "positions" changes an input, "cell" clears an old cell of layer 0's V cache.
+//        Or "garbage": a softmax adds 0 × NaN to one row
+// LAYER  where (1)
+// FROM   from the evaluation with this first position on (0)
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ggml.h"
+
+typedef struct ggml_tensor Tensor;
+
+#define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+
+static Tensor *residual, *positions, *values;
+static int position;
+
+static bool is(const char* fault) { return !strcmp(getenv("FAULT"), fault); }
+
+static bool is_due(const Tensor* node) {
+  const char *layer = getenv("LAYER") ? getenv("LAYER") : "1", *dash = strrchr(node->name, '-');
+  const bool is_there = dash && (!strcmp(layer, "all") || !strcmp(dash + 1, layer));
+  return is_there && position >= (getenv("FROM") ? atoi(getenv("FROM")) : 0);
+}
+
+// The scheduler may have put a copy in the place of a tensor, so they are taken from the kernels.
+void ggml_compute_forward_rms_norm(const void* params, Tensor* node) {
+  residual = node->src[0];
+  REAL(ggml_compute_forward_rms_norm)(params, node);
+}
+
+void ggml_compute_forward_rms_norm_mul_fused(const void* params, Tensor* norm, Tensor* product) {
+  residual = norm->src[0];
+  REAL(ggml_compute_forward_rms_norm_mul_fused)(params, norm, product);
+}
+
+void ggml_compute_forward_rope(const void* params, Tensor* node) {
+  positions = node->src[1];
+  if (strstr(node->name, "-0")) position = *(int32_t*)positions->data;
+  REAL(ggml_compute_forward_rope)(params, node);
+}
+
+void ggml_compute_forward_set_rows(const void* params, Tensor* node) {
+  static Tensor cache;
+  if (!strcmp(node->view_src->name, "cache_v_l0")) cache = *node->view_src, values = &cache;
+  REAL(ggml_compute_forward_set_rows)(params, node);
+}
+
+void ggml_compute_forward_glu(const void* params, Tensor* node) {
+  REAL(ggml_compute_forward_glu)(params, node);
+  if (!is_due(node)) return;
+  if (is("residual")) memset(residual->data, 0, 16 * sizeof(float));
+  if (is("nan")) ((float*)residual->data)[3] = NAN;
+  if (is("positions")) *(int32_t*)positions->data += 7;
+  if (is("cell")) memset(values->data, 0, 32);
+}
+
+void ggml_compute_forward_soft_max(const void* params, Tensor* node) {
+  REAL(ggml_compute_forward_soft_max)(params, node);
+  if (!is("garbage") || !is_due(node) || node->ne[1] < 3) return;
+  for (int64_t i = 0; i < node->ne[0]; ++i) ((float*)node->data)[2 * node->ne[0] + i] += 0 * NAN;
+}
