@@ -19,7 +19,7 @@ from ggnb._diagnose.accepting import accepting, rules_of
 from ggnb._diagnose.audit import Audit
 from ggnb._diagnose.check import Check
 from ggnb._diagnose.compare import Comparison
-from ggnb._diagnose.echoes import without_echoes
+from ggnb._diagnose.echoes import without_echoes, without_symptoms
 from ggnb._diagnose.findings import amended, combined
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import Tool, in_turn
@@ -200,6 +200,8 @@ class Diagnosis:
             with contextlib.suppress(Error):  # it is unreadable, which `gaps` has already
                 losses, notes = subject.losses, subject.notes
         reports = {name: amended(report, losses) for name, report in self._reports().items()}
+        if "check" in reports and "audit" in reports:
+            reports["check"] = without_symptoms(reports["check"], reports["audit"])
         if "check" in reports and "compare" in reports:
             reports["compare"] = without_echoes(reports["compare"], reports["check"])
         gaps = list(self.gaps)

@@ -1,4 +1,4 @@
-"""Leaves out what `compare` cannot explain, where `check` has found the cause."""
+"""Leaves out what one tool only sees, where another has found its cause."""
 
 from dataclasses import replace
 
@@ -23,6 +23,18 @@ _OF_CONTEXTS = {
     CheckKind.STALE_CACHE,
 }
 _WITHOUT_CAUSE = {CompareKind.UNEXPLAINED, CompareKind.DIFFERENCE}
+_WITHOUT_KERNEL = {CheckKind.NOT_FINITE, CheckKind.UNDEFINED_RESULT, CheckKind.OVERFLOW}
+
+
+def without_symptoms(checked: Report, audited: Report) -> Report:
+    """check seeks the cause of a NaN in a node's inputs. audit knows when it is not there."""
+    wrong = {(finding.about.trace, finding.index) for finding in audited.findings}
+    findings = [
+        finding
+        for finding in checked.findings
+        if finding.kind not in _WITHOUT_KERNEL or (finding.about.trace, finding.index) not in wrong
+    ]
+    return replace(checked, findings=findings)
 
 
 def without_echoes(compared: Report, checked: Report) -> Report:

@@ -58,6 +58,16 @@ def pieces(node: Isolated, result: Strided, budget: int = BUDGET) -> Iterator[Pi
         waiting += [_part(piece, cut, start, min(start + length, ne[cut.axis])) for start in starts]
 
 
+def within(node: Isolated, result: Strided, start: Sequence[int], ne: Sequence[int]) -> Piece:
+    """The smallest piece that holds a box of the result, given on ggml's axes."""
+    piece = Piece(node, result)
+    for cut in _cuts(piece):
+        first, length = start[cut.axis], ne[cut.axis]
+        if length < result.layout.ne[cut.axis] and first % cut.step == length % cut.step == 0:
+            piece = _part(piece, cut, first, first + length)
+    return piece
+
+
 def portions(tensor: Strided, budget: int = BUDGET) -> Iterator[tuple[Four, Strided]]:
     """A tensor in order, a bounded part at a time, each with its start on ggml's axes."""
     waiting: list[tuple[Four, Strided]] = [((0, 0, 0, 0), tensor)]

@@ -8,6 +8,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import ggnb as gg
 from support import models, needs, programs, recordings
@@ -38,7 +39,7 @@ def restoring(folder, *flags, prompt=OTHER, release="b6191"):
 
 
 def planted(fault, release="b9222", source="caches"):
-    """The environment that plants it."""
+    """The environment that plants it. source: a path, or a name in run/faults/."""
     return {"LD_PRELOAD": _library(source, release), "FAULT": fault} if fault else {}
 
 
@@ -80,6 +81,6 @@ def server(out, *flags, fault=None):
 @functools.cache
 def _library(name, release):
     include, _ = programs.ggml_folders(release)
-    source = needs.ROOT / f"tests/run/faults/{name}.c"
-    out = f"{recordings.folder()}/{name}-{release}.so"
+    source = name if isinstance(name, Path) else needs.ROOT / f"tests/run/faults/{name}.c"
+    out = f"{recordings.folder()}/{source.parent.name}-{source.stem}-{release}.so"
     return programs.compiled(source, out, "-shared", "-fPIC", f"-I{include}", "-ldl")

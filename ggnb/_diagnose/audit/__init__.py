@@ -4,27 +4,24 @@ import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._analysis.identity import keys
-from ggnb._analysis.layers import layers, unnumbered
-from ggnb._analysis.topology import root
 from ggnb._backends.run import BACKENDS
-from ggnb._core import Array, Error, Graph, Provenance, Report, Strided, Table, Tensor, Trace, Value
+from ggnb._core import Array, Error, Provenance, Report, Strided, Table, Tensor, Trace, Value
 from ggnb._core.progress import progress
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.audit.crash import crash_of
-from ggnb._diagnose.audit.explain import explain
+from ggnb._diagnose.audit.failures import Failures
 from ggnb._diagnose.audit.fusion import Fusion
 from ggnb._diagnose.audit.judge import Fit, fit
 from ggnb._diagnose.audit.memory import Memory
+from ggnb._diagnose.audit.miss import Miss
 from ggnb._diagnose.audit.unmodelled import unmodelled
-from ggnb._diagnose.findings import Fault, Ledger
+from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.isolate import Isolated, isolate
-from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
@@ -70,6 +67,7 @@ class Audit:
 
     With `screen`, a node after the first evaluation passes if the native kernels, which are faster,
     match it in the arithmetic that `backend` found for its like. Any other is left to `backend`.
+    `search` and `rerun` are for `Failures`.
     """
 
     def __init__(
@@ -79,6 +77,8 @@ class Audit:
         backend: str = "reference",
         *,
         screen: bool = False,
+        search: bool = True,
+        rerun: bool = True,
     ) -> None:
         self.focus, self.backend, self.screen = focus, backend, screen
         self.ledger = Ledger(f"audit of {title}")
@@ -89,6 +89,7 @@ class Audit:
         self.likely: dict[tuple[Any, ...], int] = {}  # which arithmetic such a node last had
         self.shown: _Evaluation | None = None  # the first with a finding, or else the first
         self.memory = Memory(self.ledger, focus.tensor.owner if focus else None)
+        self.failures = Failures(self.ledger, search=search, rerun=rerun)
         self.fusion = Fusion(self.ledger, backend, focus.tensor.owner if focus else None)
 
     def feed(self, trace: Trace, only: Collection[Tensor] | None = None) -> None:
@@ -141,10 +142,13 @@ class Audit:
         evaluation.matches[trace.graph.index.of[node]] = _Match(best.arithmetic, label, best.nmse)
         if best.ok:
             self.simulated |= best.arithmetic.simulated
+            self.failures.passed(node)
             return
         if not self.ledger.faults:
             self.shown = evaluation
-        self._flag(trace, node, alone, result, best)
+        miss = Miss(trace, node, alone, result, best, legitimate(alone, setting), self.backend)
+        expected = functools.partial(_expected, trace, node, best.arithmetic, self.backend)
+        self.failures.add(miss, expected)
 
     def _is_screened(self, evaluation: _Evaluation) -> bool:
         is_own = evaluation.trace.about.backend == _SCREEN  # it would agree with itself
@@ -174,22 +178,11 @@ class Audit:
         fits = [fit(parts(), miss.arithmetic, self.backend, whole=True) for miss in misses]
         return min(fits, key=_distance)
 
-    def _flag(
-        self, trace: Trace, node: Tensor, alone: Isolated, result: Strided, best: Fit
-    ) -> None:
-        fault = Fault(trace, AuditKind.WRONG_RESULT, [node], "", rank=(self.ledger.checked,))
-        if self.ledger.add(_role(trace.graph, node), fault) is not fault:
-            return  # a repeat, which is not worth the cost of explaining
-        label = trace.graph.index.label
-        inputs = [label(source) if source else "" for source in node.src]
-        fault.kind, text, fault.fix = explain(alone, result, best, self.backend, inputs)
-        where = f" on {node.backend}" if node.backend else ""
-        fault.text = f"{label(node)}{where} {text}"
-        fault.expected = functools.partial(_expected, trace, node, best.arithmetic, self.backend)
-
     def report(self) -> Report:
         if self.shown is None:
             return self.ledger.report()
+        with np.errstate(all="ignore"):
+            self.failures.conclude()
         trace, _, matches = self.shown
         names, tensors, backend = trace.graph.index.names, trace.graph.index.tensors, self.backend
         summary = [
@@ -222,14 +215,6 @@ class Audit:
             yield "Simulated arithmetics follow ggml's source, and have met no such hardware yet."
         if not trace.graph.nodes:
             yield "Nothing here was computed. To look for bad weights, use check."
-
-
-def _role(graph: Graph, node: Tensor) -> Hashable:
-    """What a node has in common with its like in other layers and evaluations."""
-    if layers(graph)[graph.index.of[node]] is None:
-        return keys(graph)[node]
-    leaves = (root(owner) for owner in node.reads if owner and root(owner).is_leaf)
-    return node.op, node.backend, *(unnumbered(tensor.name) for tensor in (node, *leaves))
 
 
 def _is_left_out(trace: Trace, node: Tensor) -> bool:

@@ -1,7 +1,7 @@
 // steps MODEL unified|split STEP...: drives llama.cpp's API, with two sequences. A step is one of
 //   "feed SEQUENCE POSITION COUNT FIRST_ID", which adds tokens to the batch, and "decode";
-//   "remove SEQUENCE FROM TO", "copy SEQUENCE OTHER" and "move SEQUENCE OTHER", which saves and
-//   loads.
+//   "remove SEQUENCE FROM TO", "shift SEQUENCE FROM BY", "copy SEQUENCE OTHER" and
+//   "move SEQUENCE OTHER", which saves and loads.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,6 +47,8 @@ int main(int count, char** words) {
       batch.logits[batch.n_tokens - 1] = 1;
     } else if (sscanf(*step, "remove %d %d %d", &a, &b, &c) == 3) {
       if (!llama_memory_seq_rm(memory, a, b, c)) return 1;
+    } else if (sscanf(*step, "shift %d %d %d", &a, &b, &c) == 3) {
+      llama_memory_seq_add(memory, a, b, -1, c);
     } else if (sscanf(*step, "copy %d %d", &a, &b) == 2) {
       llama_memory_seq_cp(memory, a, b, -1, -1);
     } else if (sscanf(*step, "move %d %d", &a, &b) == 2) {

@@ -10,6 +10,7 @@ import numpy as np
 
 from ggnb._analysis.topology import by_op
 from ggnb._core import Error, Tensor
+from ggnb._diagnose.alternatives import alternatives
 from ggnb._diagnose.compare.config.effects import BOUND, SOFT_CAP
 from ggnb._diagnose.compare.hypotheses import (
     Change,
@@ -27,10 +28,9 @@ from ggnb._diagnose.compare.tolerances import SAME_NUMBER
 from ggnb.ops import _glu, _unary
 from ggnb.ops._arithmetic import CLAMP, SCALE
 from ggnb.ops._op import OPS, variants
-from ggnb.ops._params import HINTS, Bool, Enum, Float, Int
+from ggnb.ops._params import HINTS, Float
 from ggnb.ops._softmax import SOFT_MAX
 
-_SHARES = (1, 1 / 2, 1 / 4, 3 / 4, 1 / 8)  # of a row, which a count such as n_dims may be
 _GLOSSES = dict.fromkeys((_unary.GELU.name, _glu.GEGLU.name), " (the tanh form)")
 _GATES = {SOFT_MAX.name: _unary.SIGMOID, _unary.SIGMOID.name: SOFT_MAX}  # routers use either
 
@@ -41,7 +41,7 @@ def modes_and_ops(failure: Failure) -> Iterator[Change]:
         node = nodes[0]
         for param in (param for param in OPS[node.op].params if param.name not in HINTS):
             old = node.params.get(param.name)
-            for new in _alternatives(node, param.kind, old):
+            for new in alternatives(param.kind, old, node.ne[0]):
                 if new != old and all(_accepts(n, param.name, new) for n in nodes):
                     yield parameter_change(nodes, param.name, old, new)
         yield from (_replaced(nodes, op) for op in variants(node.op))
@@ -98,17 +98,6 @@ def _bounded(nodes: list[Tensor], bound: float) -> Change:
 def _with_defaults(op: str) -> Edit:
     params = OPS[op].checked({})
     return lambda rule, _, node, x: rule(Tensor(op, node.layout, node.src, params=params), x)
-
-
-def _alternatives(node: Tensor, kind: Any, old: Any) -> list[Any]:
-    if isinstance(kind, Enum):
-        return list(kind.numbers)
-    if isinstance(kind, Bool):
-        return [not old]
-    if isinstance(kind, Int) and old is not None:
-        shares = (int(node.ne[0] * share) for share in _SHARES)
-        return list(dict.fromkeys((*shares, 2 * old, old // 2, old + 1, old - 1, -old, 0)))
-    return []
 
 
 def _accepts(node: Tensor, name: str, value: Any) -> bool:
