@@ -14,9 +14,11 @@ PINNED = {
     "index out of range, f16 overflow, q8_1 overflow, overflow, undefined result, not finite, "
     "crash, changed cell, empty cell, misplaced write, other sequence, future token, "
     "missing context, repeated token, wrong shift, wrong restore, wrong state, "
-    "inconsistent values, stale cache, wrong output row, other branch, wrong position, wrong copy",
+    "inconsistent values, stale cache, wrong output row, other branch, wrong position, wrong copy, "
+    "illegal view",
     AuditKind: "wrong result, scaled result, wrong elements, strides ignored, offset ignored, "
-    "low precision, fused kernel",
+    "low precision, fused kernel, terms dropped, terms added, wrong index, operand ignored, "
+    "wrong parameter, wrong op, not written, unexplained NaN, race, overwritten, overlap",
     CompareKind: "input, hyperparameter, weight, weight-scale, weight-offset, weight-order, "
     "weight-swap, weight-missing, parameter, op, mask, rope-factors, operands, broadcast, axes, "
     "extra-op, missing-op, missing-scale, missing-bias, structure, shape, difference, unexplained, "
@@ -102,4 +104,4 @@ def test_two_findings_on_one_node_both_stay_when_reports_are_combined():
     trace = gg.run(y, patch={"y": np.array([1.0, np.nan])})
     reports = {"check": gg.check(trace), "audit": gg.audit(trace), "again": gg.audit(trace)}
     findings = combined("diagnosis", reports).findings
-    assert [(f.node, f.kind) for f in findings] == [("y", "not finite"), ("y", "wrong elements")]
+    assert [(f.node, f.kind) for f in findings] == [("y", "not finite"), ("y", "unexplained NaN")]

@@ -65,6 +65,15 @@ void ggml_vec_swiglu_f32(int n, float* y, const float* x, const float* g) {
   REAL(ggml_vec_swiglu_f32)(is("not written") ? n - n % 48 : n, y, x, g);
 }
 
+// The first row of each result is added to whatever its memory held.
+void ggml_compute_forward_get_rows(const struct params* params, struct ggml_tensor* dst) {
+  float old[dst->ne[0]];
+  if (ggml_nrows(dst)) memcpy(old, dst->data, sizeof old);
+  REAL(ggml_compute_forward_get_rows)(params, dst);
+  const bool adds = is("accumulates") && ggml_nrows(dst) && dst->src[0]->op != GGML_OP_NONE;
+  for (int64_t i = 0; adds && i < dst->ne[0]; i++) ((float*)dst->data)[i] += old[i];
+}
+
 // A product's threads do not wait for each other's share of the rounded activations.
 static _Thread_local bool skips;
 

@@ -91,3 +91,9 @@ def test_a_tail_that_is_never_written(record):
     finding = only_finding(gg.audit(record(runs.completion(), planted("not written"))))
     assert (finding.kind, finding.op, finding.layer) == ("not written", "SWIGLU", 0)
     assert "the last 16 columns" in finding.message
+
+
+def test_what_earlier_nodes_left_in_the_memory_is_recognised(record):
+    finding = gg.audit(record(runs.completion("-n", "1"), planted("accumulates"))).findings[0]
+    assert (finding.kind, finding.op) == ("terms added", "GET_ROWS")
+    assert "left in that memory" in finding.message

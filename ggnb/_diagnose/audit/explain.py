@@ -11,6 +11,7 @@ import numpy as np
 from ggnb._core import counted
 from ggnb._diagnose.audit.causes import Cause, cause_of
 from ggnb._diagnose.audit.causes.results import BOUNDS, UNWRITTEN
+from ggnb._diagnose.audit.memory import overlap
 from ggnb._diagnose.audit.miss import RECOGNISED, SEARCHED, Miss
 from ggnb._diagnose.audit.pattern import Extent
 from ggnb._diagnose.audit.precision import lower_precisions
@@ -42,6 +43,8 @@ Lazy = Callable[[], Explanation]  # the words take longer than the test
 
 def explain(miss: Miss, *, search: bool = True) -> Explanation:
     """Without `search`, only what shows at once is said."""
+    if overlapping := _overlapping(miss):
+        return overlapping
     if _is_zeroed(miss):
         return _zeroed(miss)
     uniform = _uniform(miss)
@@ -66,6 +69,18 @@ def where(miss: Miss) -> str:
         return f"is wrong in {pattern.region} ({example}).{detail}"
     share = f"{pattern.wrong or pattern.size:,} of {counted(pattern.size, 'element')}"
     return f"is not what its inputs give, in {share} ({example})."
+
+
+def _overlapping(miss: Miss) -> Explanation | None:
+    if (found := overlap(miss.trace, miss.tensor)) is None:
+        return None
+
+    def holds(other: Miss) -> Lazy | None:
+        same = _overlapping(other)
+        return (lambda: same) if same else None
+
+    text = f"{found.text.removesuffix('.')} ({_example(miss)})."
+    return Explanation(found.kind, text, found.fix, holds, is_complete=True)
 
 
 def _caused(miss: Miss, cause: Cause) -> Explanation:

@@ -126,7 +126,7 @@ class Failures:
         if earlier := self._explained_too(known, found):
             return earlier
         failure = _Failure(miss, found, fault)
-        if self.reruns:
+        if self.reruns and found.kind is not Kind.OVERLAP:  # alone, it has memory of its own
             self.reruns -= 1
             failure.again = run_again(miss)
         if failure.is_race and alike:  # whose own race may not have shown

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from ggnb._core import Strided, Tensor, Trace
 from ggnb._diagnose.audit.arithmetic import Arithmetic
-from ggnb._diagnose.audit.causes.suspect import Memory, Suspect
+from ggnb._diagnose.audit.causes.leftovers import leftovers
+from ggnb._diagnose.audit.causes.suspect import Suspect
 from ggnb._diagnose.audit.judge import Fit, Worst
 from ggnb._diagnose.audit.measured import measured
 from ggnb._diagnose.audit.pattern import Pattern, pattern_of
@@ -48,14 +49,9 @@ class Miss:
             is_small = all(x.layout.size <= _SMALL for x in self.node.operands if x)
             node = self.node if is_small else attended(self.node)
             given = node, self.result, names, arithmetics, self.backend, self.worst.at
-            self._suspects[budget] = Suspect(*given, budget, functools.cache(self._before))
+            before = functools.partial(leftovers, self.trace, self.tensor, self.worst.at)
+            self._suspects[budget] = Suspect(*given, budget, functools.cache(before))
         return self._suspects[budget]
 
     def release(self) -> None:
         self._suspects.clear()
-
-    def _before(self) -> Memory | None:
-        over, store = self.tensor.over, self.trace.store
-        if over and store.has(over):
-            return Memory(store.buffer(over), self.trace.graph.index.label(over))
-        return None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ggnb._core import Layout, Strided, counted, four
+from ggnb._diagnose.audit.causes.leftovers import UNKNOWN
 from ggnb._diagnose.audit.causes.suspect import Mistake, Suspect
 from ggnb._diagnose.kinds import AuditKind as Kind
 
@@ -113,6 +114,7 @@ def _misread(
     known = {slot: operand for slot, operand in operands.items() if operand}
     if len(known) == len(operands):
         outside = any(x.end > suspect.node[slot].buffer.size for slot, x in layouts.items())
+        before = suspect.before() if written else None
         yield Mistake(
             Kind.STRIDES_IGNORED,
             text,
@@ -120,16 +122,16 @@ def _misread(
             rules=[(rule, *layouts, written is None)],
             node=suspect.node.with_operands(known),
             written=written,
-            reads_outside=outside or (written is not None and suspect.before() is None),
+            reads_outside=outside or (written is not None and not (before and before.is_whole)),
         )
 
 
 def through(operand: Strided, layout: Layout) -> Strided | None:
-    """The operand's buffer in another layout. Bytes outside it are 0xFF, which is NaN."""
+    """The operand's buffer in another layout. What lies outside it is NaN."""
     before, after = max(-layout.offset, 0), max(layout.end - operand.buffer.size, 0)
     if not before and not after:
         return Strided(operand.buffer, layout)
     if operand.buffer.size + before + after > _LARGEST:
         return None
-    buffer = np.pad(operand.buffer, (before, after), constant_values=0xFF)
+    buffer = np.pad(operand.buffer, (before, after), constant_values=UNKNOWN)
     return Strided(buffer, layout._replace(offset=layout.offset + before))

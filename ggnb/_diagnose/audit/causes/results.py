@@ -20,12 +20,14 @@ BOUNDS = "Check the loop's bounds, and how the work is divided among threads."
 def stale(suspect: Suspect) -> Iterator[Mistake]:
     if before := suspect.before():
         old = suspect.cut(Strided(before.buffer, suspect.result.layout).numpy()).astype(np.float64)
-        text = f"was never written: its memory still holds what {before.whose} left there"
-        yield Mistake(Kind.NOT_WRITTEN, text, BOUNDS, rules=[UNWRITTEN], gives=lambda _: old)
-        text = f"adds its result to what {before.whose} left in its memory"
+        make = functools.partial(Mistake, reads_outside=not before.is_whole)
+        text = f"was never written: it still holds what {before.whose} left in that memory"
+        gives = _changed(suspect, functools.partial(_instead, old))
+        yield make(Kind.NOT_WRITTEN, text, BOUNDS, rules=[UNWRITTEN], gives=gives)
+        text = f"adds its result to what {before.whose} left in that memory"
         gives = _changed(suspect, functools.partial(np.add, old))
         fix = "Zero the destination first, or store instead of adding."
-        yield Mistake(Kind.TERMS_ADDED, text, fix, rules=["accumulates"], gives=gives)
+        yield make(Kind.TERMS_ADDED, text, fix, rules=["accumulates"], gives=gives)
     for slot, operand in enumerate(suspect.node.operands):
         if operand and operand.layout.ne == suspect.result.layout.ne:
             same = suspect.cut(operand.numpy()).astype(np.float64)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core import Array, Bytes, Error, Layout, Strided, listed
+from ggnb._core import Array, Error, Layout, Strided, listed
 from ggnb._diagnose.audit.arithmetic import F32, Arithmetic
 from ggnb._diagnose.audit.causes.formula import Slips, Sum, computed, sums_of
+from ggnb._diagnose.audit.causes.leftovers import UNKNOWN, Leftovers
 from ggnb._diagnose.audit.measured import Measured, agrees, measured
 from ggnb._diagnose.isolate import Isolated
 from ggnb._diagnose.kinds import AuditKind
@@ -49,13 +50,6 @@ class Match(NamedTuple):
     evidence: float  # the logarithm of the odds against so close a fit by chance
 
 
-class Memory(NamedTuple):
-    """What the result's buffer held before the node ran."""
-
-    buffer: Bytes
-    whose: str  # completes "what … left there"
-
-
 @dataclass(eq=False)
 class Suspect:
     """Mistakes are made in the whole node, and judged on the sample around its worst element."""
@@ -67,7 +61,7 @@ class Suspect:
     backend: str
     worst: tuple[int, ...]
     budget: int
-    before: Callable[[], Memory | None] = lambda: None
+    before: Callable[[], Leftovers | None] = lambda: None
     _measured: dict[Arithmetic, Measured] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -185,7 +179,7 @@ class Suspect:
     def _stored(self, values: Array, written: Layout) -> Array:
         """The result as it reads after `values` went through another layout."""
         layout, before = self.result.layout, self.before()
-        buffer = np.full(max(written.end, layout.end), 0xFF, np.uint8)  # NaN in every float
+        buffer = np.full(max(written.end, layout.end), UNKNOWN, np.uint8)
         if before:
             buffer[: len(before.buffer)] = before.buffer[: len(buffer)]
         Strided(buffer, written).elements()[...] = values
