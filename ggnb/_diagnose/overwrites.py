@@ -1,6 +1,6 @@
 """Live tensors that a node overwrote: who did it, to which elements, and who read them then."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +30,14 @@ class Overwrite(NamedTuple):
         return "overwritten", self.culprit.op, self.culprit.backend, self.fix == _NO_WRITER
 
 
-def overwrites(trace: Trace) -> Iterator[Overwrite]:
+def overwrites(trace: Trace, wrong: Collection[Tensor] = ()) -> Iterator[Overwrite]:
+    """A node that is `wrong` answers for all of the buffer that it writes, in its own finding."""
     changes = trace.store.stray_writes()
     known = {_role(c.suspects[0]) for c in changes if len(c.suspects) == 1}
     for count, change in enumerate(changes):
         if change.author is Author.PROGRAM or not change.suspects:
+            continue
+        if any(node in wrong and root(node) is root(change.victim) for node in change.suspects):
             continue
         if not (damage := _damage(trace, change, changes[:count])):
             continue

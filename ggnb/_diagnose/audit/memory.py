@@ -44,14 +44,14 @@ class Memory:
                 fault = Fault(trace, CheckKind.ILLEGAL_VIEW, [view.view], view.text, view.fix)
                 fault.rank = (-1, *_rank(trace, view.view))
                 self.ledger.add(view.likeness, fault)
-        self._visit_overwrites(trace)
+        self._visit_overwrites(trace, wrong)
         for node in working(trace.graph):
             if node not in wrong and self.focus in (None, node):
                 self._visit_overlaps(trace, node)
 
-    def _visit_overwrites(self, trace: Trace) -> None:
+    def _visit_overwrites(self, trace: Trace, wrong: Collection[Tensor]) -> None:
         try:
-            found = list(overwrites(trace))
+            found = list(overwrites(trace, wrong))
         except Error as error:
             self.ledger.incomplete("changes to live tensors could not be read", str(error))
             return
