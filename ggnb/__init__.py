@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ggnb._diagnose.check import check
     from ggnb._diagnose.compare import compare
     from ggnb._diagnose.diagnose import diagnose
+    from ggnb._diagnose.profile import profile
     from ggnb._diagnose.reduce import reduce
     from ggnb._diagnose.snapshot import assert_snapshot
     from ggnb._formats.ggtrace import Recording
@@ -49,6 +50,7 @@ _LAZY = {
     "from_transformers": "_capture.transformers",
     "load": "_formats.load",
     "load_ipython_extension": "_ipython",
+    "profile": "_diagnose.profile",
     "record": "_capture.record",
     "reduce": "_diagnose.reduce",
     "save": "_save",
@@ -78,6 +80,7 @@ __all__ = [
     "load",
     "models",
     "ops",
+    "profile",
     "record",
     "reduce",
     "run",

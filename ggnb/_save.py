@@ -25,6 +25,7 @@ def save(obj: Any, path: str | os.PathLike[str], **options: Any) -> None:
     .npy, .npz, .safetensors: a Value, a list or dict of Values, or a Trace's values.
     .dot, .svg, .png: the graph, with the options of `gg.to_dot`.
     .html: an offline page.
+    .json: the times of a run, or of what `gg.profile` gives, as a timeline that Perfetto opens.
     .cpp: a small Trace, as from `gg.reduce`, as a program that needs only ggml and tests for the
         trace's fault. A Finding or a Value gives its own node.
     """
@@ -74,10 +75,17 @@ def _program(obj: Any, path: Path) -> None:
     write_program(obj, path)
 
 
+def _timeline(obj: Any, path: Path) -> None:
+    from ggnb._diagnose.profile.timeline import write_timeline
+
+    write_timeline(obj, path)
+
+
 _WRITERS: dict[Kind, Callable[..., None]] = {
     Kind.GGTRACE: _trace,
     **dict.fromkeys((Kind.NPY, Kind.NPZ, Kind.SAVED_SAFETENSORS), write_arrays),
     **dict.fromkeys((Kind.DOT, Kind.SVG, Kind.PNG), _picture),
     Kind.PAGE: _page,
+    Kind.TIMELINE: _timeline,
     Kind.PROGRAM: _program,
 }

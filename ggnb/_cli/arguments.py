@@ -130,6 +130,15 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
     _add_build(sub, "the one that the node ran on")
     sub.add_argument("-o", "--out", required=not notebook, help="a .cpp program, or a .ggtrace")
 
+    sub = command("profile", commands.profile, "sum up where a recording's time went")
+    _add_file(sub)
+    sub.add_argument("reference", nargs="?", metavar="OTHER", help="a run to show differences from")
+    sub.add_argument("--evaluation", type=int, metavar="N", help="by default, all but warm-ups")
+    sub.add_argument("-o", "--out", help="also write a .json timeline that Perfetto opens")
+    sub.set_defaults(strict=False)
+    if not notebook:
+        sub.add_argument("--json", action="store_true", help="print the tables as JSON")
+
     sub = command("compare", commands.compare, "find where a run or model parts from a reference")
     _add_diagnosis(sub)
     sub.add_argument("reference", nargs="?", metavar="REFERENCE", help="another run, model or log")

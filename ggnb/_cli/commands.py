@@ -26,7 +26,7 @@ def run(args: Namespace) -> Any:
     given = (args.file, args.weights, args.reference, args.hf)
     inputs = [path for path in given if isinstance(path, str | os.PathLike)]
     inputs += named_files(args.program)
-    if args.out and args.run in (dot, html, reduce):
+    if args.out and args.run in (dot, html, profile, reduce):
         kind = Kind.PAGE if args.run is html else kind_to_save(Path(args.out))
         check_output(args.out, kind, inputs)
     if args.out and args.run is replay:
@@ -41,7 +41,7 @@ def run(args: Namespace) -> Any:
     if not isinstance(result, gg.Report):
         return result
     if not args.notebook:
-        print(json.dumps(result.to_dict()) if args.json else repr(result))
+        print(json.dumps(result.to_dict()) if args.json else result)
     if args.reproduce and result.findings:
         found: Any = result.findings[0]
         if args.run is replay and kind_to_save(Path(args.reproduce)) is Kind.PROGRAM:
@@ -147,6 +147,18 @@ def reduce(args: Namespace) -> gg.Trace | None:
         return small
     print(repr(gg.audit(small)))
     return None
+
+
+def profile(args: Namespace) -> gg.Report:
+    if args.out and kind_to_save(Path(args.out)) is not Kind.TIMELINE:
+        raise gg.Error(f"profile: a timeline's name ends in .json, but -o is {args.out!r}.")
+    other = _opened(args.reference)
+    if args.evaluation is not None and isinstance(args.reference, str):
+        other = gg.load(args.reference, evaluation=args.evaluation)
+    report = gg.profile(_subject(args), other)
+    if args.out:
+        gg.save(report, args.out)
+    return report
 
 
 def compare(args: Namespace) -> gg.Report:

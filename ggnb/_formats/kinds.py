@@ -21,6 +21,7 @@ _PAGE = r"<!doctype html>\n.*\n<title>[^<]* · ggnb</title>\n<style>".encode()
 _SVG = rb"<\?xml(?>.*?<title>)G</title>(?>.*?<title>)(?:t|layer)\d+</title>"
 _NOTEBOOK = rb'\{\s*"cells":(?>.*?"source":)[\s\[]*"# A fault found by ggnb\\n'
 _PROGRAM = b"// A test for a fault of ggml. Written by ggnb, with the checksum "
+TIMELINE_START = b'{"otherData": {"writer": "ggnb"}, "traceEvents": [\n'
 
 
 class Kind(Enum):
@@ -41,6 +42,7 @@ class Kind(Enum):
     PAGE = "a page that ggnb wrote", _PAGE, ".html"
     NOTEBOOK = "a notebook as ggnb wrote it", _NOTEBOOK
     PROGRAM = "a C++ program as ggnb wrote it", re.escape(_PROGRAM), ".cpp"
+    TIMELINE = "a timeline that ggnb wrote", re.escape(TIMELINE_START), ".json"
     INDEX = "an index of safetensors files"
     RAW = "raw numbers"
     OTHER = "of another kind"
