@@ -19,6 +19,9 @@ _POINTER, _SIZE = c.c_void_p, c.c_size_t
 _MOST_NAMES = 512  # far more than any of ggml's tables has
 _WEIGHTS, _CPU = 1, 0  # GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_BACKEND_DEVICE_TYPE_CPU
 _SET_DEATH_SIGNAL, _SIGKILL = 1, 9
+# A Vulkan driver may touch buffers that earlier kernels were bound to, and Mesa's then corrupts the
+# heap if they are gone. So up to this many bytes of a device's memory are freed late.
+_RETIRED = 2**29
 
 
 class Tensor(c.Structure):
@@ -133,7 +136,9 @@ class Ggml:
         self.weights: dict[Any, int] = {}  # which stay from graph to graph
         self.tensors: list[Any] = []
         self.buffers: list[int] = []  # those of the leaves and of the nodes
-        self.cleanup: list[tuple[str, int]] = []
+        self.contexts: list[int] = []
+        self.memory: list[tuple[str, int, int]] = []  # how to free it, what it is, and its size
+        self.built: Any = None  # what the graph was made of
         self.graph = self.backend = self.device = 0
         self.names = Names(None)
 
@@ -189,8 +194,7 @@ class Ggml:
 
     def refusals(self, specs: list[dict[str, Any]]) -> list[str | None]:
         """For each tensor, what is lacking: "type", "op", "operand" or "support"."""
-        self._clear()
-        context = self._context(len(specs))
+        context, made = self._context(len(specs)), list[Any]()
         lacks: list[str | None] = []
         for spec in specs:
             lack = None
@@ -201,13 +205,14 @@ class Ggml:
             elif any(s is not None and lacks[s] == "type" for s in spec["src"][: spec["operands"]]):
                 lack = "operand"
             # What is refused is a leaf to the nodes that follow.
-            made = {"op": "NONE", "family": None, "src": [], "view": None} if lack else {}
-            tensor = None if lack == "type" else self._tensor(context, spec | made)
-            self.tensors.append(tensor)
+            leaf = {"op": "NONE", "family": None, "src": [], "view": None} if lack else {}
+            tensor = None if lack == "type" else self._tensor(context, spec | leaf, made)
+            made.append(tensor)
             if not lack and spec["computes"]:
                 does = call("ggml_backend_dev_supports_op", self.device, tensor, returns=c.c_bool)
                 lack = None if does else "support"
             lacks.append(lack)
+        call("ggml_free", self.contexts.pop())
         return lacks
 
     def build(self, specs: list[dict[str, Any]], threads: int, reuse: bool) -> list[int]:
@@ -215,8 +220,10 @@ class Ggml:
 
         With `reuse`, ggml's allocator lets nodes share memory, as it does in a real program.
         """
-        self._clear()
         self._set_threads(threads)
+        if self.built == (specs, reuse):
+            return [n for n, spec in enumerate(specs) if spec["op"] == "NONE" and not spec["key"]]
+        self._clear()
         leaves, nodes = self._context(len(specs)), self._context(len(specs))
         new = [s["key"] for s in specs if s["key"] and s["key"] not in self.weights]
         lasting = self._context(len(new), lasting=True) if new else 0
@@ -224,7 +231,7 @@ class Ggml:
         for number, spec in enumerate(specs):
             if (tensor := self.weights.get(spec["key"])) is None:
                 context = lasting if spec["key"] else leaves if spec["op"] == "NONE" else nodes
-                tensor = self._tensor(context, spec)
+                tensor = self._tensor(context, spec, self.tensors)
                 waiting += [number] if spec["op"] == "NONE" else []
             self.tensors.append(tensor)
         if new:
@@ -238,6 +245,7 @@ class Ggml:
         for tensor in self.tensors:
             if not (fields := Tensor.from_address(tensor)).buffer and fields.view_src:
                 call("ggml_backend_view_init", tensor)
+        self.built = specs, reuse
         return waiting
 
     def clear(self, fill: int) -> None:
@@ -276,7 +284,7 @@ class Ggml:
         variant = self.names.number(f"{family.lower()}_op", spec["op"])
         return [self.names.number("op", family), variant]
 
-    def _tensor(self, context: int, spec: dict[str, Any]) -> int:
+    def _tensor(self, context: int, spec: dict[str, Any], earlier: list[Any]) -> int:
         address: int = call("ggml_new_tensor_4d", context, self._type(spec), *spec["ne"])
         call("ggml_set_name", address, spec["name"])
         tensor = Tensor.from_address(address)
@@ -284,18 +292,18 @@ class Ggml:
         tensor.op, *variant = self._op(spec)
         tensor.op_params[: len(variant)] = variant
         tensor.nb[:], tensor.flags = spec["nb"], spec["flags"]
-        made = [*self.tensors, address] if spec["operands"] < len(spec["src"]) else self.tensors
         for slot, source in enumerate(spec["src"]):
-            tensor.src[slot] = None if source is None else made[source]
+            if source is not None:
+                tensor.src[slot] = earlier[source] if slot < spec["operands"] else address
         if spec["view"] is not None:
-            tensor.view_src, tensor.view_offs = self.tensors[spec["view"]], spec["offset"]
+            tensor.view_src, tensor.view_offs = earlier[spec["view"]], spec["offset"]
         return address
 
     def _context(self, tensors: int, lasting: bool = False) -> int:
         size = (tensors + 1) * call("ggml_tensor_overhead", returns=_SIZE)
         size += call("ggml_graph_overhead_custom", tensors, 0, returns=_SIZE)
         context: int = call("ggml_init", ContextParams(size, None, True))
-        self.cleanup += [] if lasting else [("ggml_free", context)]
+        self.contexts += [] if lasting else [context]
         return context
 
     def _allocate(self, context: int, lasting: bool = False) -> int:
@@ -303,24 +311,28 @@ class Ggml:
         buffer: int = call("ggml_backend_alloc_ctx_tensors", context, self.backend)
         if not buffer:
             raise Refusal("has no room on its device for this graph")
-        self.cleanup += [] if lasting else [("ggml_backend_buffer_free", buffer)]
-        if lasting:
-            call("ggml_backend_buffer_clear", buffer, 0)
+        if not lasting:
+            size = call("ggml_backend_buffer_get_size", buffer, returns=_SIZE)
+            self.memory.append(("ggml_backend_buffer_free", buffer, size))
         return buffer
 
     def _allocate_shared(self) -> list[int]:
         kind = call("ggml_backend_get_default_buffer_type", self.backend)
         allocator = call("ggml_gallocr_new", kind)
-        self.cleanup.append(("ggml_gallocr_free", allocator))
         given = {Tensor.from_address(tensor).buffer for tensor in self.tensors}
         if not call("ggml_gallocr_alloc_graph", allocator, self.graph, returns=c.c_bool):
             raise Refusal("has no room on its device for this graph")
+        size = call("ggml_gallocr_get_buffer_size", allocator, 0, returns=_SIZE)
+        self.memory.append(("ggml_gallocr_free", allocator, size))
         return list({Tensor.from_address(tensor).buffer for tensor in self.tensors} - given)
 
     def _clear(self) -> None:
-        while self.cleanup:
-            call(*self.cleanup.pop())
-        self.tensors = []
+        is_cpu = call("ggml_backend_dev_type", self.device, returns=c.c_int) == _CPU
+        while sum(size for _, _, size in self.memory) > _RETIRED * (not is_cpu):
+            call(*self.memory.pop(0)[:2])
+        while self.contexts:
+            call("ggml_free", self.contexts.pop())
+        self.tensors, self.built = [], None
 
 
 def serve(requests: Any, replies: Any) -> None:
