@@ -5,8 +5,25 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
+
 import ggnb as gg
+from ggnb import ops
 from support import models, needs, programs, recordings
+
+
+def normal(*ne, type=None, name=""):
+    """A leaf whose values follow from its shape and name."""
+    values = np.random.default_rng([*ne, *name.encode()]).standard_normal(ne[::-1])
+    return ops.tensor(values, type=type, name=name)
+
+
+def block():
+    """A transformer's feed-forward block, with its norm and its residual."""
+    x = ops.add(normal(128, 5, name="x"), normal(128, 5)).named("residual")
+    normed = ops.rms_norm(x, eps=1e-5).named("norm") * normal(128, name="gain")
+    up = ops.mul_mat(normal(128, 64, type="q8_0"), normed).named("up")
+    return x + ops.mul_mat(normal(32, 128, type="q8_0"), ops.swiglu(up).named("glu"))
 
 
 def library(release="b9222"):

@@ -66,7 +66,13 @@ class Build:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close()
+        self.close()
+
+    def close(self) -> None:
+        """End the child. The next use starts one that remembers nothing."""
+        if self._process:
+            self._process.close()
+            self._process = None
 
     @property
     def title(self) -> str:
@@ -94,7 +100,7 @@ class Build:
         self, graph: Graph, wanted: Sequence[Tensor], times: int, *, fill: int = 0
     ) -> Iterator[list[Bytes]]:
         """As `repeat`, one run at a time, for any owners that nothing is meant to overwrite."""
-        program = Program(Plan.of(graph, {t.owner for t in graph.outputs}, ()), graph.outputs)
+        program = Program(Plan.of(graph, {t.owner for t in graph.outputs}, ()))
         for node, reason in self.refusals(program).items():
             raise Unsupported(f"{graph.index.label(node)} cannot run: {reason}.")
         given = {owner: graph.store.buffer(owner) for owner in program.plan.given}
@@ -109,23 +115,18 @@ class Build:
     def run(self, program: Program, buffers: Buffers, *, reuse: bool, fill: int = 0) -> None:
         """Compute a program once. With `reuse`, its weights stay in the child for the next."""
         written = {made.root for made in program.nodes if made.computes}
-        keys = {
-            made: (
-                made.name,
-                made.tensor.type,
-                made.layout.ne,
-                zlib.crc32(buffers(made.tensor).data),
-            )
-            for made in program.leaves
-            if reuse and made.tensor and "weight" in made.tensor.flags and made not in written
-        }
+        keys = {}
+        for made in program.leaves if reuse else ():
+            if (leaf := made.tensor) and "weight" in leaf.flags and made not in written:
+                form = leaf.type, made.layout.ne, made in program.repacked
+                keys[made] = made.name, form, zlib.crc32(buffers(leaf).data)
         waiting = self._ask("build", program.specs(keys), self.threads, reuse)
         self._compute(program, [program.tensors[number] for number in waiting], buffers, fill)
 
     def record(
         self, program: Program, buffers: Buffers, *, reuse: bool, fill: int = 0
     ) -> tuple[Trace, Crash | None]:
-        """`run`, with what the recorder saw of it."""
+        """`run`, with what the recorder saw of it. A Crash before the first node is raised."""
         recording = self._child().recording
         assert recording is not None
         before, crash = len(recording), None
@@ -137,7 +138,7 @@ class Build:
         if stopped := recording.about.ending.stopped:
             raise Error(f"The run on {self.title} could not be recorded: {stopped}.")
         if len(recording) == before:
-            raise Error(f"The graph could not be set up on {self.title}: {crash}.")
+            raise crash or Error(f"The recorder did not see the run on {self.title}.")
         return recording[before], crash
 
     def open_models(self, paths: Sequence[str]) -> None:
@@ -176,14 +177,15 @@ class Build:
             assert leaf.tensor is not None
             buffer = buffers(leaf.tensor)[: leaf.tensor.capacity]
             parts = [(0, len(buffer))] if len(buffer) else []
-            if len(buffer) >= sparse.LARGE and "weight" not in leaf.tensor.flags:  # as a cache is
+            is_weight = "weight" in leaf.tensor.flags or leaf in program.repacked
+            if len(buffer) >= sparse.LARGE and not is_weight:  # a cache is mostly zeros
                 parts = sparse.runs(sparse.changed_pages(buffer, None), len(buffer))
             for start, end in parts:
                 self._ask("set", program.number[leaf], start, raw=buffer[start:end])
         patience = self.patience + _RERUNS * sum(map(_work, program.nodes)) / _SLOWEST
         self._child().forget_output()
         if status := self._ask("compute", patience=patience + _COMPILING * (self.device != "CPU")):
-            self._close()
+            self.close()
             raise Crash(f"failed with status {status}")
 
     def _get(self, number: int, size: int) -> Bytes:
@@ -194,7 +196,7 @@ class Build:
         try:
             return child.ask(*request, **options)
         except BaseException:  # also after Ctrl-C, when its answer is still to come
-            self._close()
+            self.close()
             raise
 
     def _child(self) -> Process:
@@ -209,11 +211,6 @@ class Build:
                 raise Error(f"The build could not be started: {crash}.") from None
             self._process, self._models = process, set()
         return self._process
-
-    def _close(self) -> None:
-        if self._process:
-            self._process.close()
-            self._process = None
 
 
 def _work(made: Made) -> float:

@@ -15,12 +15,15 @@ from typing import Any
 import numpy as np
 
 from ggnb._capture import record_options
-from ggnb._capture.ggml import child
+from ggnb._capture.ggml.child.device import ABORT
+from ggnb._capture.ggml.child.serving import FRAME
 from ggnb._capture.launch import Program
 from ggnb._capture.record import LiveRecording, record
 from ggnb._core import Bytes, Error, Tensor, printable
 from ggnb._formats.ggtrace.ending import signal_name
 
+_HERE = str(Path(__file__).parent)
+_MAIN = "import sys; sys.path.append(sys.argv[1]); import child.serving as s; s.main(*sys.argv[2:])"
 _POLL = 0.05  # seconds
 _STARTING = 120.0  # seconds for a request that computes nothing; a GPU's driver starts slowly
 _LONGEST_MESSAGE = 300
@@ -55,7 +58,7 @@ class Process:
             cleanup.callback(os.close, self._replies)
             cleanup.callback(os.close, self._requests)
             try:
-                argv = [sys.executable, "-I", "-S", child.__file__, *map(str, pipes)]
+                argv = [sys.executable, "-I", "-S", "-c", _MAIN, _HERE, *map(str, pipes)]
                 env = {"GGML_NO_BACKTRACE": "1", **env}
                 self._program = self._start(argv, env, cwd, folder if recorded else None)
                 cleanup.callback(self._program.kill)
@@ -81,7 +84,7 @@ class Process:
         """Raises a Crash if the child dies, or is silent for `patience` seconds."""
         values = marshal.dumps(request)
         data = memoryview(b"" if raw is None else np.ascontiguousarray(raw).data)
-        self._send(memoryview(child.FRAME.pack(len(values), len(data)) + values), patience)
+        self._send(memoryview(FRAME.pack(len(values), len(data)) + values), patience)
         self._send(data, patience)
         reply = self._receive(patience)
         if isinstance(reply, dict):
@@ -101,7 +104,7 @@ class Process:
                 raise self._death() from None
 
     def _receive(self, patience: float) -> Any:
-        length, size = child.FRAME.unpack(self._read(child.FRAME.size, patience))
+        length, size = FRAME.unpack(self._read(FRAME.size, patience))
         values = marshal.loads(self._read(length, patience).data)
         return self._read(size, patience) if size else values
 
@@ -135,7 +138,7 @@ class Process:
         code = self._program.process.returncode or 0
         name = signal_name(code) if code < 0 else None
         lines = (self._program.text("stderr") or "")[self._heard :].strip().splitlines()
-        own = [line.removeprefix(child.ABORT) for line in lines if line.startswith(child.ABORT)]
+        own = [line.removeprefix(ABORT) for line in lines if line.startswith(ABORT)]
         last = lines[-1:] if name in (None, "SIGABRT") else []
         message = _FOLDERS.sub("", "".join(own[:1] or last).strip())
         how = f"was killed by {name}" if name else f"exited with status {code}"

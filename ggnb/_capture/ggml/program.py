@@ -1,11 +1,13 @@
 """A plan's pure graph as the tensors of a ggml graph, which writes in place."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ggnb._backends.plan import Plan
 from ggnb._core import LEAF, Layout, Tensor
+from ggnb._core.memory import Place
 from ggnb._core.tensor import buffers_used
 from ggnb.ops import _traits as traits
 from ggnb.ops._copies import CONT, DUP
@@ -13,6 +15,8 @@ from ggnb.ops._op import OPS
 from ggnb.ops._params import encode
 from ggnb.ops._releases import must_be_contiguous, op_params
 from ggnb.ops._views import VIEW
+
+Places = Callable[[Tensor], Place | None]
 
 _INPUT, _OUTPUT = 1, 2  # GGML_TENSOR_FLAG_*
 
@@ -39,12 +43,16 @@ class Made:
 
 
 class Program:
-    """The nodes keep their order, and the views between them, since backends fuse by both."""
+    """The nodes keep their order, and the views between them, since backends fuse by both.
+
+    `place` knows where a recorded program had the leaves, if the graph's own store does not.
+    """
 
     def __init__(
-        self, plan: Plan, outputs: Collection[Tensor], *, whole_caches: bool = False
+        self, plan: Plan, place: Places | None = None, *, whole_caches: bool = False
     ) -> None:
-        self.plan, self.outputs = plan, outputs
+        self.plan, self.outputs = plan, plan.graph.outputs
+        self.place = place or plan.graph.store.place
         self.leaves: list[Made] = []
         self.nodes: list[Made] = []
         self.made: dict[Tensor, Made] = {}
@@ -64,6 +72,7 @@ class Program:
                 self._step(node)
             elif node in views and node.alias in self.memory and not node.is_leaf:
                 self._view(node, self.memory[node.owner])
+        self.repacked = self._find_repacked()
         self.tensors = [*self.leaves, *self.nodes]
         self.number = {made: number for number, made in enumerate(self.tensors)}
 
@@ -73,6 +82,19 @@ class Program:
             layout = Layout.dense(type, [-(-owner.capacity // type.size) * type.block])
         self.leaves.append(Made(LEAF, layout, self.plan.graph.index.name(owner), tensor=owner))
         return self.leaves[-1]
+
+    def _find_repacked(self) -> dict[Made, list[Made]]:
+        """The leaves that the recorded program had repacked, each with its users."""
+        users: dict[Made | None, list[Made]] = {}
+        for node in self.nodes:
+            for source in node.src:
+                users.setdefault(source, []).append(node)
+        return {
+            leaf: users[leaf]
+            for leaf in self.leaves
+            if leaf.tensor and leaf in users and is_repacked(self.place(leaf.tensor))
+            if all(user.computes and leaf not in user.src[1:] for user in users[leaf])
+        }
 
     def _add(self, made: Made) -> Made:
         self.nodes.append(made)
@@ -152,7 +174,13 @@ class Program:
             "flags": flags,
             "computes": made.computes,
             "key": key,
+            "repacked for": [self.number[user] for user in self.repacked.get(made, ())],
         }
+
+
+def is_repacked(place: Place | None) -> bool:
+    """Whether it is in a buffer whose weights have another layout, and kernels of their own."""
+    return place is not None and bool(re.fullmatch("CPU_(?!Mapped).*|AMX", place.name))
 
 
 def _views_used(plan: Plan) -> set[Tensor]:

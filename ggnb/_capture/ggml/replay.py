@@ -10,25 +10,18 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from ggnb._analysis.topology import inputs_of
 from ggnb._backends.changes import Changes
-from ggnb._backends.plan import Options, Plan
-from ggnb._backends.run import execute
+from ggnb._backends.plan import Plan
 from ggnb._capture.ggml.build import Build
 from ggnb._capture.ggml.process import Crash
-from ggnb._capture.ggml.program import Program
-from ggnb._capture.ggml.store import Given, Replayed
-from ggnb._core import Bytes, Error, Gap, Graph, Provenance, Store, Tensor, Trace, counted
+from ggnb._capture.ggml.program import Program, is_repacked
+from ggnb._capture.ggml.start import Start
+from ggnb._capture.ggml.store import Replayed
+from ggnb._core import Error, Graph, Provenance, Store, Tensor, Trace, counted
 from ggnb._core.graph import edited
-from ggnb._formats.ggtrace import interruption, sparse
+from ggnb._formats.ggtrace import interruption
 from ggnb._formats.ggtrace.ending import Interruption
-from ggnb._formats.ggtrace.store import FileStore
 from ggnb._formats.metadata import Metadata
-
-_LACKING = Gap(
-    "some nodes could not run, because values that they need are missing",
-    "Record the run in full, and put its model beside the recording or name it with --weights.",
-)
 
 
 def replayed(
@@ -40,15 +33,26 @@ def replayed(
     fill: int = 0,
 ) -> Trace:
     """Compute the `wanted` owners of `changes.graph`, by default all. See `Build.run`."""
-    graph = changes.graph
     if wanted is None:
-        wanted = {node.owner for node in graph.nodes if "skipped" not in node.flags}
-    start = _Start(changes)
+        wanted = {node.owner for node in changes.graph.nodes if "skipped" not in node.flags}
+    with contextlib.suppress(Crash):  # an earlier graph may have corrupted the child's heap
+        return _replayed(build, changes, wanted, reuse, fill)
+    try:
+        return _replayed(build, changes, wanted, reuse, fill)
+    except Crash as crash:
+        raise Error(f"The graph could not be set up on {build.title}: {crash}.") from None
+
+
+def _replayed(
+    build: Build, changes: Changes, wanted: Collection[Tensor], reuse: bool, fill: int
+) -> Trace:
+    graph = changes.graph
+    start = Start(changes)
     known = {*changes.buffers, *(node for node in graph.nodes if node.opaque)}
-    refused = build.refusals(Program(Plan.of(graph, wanted, known), graph.outputs))
+    refused = build.refusals(Program(Plan.of(graph, wanted, known)))
     start.stand_in(refused, known)
     plan = start.runnable(Plan.of(graph, wanted, known | refused.keys()))
-    program = Program(plan, graph.outputs, whole_caches=True)
+    program = Program(plan, start.place, whole_caches=True)
     run = functools.partial(build.record, buffers=start.buffer, reuse=reuse, fill=fill)
     recorded, crash = None, None
     if plan.steps:
@@ -72,81 +76,19 @@ def replayed(
     if recorded and crash:
         running, cause = _running(program, recorded), str(crash)
         if not running:
-            running = [] if crash.hung else _fused_nodes(plan, run)
+            running = [] if crash.hung else _fused_nodes(program, run)
             cause += ", but not node by node,"
         nodes = tuple(graph.index.of[node] for node in running or plan.steps)
         store.interruption = Interruption(nodes, cause, crashed=True)
     metadata = functools.partial(_metadata, graph, recorded, build.provenance)
     notes = list(_notes(build, store, refused))
+    leaves = (new[leaf.tensor] for leaf in program.repacked if leaf.tensor)
+    if plain := sum(not is_repacked(store.place(leaf)) for leaf in leaves):
+        notes.append(
+            f"{build.device} of this build does not repack {counted(plain, 'weight')} that the "
+            "recorded program had repacked, so other kernels ran for them."
+        )
     return Trace(result, store, title=build.title, metadata=Metadata(metadata), notes=notes)
-
-
-class _Start:
-    """Gathers the buffers that a run starts from."""
-
-    def __init__(self, changes: Changes) -> None:
-        self.changes, self.graph = changes, changes.graph
-        self.old = dict(zip(changes.graph, changes.before, strict=True))
-        owners = (tensor for tensor in self.graph if tensor.owner is tensor)
-        self.sources: dict[Tensor, tuple[Store, Tensor]] = {
-            t: (changes, t) for t in owners if t.is_leaf or t.opaque or t in changes.buffers
-            if changes.has(t)
-        }  # fmt: skip
-        self.reasons: dict[Tensor, str] = {}
-
-    def buffer(self, owner: Tensor) -> Bytes:
-        if owner not in self.sources:  # nothing reads it, before a write replaces all of it
-            return sparse.zeros(owner.capacity)
-        store, tensor = self.sources[owner]
-        return store.buffer(tensor)
-
-    def stand_in(self, nodes: Collection[Tensor], known: Collection[Tensor]) -> None:
-        before = self.changes.before
-        if not self.changes.buffers and self.graph is before:
-            self.sources |= {n: (before.store, n) for n in nodes if before.store.has(n)}
-        if rest := set(nodes) - self.sources.keys():
-            plan = self.runnable(Plan.of(self.graph, rest, known))
-            with contextlib.suppress(Error):
-                computed = execute("native", plan, list(map(self.buffer, plan.given)), Options())
-                self.sources |= {node: (computed, node) for node in plan.kept}
-
-    def runnable(self, plan: Plan) -> Plan:
-        """Without the steps that need values which are missing."""
-        lacking = {owner: owner for owner in plan.given if owner not in self.sources}
-        for node in plan.steps:
-            cause = next((lacking[owner] for owner in inputs_of(node) if owner in lacking), None)
-            if cause is None:
-                continue
-            if cause.is_leaf and self.changes.before.store.unrun:
-                self.changes.buffer(cause)  # raises the error that asks for an array
-            lacking[node] = cause
-            self.reasons[node] = f"it needs {self.graph.index.label(cause)}, which has none"
-        steps = tuple(node for node in plan.steps if node not in lacking)
-        failed = tuple(node for node in plan.steps if node in lacking)
-        given = (*plan.given, *failed)
-        return dataclasses.replace(plan, given=given, steps=steps, kept=plan.kept - set(failed))
-
-    def models(self) -> list[str]:
-        store = self.changes.before.store
-        if not isinstance(store, FileStore):
-            return []
-        return [str(file.path) for file in map(store.models.find, store.files) if file]
-
-    def store(self, graph: Graph, new: dict[Tensor, Tensor], recorded: Store) -> Replayed:
-        given = Given({new[owner]: source for owner, source in self.sources.items()})
-        store, before = Replayed(graph, given, recorded), self.changes.before.store
-        store.reasons = {new[node]: reason for node, reason in self.reasons.items()}
-        store.gaps = [_LACKING] if self.reasons else []
-        for leaf in self.graph.leaves:
-            old = self.old[leaf]
-            if leaf.owner is leaf and leaf not in self.sources:
-                store.reasons[new[leaf]] = before.why_missing(old)
-            if isinstance(before, FileStore) and old in before.stored and leaf in self.sources:
-                file, stored = before.models.find(before.stored[old].model), before.stored[old]
-                if file and leaf not in self.changes.buffers:
-                    model = stored.model._replace(path=str(file.path))
-                    store.stored[new[leaf]] = stored._replace(model=model)
-        return store
 
 
 def _explain_absence(store: Replayed, owner: Tensor) -> None:
@@ -176,14 +118,15 @@ def _running(program: Program, recorded: Trace) -> list[Tensor]:
     return [made.tensor for made in later if made.tensor and made.computes][:1]
 
 
-def _fused_nodes(plan: Plan, run: Any) -> Sequence[Tensor]:
+def _fused_nodes(program: Program, run: Any) -> Sequence[Tensor]:
     """The last two steps of the shortest beginning of the graph that crashes."""
+    plan = program.plan
     sound, crashing = 1, len(plan.steps)
     while crashing - sound > 1:
         middle = (sound + crashing) // 2
         beginning = dataclasses.replace(plan, steps=plan.steps[:middle])
-        _, crash = run(Program(beginning, plan.graph.outputs))
-        sound, crashing = (sound, middle) if isinstance(crash, Crash) else (middle, crashing)
+        _, crash = run(Program(beginning, program.place))
+        sound, crashing = (sound, middle) if crash else (middle, crashing)
     return plan.steps[max(crashing - 2, 0) : crashing]
 
 

@@ -1,11 +1,14 @@
 """What a build computed, under the tensors of the graph that it was given."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from ggnb._analysis.topology import root
-from ggnb._core import Bytes, Gap, Graph, Stats, Store, Tensor
+from ggnb._core import Bytes, Gap, Graph, Stats, Store, Strided, Tensor
+from ggnb._core.memory import Change, Place
 from ggnb._core.rerun import Group, Outcome, Rerun
 from ggnb._formats.ggtrace.ending import Interruption
+from ggnb._formats.ggtrace.memory import Changed
 from ggnb._formats.ggtrace.weights import Stored
 
 
@@ -34,6 +37,7 @@ class Replayed(Store):
         self.ours: dict[Tensor, Tensor] = {}  # for each recorded tensor, that of `graph`
         self.reasons: dict[Tensor, str] = {}  # why an owner has no values
         self.left_out: set[Tensor] = set()  # those of them that lack values by the user's choice
+        self.illegal: dict[Tensor, str] = {}  # the views that the graph's own recording refused
         self.gaps: list[Gap] = []
         self.interruption: Interruption | None = None
         self.stored: dict[Tensor, Stored] = {}  # the weights that are as in their GGUF
@@ -55,6 +59,42 @@ class Replayed(Store):
 
     def seconds(self, node: Tensor) -> float | None:
         return self.recorded.seconds(self.results[node]) if node in self.results else None
+
+    def place(self, tensor: Tensor) -> Place | None:
+        theirs = self._theirs.get(tensor.owner)
+        place = theirs and self.recorded.place(theirs)
+        if not theirs or not place:
+            return None
+        return place._replace(address=place.address + tensor.layout.offset - theirs.layout.offset)
+
+    @functools.cached_property
+    def _theirs(self) -> dict[Tensor, Tensor]:
+        return {ours: theirs for theirs, ours in self.ours.items()}
+
+    def illegal_views(self) -> Mapping[Tensor, str]:
+        return self.illegal
+
+    def stray_writes(self) -> Sequence[Change]:
+        return self._changed.changes
+
+    def operand(self, node: Tensor, slot: int) -> Strided | None:
+        operand = super().operand(node, slot)
+        real = operand and self._changed.buffer(node, slot)
+        return operand if operand is None or real is None else Strided(real, operand.layout)
+
+    @functools.cached_property
+    def _changed(self) -> Changed:
+        ours = self.ours
+        changes = [
+            change._replace(
+                victim=ours[change.victim],
+                suspects=[ours[node] for node in change.suspects if node in ours],
+                readers=[(ours[node], slot) for node, slot in change.readers if node in ours],
+            )
+            for change in self.recorded.stray_writes()
+            if change.victim in ours and self.has(ours[change.victim])
+        ]
+        return Changed(changes, self.buffer)
 
     def rerun(self) -> Rerun | None:
         if (rerun := self.recorded.rerun()) is None:

@@ -1,6 +1,7 @@
 """`gg.reduce`: the smallest graph in which a build of ggml still has a fault."""
 
 import bisect
+import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from ggnb._analysis.topology import working
 from ggnb._backends.changes import unchanged
 from ggnb._backends.plan import Plan
-from ggnb._capture.ggml import Build, Unsupported
+from ggnb._capture.ggml import Build, Crash, Unsupported
 from ggnb._capture.ggml.build import other_values
 from ggnb._capture.ggml.libraries import find_libraries
 from ggnb._capture.ggml.program import Program
@@ -150,6 +151,8 @@ class _Reduction:
                         case = Case.of(self.trace, rest)
                     except Error:  # after a crash, there are no values to put in their place
                         continue
+                    self.build.close()  # a stray write may depend on what ran before
+                    self.witness.close()
                     if shows(case) and self._is_found(case):
                         nodes = rest
         return Case.of(self.trace, nodes)
@@ -178,8 +181,11 @@ class _Reduction:
         best: tuple[Trace, set[str]] | None = None
         for fill in [0, GARBAGE] * (_RACE_RUNS // 2 if is_flaky else 1):
             if is_flaky and not self.trial.crash:
-                program = Program(Plan.of(graph, graph.outputs, ()), graph.outputs)
-                witness.run(program, lambda t: other_values(t, graph.store.buffer(t)), reuse=False)
+                program = Program(Plan.of(graph, graph.outputs, ()))
+                with contextlib.suppress(Crash):
+                    witness.run(
+                        program, lambda t: other_values(t, graph.store.buffer(t)), reuse=False
+                    )
             small = replayed(witness, unchanged(graph), reuse=False, fill=fill)
             is_crash = self.finding.kind == CheckKind.CRASH
             kinds = {
@@ -198,7 +204,8 @@ class _Reduction:
 
     def _absent(self) -> Error:
         label = self.trace.graph.index.label(self.trace.graph[self.finding.index])
+        instead = f", where {self.trial.instead} instead" if self.trial.instead else ""
         return Error(
-            f"reduce: the fault in {label} does not show on {self.build.title}. Give the build, "
-            "the device and the environment that it was found with."
+            f"reduce: the fault in {label} does not show on {self.build.title}{instead}. "
+            "Give the build, the device and the environment that it was found with."
         )

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from ggnb._analysis.topology import root
-from ggnb._core import Error, Graph, Tensor, Trace, graph_of, in_order
+from ggnb._capture.ggml.program import is_repacked
+from ggnb._core import Bytes, Error, Graph, Store, Tensor, Trace, graph_of, in_order
+from ggnb._core.graph import with_values
+from ggnb._core.memory import Place
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.reduce.operand import Operand
 from ggnb.ops import _traits as traits
@@ -65,6 +68,8 @@ class Case:
                 else:
                     first = root(owner or source)
                     operand = Operand.of(name(first if first.is_leaf else source), values)
+                    if (place := trace.store.place(first)) and is_repacked(place):
+                        operand = replace(operand, repacked=place.name)
                     src.append(add((owner, source.layout), operand))
             add(node, Step(name(node), node.op, node.params, tuple(src), _in_place(trace, node)))
         return Case(tuple(parts), tuple(_ties(parts)))
@@ -107,7 +112,9 @@ class Case:
         for tensor in order:
             tensor.origin = None
         leaves = [tensor for tensor in order if tensor.is_leaf]
-        return graph_of([tensor for tensor in order if not tensor.is_leaf], leaves, outputs)
+        graph = graph_of([tensor for tensor in order if not tensor.is_leaf], leaves, outputs)
+        kinds = {made[place]: o.repacked for place, o in self.operands().items() if o.repacked}
+        return with_values(graph, Repacking(kinds), {})
 
     def with_indices_in_range(self, before: "Case") -> "Case":
         """Indices that a smaller table has left out of range move to its last free rows.
@@ -125,6 +132,19 @@ class Case:
                 if bound <= indices.max(initial=0) < bounds(earlier[place])[slot]:
                     new[source] = operand.holding(_moved_below(indices, bound, step))
         return self.with_parts(new)
+
+
+class Repacking(Store):
+    """Of where tensors lie, it knows only which leaves are in a special kind of buffer."""
+
+    def __init__(
+        self, kinds: Mapping[Tensor, str], buffers: Mapping[Tensor, Bytes] | None = None
+    ) -> None:
+        super().__init__(buffers)
+        self.kinds = kinds
+
+    def place(self, tensor: Tensor) -> Place | None:
+        return Place(0, self.kinds[tensor], 0) if tensor in self.kinds else None
 
 
 def _ties(parts: Sequence[Part]) -> Iterator[tuple[int, int, int]]:
@@ -160,9 +180,14 @@ def _is_made_of(source: Tensor, owner: Tensor | None) -> bool:
 
 
 def _in_place(trace: Trace, node: Tensor) -> int | None:
+    """The slot that it wrote over: because the program said so, or by the allocator's choice."""
     if node.op in traits.WRITE:
         return None
+    own = trace.store.place(node)
     for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
         if source and source.layout == node.layout and owner is node.over:
+            return slot
+        is_alike = source and source.layout[:3] == node.layout[:3]
+        if source and is_alike and own and trace.store.place(source) == own:
             return slot
     return None

@@ -34,6 +34,7 @@ class Operand:
     gaps: Four = _NO_GAPS  # in that order
     offset: int = 0
     pattern: Array | None = None  # the numbers that repeat throughout the buffer, if any do
+    repacked: str | None = None  # the special kind of buffer that it is in, if any
 
     @staticmethod
     def of(name: str, values: Strided) -> "Operand":

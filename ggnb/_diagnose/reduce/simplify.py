@@ -75,6 +75,8 @@ def _strides(case: Case, place: int) -> Iterator[Change]:
     if (operand := case.operands().get(place)) is None:
         return
     change = functools.partial(_setting, case, place, operand.laid_out)
+    if operand.repacked:
+        yield _setting(case, place, replace, operand, repacked=None)
     order, gaps, offset = operand.order, operand.gaps, operand.offset
     is_permuted = order != (0, 1, 2, 3)
     if is_permuted or any(gaps) or offset:

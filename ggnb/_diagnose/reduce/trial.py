@@ -8,6 +8,7 @@ import numpy as np
 from ggnb._analysis.topology import root
 from ggnb._capture.ggml import Build, Crash
 from ggnb._capture.ggml.build import THREADS
+from ggnb._capture.ggml.program import is_repacked
 from ggnb._core import Bytes, Error, Graph, Provenance, Tensor
 from ggnb._diagnose.reduce.case import Case
 from ggnb._diagnose.reduce.expected import Expected, numbers_in, results_of
@@ -28,6 +29,7 @@ class Trial:
     def __init__(self, build: Build, setting: Provenance, is_crash: bool) -> None:
         self.build, self.setting, self.is_crash = build, setting, is_crash
         self.crash: Crash | None = None
+        self.instead: Crash | None = None  # what happened where a wrong result was expected
         self.is_gross = True  # whether no healthy build of any kind could give its results
         self.margin = 1.0
         self.hits, self.runs = 1, 1
@@ -47,7 +49,8 @@ class Trial:
                     return True
             except Crash as crash:
                 if not self.is_crash:
-                    raise Error(f"reduce: on {self.build.title}, {crash} instead.") from None
+                    self.instead = crash
+                    return False
                 self.crash, self.runs = crash, 1 if is_alone else _RUNS
                 if crash.hung:
                     self.build.patience = min(self.build.patience, _HUNG)
@@ -105,7 +108,8 @@ class Trial:
 def unwritten_leaves(graph: Graph) -> Sequence[Tensor]:
     written = {root(node) for node in graph.nodes if node.over}
     read = {owner for node in graph.nodes for owner in node.reads}
-    return [leaf for leaf in graph.leaves if leaf in read and leaf not in written]
+    readable = (leaf for leaf in graph.leaves if not is_repacked(graph.store.place(leaf)))
+    return [leaf for leaf in readable if leaf in read and leaf not in written]
 
 
 def _undefined(expected: Expected) -> int:

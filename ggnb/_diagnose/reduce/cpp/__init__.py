@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from ggnb._analysis.topology import working
-from ggnb._core import Error, Finding, Provenance, Store, Strided, Tensor, Trace, Value
+from ggnb._core import Bytes, Error, Finding, Provenance, Strided, Tensor, Trace, Value
 from ggnb._core.coerce import trace_of
 from ggnb._core.graph import Graph, edited
 from ggnb._diagnose.audit import audit
 from ggnb._diagnose.isolate import Isolated, isolate
 from ggnb._diagnose.kinds import CheckKind
 from ggnb._diagnose.pieces import Piece, attended, pieces
-from ggnb._diagnose.reduce.case import Case
+from ggnb._diagnose.reduce.case import Case, Repacking
 from ggnb._diagnose.reduce.cpp.program import LARGEST, TooLarge, program_text
 from ggnb._diagnose.reduce.culprits import culprits_of
 from ggnb._formats.guard import check_output, replacing
@@ -83,8 +83,9 @@ def _apart(trace: Trace, nodes: Sequence[Tensor]) -> Trace:
 def _with_results(
     trace: Trace, graph: Graph, like: Tensor, results: Sequence[Strided | None]
 ) -> Trace:
+    kinds = {leaf: place.name for leaf in graph.leaves if (place := graph.store.place(leaf))}
     graph = edited(graph, {node: {"backend": like.backend} for node in graph.nodes})
-    store = Store(buffers := {})
+    store = Repacking(kinds, buffers := dict[Tensor, Bytes]())
     for node, result in zip(working(graph), results, strict=False):
         if result and (not node.over or store.has(node.over)):
             old = store.buffer(node.over) if node.over else np.zeros(node.capacity, np.uint8)

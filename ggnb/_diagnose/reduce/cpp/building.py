@@ -25,6 +25,8 @@ class Building:
                 yield from text.statement(code, INDENT)
             if made.op == LEAF or made.computes:
                 yield f"{INDENT}ggml_set_name({self.names[made]}, {text.string(made.name)});"
+        for leaf, users in self.program.repacked.items():
+            yield f"{INDENT}repack(backend, {self.names[leaf]}, {self.names[users[0]]});"
         yield ""
         yield f"{INDENT}ggml_cgraph * graph = ggml_new_graph(ctx);"
         for made in self.program.nodes:

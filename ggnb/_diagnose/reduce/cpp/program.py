@@ -48,7 +48,7 @@ class _Writer:
         self.trace, self.finding, graph = trace, finding, trace.graph
         self.nodes, self.known = working(graph), Provenance.of(trace.metadata)
         self.device = self.known.device or self.nodes[0].backend or "CPU"
-        self.program = Program(Plan.of(graph, self.nodes, ()), graph.outputs)
+        self.program = Program(Plan.of(graph, self.nodes, ()))
         if len(self.nodes) > _MOST_NODES:
             raise TooLarge
         self.building = Building(self.program, old=str(self.known.ggml_version).startswith("0."))
@@ -134,6 +134,7 @@ class _Writer:
         for name in (self.names[n] for n in self.program.nodes if n.computes and not n.view_src):
             yield f"        set_raw<uint8_t>({name}, {{0xff}});  // NaN, unless it is written"
         written = {made.root for made in self.program.nodes if made.computes}
+        written |= self.program.repacked.keys()  # which cannot be read back
         watched = [self.names[leaf] for leaf in self.program.leaves if leaf not in written]
         watched = watched if self.checks.watches_inputs else []
         for name in watched:

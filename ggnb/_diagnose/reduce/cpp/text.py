@@ -20,10 +20,10 @@ def string(text: str) -> str:
 
 def comment(text: str, indent: str = "", *, wrap: bool = True) -> list[str]:
     """No line ends in a backslash, or in its trigraph, which would take in the next."""
-    text, start = re.sub(r"\?(?=\?)", "? ", printable(text)), f"{indent}// "
+    text, start = printable(text), f"{indent}// "
     width = WIDTH - len(start) if wrap else len(text) + 1
     lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
-    return [re.sub(r"\\$", r"\\.", (start + line).rstrip()) for line in lines]
+    return [re.sub(r"(\\|\?\?/)$", r"\1.", (start + line).rstrip()) for line in lines]
 
 
 def listing(start: str, items: Iterable[str], end: str, indent: str = "") -> list[str]:
