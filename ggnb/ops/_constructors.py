@@ -112,7 +112,7 @@ def _call(node: Tensor, name: str, src: list[str], p: dict[str, str], old: bool)
         sections = [f"{name}_sections"] if is_multi else []
         return [f"rope_{'multi' if is_multi else 'ext'}{back}", *src, n_dims, *sections, *options]
     if irregular := _irregular(node, name, src, p, old):
-        return irregular
+        return list(irregular)
     function, *words = _SIGNATURES.get(node.op, node.op.lower()).split()
     arguments = [src[int(word)] if word.isdigit() else p[word] for word in words]
     return [function, *(arguments or [*src, *p.values()])]

@@ -10,6 +10,8 @@ import ggnb as gg
 from ggnb import ops
 from ggnb._capture.ggml import Build, Crash, Unsupported, build
 from ggnb._cli import main
+from ggnb._core.graph import with_values
+from ggnb._diagnose.reduce.case import Repacking
 from support import mock_gpu, models, needs, programs, replays
 from support.replays import library, normal, on_ggml, plant
 
@@ -106,14 +108,19 @@ def test_a_backend_that_is_loaded_at_run_time(monkeypatch):
     assert gg.audit(trace).ok
 
 
-def test_weights_that_were_repacked_are_so_again(tmp_path):
-    command = models.decode_command(models.small_llama("Q4_0"))
-    recorded = gg.record(command, out=tmp_path / "run.ggtrace", evaluations=1).first()
-    trace = on_ggml(recorded.graph, release="1.0")
-    weight = "blk.0.ffn_up.weight"
-    kinds = [each.store.place(each[weight].tensor).name for each in (recorded, trace)]
-    assert kinds[1] == kinds[0].removesuffix("_Mapped")  # CPU_REPACK, where the CPU allows
-    assert gg.audit(trace, backend="native").ok
+def test_a_weight_that_was_repacked_is_so_again_where_the_build_can(tmp_path):
+    weight = normal(128, 8, type="q4_0", name="weight")
+    graph = gg.Graph(ops.mul_mat(weight, normal(128, 1)))
+    graph = with_values(graph, Repacking({weight: "CPU_REPACK"}), {})
+    for release in ("1.0", "b9222"):  # which of them can depends on the CPU
+        trace = on_ggml(graph, release=release)
+        is_repacked = trace.store.place(weight).name == "CPU_REPACK"
+        assert is_repacked != any("does not repack" in note for note in trace.about.notes)
+        assert gg.audit(trace).ok
+        if is_repacked:
+            gg.save(trace, tmp_path / "bug.cpp")
+            assert "repack(backend" in (tmp_path / "bug.cpp").read_text()
+            assert replays.status(replays.built(tmp_path / "bug.cpp", release)) == 0
 
 
 @pytest.mark.parametrize("lookup", ["RTLD_NEXT", "dlopen"])

@@ -83,16 +83,17 @@ class Program:
         self.leaves.append(Made(LEAF, layout, self.plan.graph.index.name(owner), tensor=owner))
         return self.leaves[-1]
 
-    def _find_repacked(self) -> dict[Made, list[Made]]:
-        """The leaves that the recorded program had repacked, each with its users."""
+    def _find_repacked(self) -> dict[Made, tuple[str, list[Made]]]:
+        """The leaves that the recorded program had repacked: the kind of buffer, and the users."""
         users: dict[Made | None, list[Made]] = {}
         for node in self.nodes:
             for source in node.src:
                 users.setdefault(source, []).append(node)
         return {
-            leaf: users[leaf]
+            leaf: (place.name, users[leaf])
             for leaf in self.leaves
-            if leaf.tensor and leaf in users and is_repacked(self.place(leaf.tensor))
+            if leaf.tensor and leaf in users and (place := self.place(leaf.tensor))
+            if is_repacked(place)
             if all(user.computes and leaf not in user.src[1:] for user in users[leaf])
         }
 
@@ -159,6 +160,7 @@ class Program:
         flags = _INPUT if tensor and made.op == LEAF and "input" in tensor.flags else 0
         if tensor and made.op != LEAF and ("output" in tensor.flags or tensor in self.outputs):
             flags = _OUTPUT
+        kind, users = self.repacked.get(made, (None, ()))
         return {
             "name": made.name.encode(errors="replace"),
             "op": made.op,
@@ -174,7 +176,7 @@ class Program:
             "flags": flags,
             "computes": made.computes,
             "key": key,
-            "repacked for": [self.number[user] for user in self.repacked.get(made, ())],
+            "repacking": kind and (kind, [self.number[user] for user in users]),
         }
 
 

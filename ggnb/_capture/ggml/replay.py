@@ -111,7 +111,7 @@ def _pairs(program: Program, recorded: Graph) -> Iterator[tuple[Tensor, Tensor]]
                 yield theirs, ours.tensor
 
 
-def _running(program: Program, recorded: Trace) -> list[Tensor]:
+def _running(program: Program, recorded: Trace) -> Sequence[Tensor]:
     """The node that was running, or that a copy of ours was running for."""
     end = interruption(recorded)
     later = program.nodes[end.nodes[0] :] if end and end.nodes else []

@@ -106,6 +106,7 @@ class Replayed(Store):
             groups=[self._group(group) for group in whole],
             left={ours[node]: part for node, part in rerun.left.items() if node in ours},
             parted=rerun.parted and ours.get(rerun.parted),
+            unsteady=[ours[node] for node in rerun.unsteady if node in ours],
         )
 
     def _group(self, group: Group) -> Group:

@@ -18,7 +18,7 @@ from ggnb._capture.ggml.libraries import find_libraries
 from ggnb._capture.ggml.program import Program
 from ggnb._capture.ggml.replay import replayed
 from ggnb._core import Error, Finding, Provenance, Report, Tensor, Trace, printable
-from ggnb._diagnose.audit import audit
+from ggnb._diagnose.audit import Audit, audit
 from ggnb._diagnose.check import check
 from ggnb._diagnose.kinds import AuditKind, CheckKind
 from ggnb._diagnose.reduce.case import Case
@@ -187,10 +187,11 @@ class _Reduction:
                         program, lambda t: other_values(t, graph.store.buffer(t)), reuse=False
                     )
             small = replayed(witness, unchanged(graph), reuse=False, fill=fill)
+            (tool := Audit("", rerun=False)).feed(small)
             is_crash = self.finding.kind == CheckKind.CRASH
             kinds = {
                 finding.kind
-                for finding in audit(small).findings
+                for finding in tool.report().findings
                 if finding.op in self.ops and is_crash == (finding.kind == CheckKind.CRASH)
             }
             if best is None or kinds > best[1] or self.finding.kind in kinds:

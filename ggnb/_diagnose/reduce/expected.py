@@ -52,7 +52,7 @@ class Reading(NamedTuple):
     bands: Mapping[Tensor, Band]
 
     def excess(self, actual: Mapping[Tensor, Array]) -> float:
-        return max(band.excess(actual[n]).max(initial=0) for n, band in self.bands.items())
+        return max(float(band.excess(actual[n]).max(initial=0)) for n, band in self.bands.items())
 
 
 def results_of(graph: Graph) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Whether a fault shows in a case, on a build."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -90,9 +89,8 @@ class Trial:
 
     def _runs(self, graph: Graph, times: int) -> Iterator[dict[Tensor, Bytes]]:
         wanted = [*results_of(graph), *unwritten_leaves(graph)]
-        with contextlib.closing(self.build.runs(graph, wanted, times, fill=GARBAGE)) as runs:
-            for buffers in runs:
-                yield dict(zip(wanted, buffers, strict=True))
+        for buffers in self.build.runs(graph, wanted, times, fill=GARBAGE):
+            yield dict(zip(wanted, buffers, strict=True))
 
     def _is_wrong(self, graph: Graph, expected: Expected, buffers: dict[Tensor, Bytes]) -> bool:
         leaves = unwritten_leaves(graph)

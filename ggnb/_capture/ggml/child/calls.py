@@ -59,7 +59,7 @@ def library_of(address: int | None) -> str | None:
     """The loaded file that an address lies in."""
     info = (POINTER * 4)()
     found = call("dladdr", address or 0, info, returns=c.c_int)
-    return os.fsdecode(c.string_at(info[0])) if found else None
+    return os.fsdecode(c.string_at(info[0] or 0)) if found else None
 
 
 def load(path: str) -> None:

@@ -46,12 +46,13 @@ class Device:
         if setter := self._function("ggml_backend_set_n_threads"):
             c.CFUNCTYPE(None, POINTER, c.c_int)(setter)(self.backend, threads)
 
-    def extra_buffer_types(self) -> list[int]:
-        """Those in which weights are repacked, for kernels of their own."""
+    def extra_buffer_type(self, name: str) -> int | None:
+        """One of those in which weights are repacked, for kernels of their own."""
         if not (getter := self._function("ggml_backend_dev_get_extra_bufts")):
-            return []
+            return None
         kinds = c.CFUNCTYPE(c.POINTER(POINTER), POINTER)(getter)(self.handle)
-        return list(itertools.takewhile(bool, kinds)) if kinds else []
+        listed = itertools.takewhile(bool, kinds) if kinds else ()
+        return next((kind for kind in listed if text("ggml_backend_buft_name", kind) == name), None)
 
     def _function(self, name: str) -> int | None:
         registry = call("ggml_backend_dev_backend_reg", self.handle)

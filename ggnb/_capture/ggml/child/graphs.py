@@ -9,6 +9,7 @@ from .device import Device
 from .names import Names
 
 _WEIGHTS = 1  # GGML_BACKEND_BUFFER_USAGE_WEIGHTS
+_LEAF: dict[str, Any] = {"op": "NONE", "family": None, "src": [], "view": None}
 _NO_ROOM = "has no room on its device for this graph"
 # A Vulkan driver may touch buffers that earlier kernels were bound to, and Mesa's then corrupts the
 # heap if they are gone. So up to this many bytes of a device's memory are freed late.
@@ -49,7 +50,7 @@ class Graphs:
             elif any(s is not None and lacks[s] == "type" for s in spec["src"][: spec["operands"]]):
                 lack = "operand"
             # What is refused is a leaf to the nodes that follow.
-            leaf = {"op": "NONE", "family": None, "src": [], "view": None} if lack else {}
+            leaf = _LEAF if lack else {}
             tensor = None if lack == "type" else self._tensor(context, spec | leaf, made)
             made.append(tensor)
             if not lack and spec["computes"]:
@@ -78,8 +79,8 @@ class Graphs:
                 waiting += [number] if spec["op"] == "NONE" else []
             self.tensors.append(tensor)
         for number in waiting:
-            if users := specs[number]["repacked for"]:
-                self._repack(number, users, lasting=bool(specs[number]["key"]))
+            if repacking := specs[number]["repacking"]:
+                self._repack(number, repacking[0], repacking[1], lasting=bool(specs[number]["key"]))
         if new:
             call("ggml_backend_buffer_set_usage", self._allocate(lasting, lasting=True), _WEIGHTS)
             self.weights |= {specs[n]["key"]: self.tensors[n] for n in waiting if specs[n]["key"]}
@@ -158,23 +159,24 @@ class Graphs:
             self.memory.append(("ggml_backend_buffer_free", buffer, size))
         return buffer
 
-    def _repack(self, number: int, users: list[int], lasting: bool) -> None:
-        """Give a weight memory of the first special kind in which all its users can run."""
+    def _repack(self, number: int, name: str, users: list[int], lasting: bool) -> None:
+        """Give a weight memory of a special kind, if the device has that and its users can run."""
+        if not (kind := self.device.extra_buffer_type(name)):
+            return
         weight = Tensor.from_address(address := self.tensors[number])
-        for kind in self.device.extra_buffer_types():
-            weight.buffer = call("ggml_backend_buft_alloc_buffer", kind, 0)
-            fits = all(self.device.supports(self.tensors[user]) for user in users)
-            call("ggml_backend_buffer_free", weight.buffer)
-            weight.buffer = None
-            if fits:
-                size = call("ggml_backend_buft_get_alloc_size", kind, address, returns=SIZE)
-                if not (buffer := call("ggml_backend_buft_alloc_buffer", kind, size)):
-                    raise Refusal(_NO_ROOM)
-                call("ggml_backend_buffer_set_usage", buffer, _WEIGHTS)
-                start = call("ggml_backend_buffer_get_base", buffer)
-                call("ggml_backend_tensor_alloc", buffer, address, start)
-                self.memory += [] if lasting else [("ggml_backend_buffer_free", buffer, size)]
-                return
+        size = call("ggml_backend_buft_get_alloc_size", kind, address, returns=SIZE)
+        if not (buffer := call("ggml_backend_buft_alloc_buffer", kind, size)):
+            raise Refusal(_NO_ROOM)
+        weight.buffer = buffer
+        fits = all(self.device.supports(self.tensors[user]) for user in users)
+        weight.buffer = None
+        if not fits:
+            call("ggml_backend_buffer_free", buffer)
+            return
+        call("ggml_backend_buffer_set_usage", buffer, _WEIGHTS)
+        start = call("ggml_backend_buffer_get_base", buffer)
+        call("ggml_backend_tensor_alloc", buffer, address, start)
+        self.memory += [] if lasting else [("ggml_backend_buffer_free", buffer, size)]
 
     def _allocate_shared(self) -> list[int]:
         kind = call("ggml_backend_get_default_buffer_type", self.device.backend)

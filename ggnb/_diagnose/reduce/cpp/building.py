@@ -25,8 +25,9 @@ class Building:
                 yield from text.statement(code, INDENT)
             if made.op == LEAF or made.computes:
                 yield f"{INDENT}ggml_set_name({self.names[made]}, {text.string(made.name)});"
-        for leaf, users in self.program.repacked.items():
-            yield f"{INDENT}repack(backend, {self.names[leaf]}, {self.names[users[0]]});"
+        for leaf, (kind, users) in self.program.repacked.items():
+            arguments = [self.names[leaf], self.names[users[0]], text.string(kind)]
+            yield f"{INDENT}repack(backend, {', '.join(arguments)});"
         yield ""
         yield f"{INDENT}ggml_cgraph * graph = ggml_new_graph(ctx);"
         for made in self.program.nodes:
@@ -34,7 +35,7 @@ class Building:
                 yield f"{INDENT}ggml_build_forward_expand(graph, {self.names[made]});"
 
     def _statements(self, made: Made) -> list[str]:
-        name, src = self.names[made], [s and self.names[s] for s in made.src]
+        name, src = self.names[made], [self.names[s] if s else None for s in made.src]
         start = f"ggml_tensor * {name} = ggml_"
         if made.op == LEAF:
             ne, type = trimmed(made.layout.ne), type_constant(made.layout.type.name)

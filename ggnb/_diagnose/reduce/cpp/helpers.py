@@ -13,6 +13,7 @@ INCLUDES = """\
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <vector>
 """
 
@@ -78,11 +79,13 @@ static ggml_tensor * padded([[maybe_unused]] ggml_context * ctx, ggml_tensor * m
 """,
     "repack": """\
 // Puts a weight where llama.cpp would, if this ggml has a layout and kernels of its own for it.
-static void repack(ggml_backend_t backend, ggml_tensor * weight, const ggml_tensor * user) {
+static void repack(ggml_backend_t backend, ggml_tensor * weight, const ggml_tensor * user,
+                   const char * name) {
     ggml_backend_dev_t device = ggml_backend_get_device(backend);
     auto get = (ggml_backend_dev_get_extra_bufts_t) ggml_backend_reg_get_proc_address(
             ggml_backend_dev_backend_reg(device), "ggml_backend_dev_get_extra_bufts");
     for (ggml_backend_buffer_type_t * type = get ? get(device) : nullptr; type && *type; type++) {
+        if (std::strcmp(ggml_backend_buft_name(*type), name) != 0) continue;
         const size_t size = ggml_backend_buft_get_alloc_size(*type, weight);
         ggml_backend_buffer_t buffer = weight->buffer = ggml_backend_buft_alloc_buffer(*type, size);
         const bool fits = ggml_backend_dev_supports_op(device, user);
