@@ -110,13 +110,19 @@ export function tabs<T extends string>(
   return h("div", { class: name, role: "tablist" }, ...options.map(one));
 }
 
+/** What has the keyboard. `document.activeElement` would stop at a shadow root, as in marimo. */
+export const focused = (near: Element): Element | null =>
+  (near.getRootNode() as Document | ShadowRoot).activeElement ?? null;
+
+export const hasFocus = (element: Element): boolean => element.contains(focused(element));
+
 /** Rebuilds part of the page, and gives the keyboard back to the control that had it. */
 export function keepingFocus(element: Element, rebuild: () => void): void {
   const name = (e: Element) => e.getAttribute("aria-label") ?? e.textContent;
-  const before = document.activeElement;
+  const before = focused(element);
   const had = before !== null && element.contains(before);
   rebuild();
-  if (!had || document.activeElement === before) return;
+  if (!had || focused(element) === before) return;
   const controls = [...element.querySelectorAll<HTMLElement>("button, input, select, [tabindex]")];
   controls.find((control) => name(control) === name(before))?.focus({ preventScroll: true });
 }

@@ -26,7 +26,7 @@ export function toolbar(app: App, root: HTMLElement): HTMLElement {
   };
   const fullScreen = () =>
     app.attempt(() =>
-      document.fullscreenElement ? document.exitFullscreen() : root.requestFullscreen(),
+      root.matches(":fullscreen") ? document.exitFullscreen() : root.requestFullscreen(),
     );
 
   let shown = "";

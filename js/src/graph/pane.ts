@@ -3,7 +3,7 @@
 import { select } from "d3-selection";
 import { type D3ZoomEvent, zoom, zoomIdentity, zoomTransform } from "d3-zoom";
 import type { App } from "../app";
-import { button, div, fill, h, icon, iconButton, svg } from "../dom";
+import { button, div, fill, h, hasFocus, icon, iconButton, svg } from "../dom";
 import { clamp, groupLabel } from "../format";
 import { paint, sizeOf, stackBox, stubBox, tensorBox } from "./boxes";
 import { Folding, type Item } from "./folding";
@@ -125,7 +125,7 @@ export class GraphPane {
     });
     // The wheel scrolls the notebook until the graph has been clicked.
     const onWheel = (event: WheelEvent) => {
-      if (event.ctrlKey || event.metaKey || !this.element.contains(document.activeElement)) return;
+      if (event.ctrlKey || event.metaKey || !hasFocus(this.element)) return;
       event.preventDefault();
       const { x, y, k } = zoomTransform(surface);
       const unit = event.deltaMode ? 20 : 1;
@@ -173,7 +173,7 @@ export class GraphPane {
     this.paths = this.layout.edges.map(({ from, points }) =>
       svg("path", { d: curve(points), class: fromLeaf(from) && "gg-faint" }),
     );
-    const hadFocus = this.world.contains(document.activeElement);
+    const hadFocus = hasFocus(this.world);
     fill(
       this.world,
       ...frames,

@@ -1,7 +1,7 @@
 /** Search by name, op or type. Every word must match; `*` and `?` are wildcards in a name. */
 
 import type { App } from "../app";
-import { div, fill, h, icon, span } from "../dom";
+import { div, fill, h, hasFocus, icon, span } from "../dom";
 import { count, opLabel, typeLabel } from "../format";
 
 const LISTED = 50;
@@ -88,7 +88,7 @@ export function search(app: App, root: HTMLElement): HTMLElement {
     app.matches = new Set(found);
     total.textContent = input.value.trim() && count(found.length);
     app.emit("colours");
-    show(document.activeElement === input);
+    show(hasFocus(input));
   };
   const by = (step: number) => (active + step + found.length) % (found.length || 1);
 
