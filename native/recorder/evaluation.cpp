@@ -42,10 +42,9 @@ Evaluation::Evaluation(Session& session, const Api& api, Table table, uint64_t o
   record_ = session.begin_evaluation(graph, warmup, details.text());
   if (keeping_ || holding_) {
     auto handler = [this](const Change& change, Span bytes) { save_change(change, bytes); };
-    live_.emplace(api, table_, session.suspicion, handler);
+    live_.emplace(api, table_, session.suspicion, warmup, handler);
     edits_.emplace(api, table_, session.weights, handler);
   }
-  session.suspicion.is_first_evaluation &= warmup;
   for (int i = 0; i < table_.size(); ++i) {
     // The allocator lends any other leaf's memory to earlier nodes, so it is saved at first use.
     const Tensor* tensor = table_[i].tensor;

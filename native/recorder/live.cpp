@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "crc32.h"
 #include "footprint.h"
@@ -40,11 +41,12 @@ uint32_t digest_of(const Ranges& some, const Ranges& all, Span bytes) {
 
 }  // namespace
 
-LiveTensors::LiveTensors(const Api& api, Table& table, Suspicion& suspicion, ChangeHandler handler)
+LiveTensors::LiveTensors(const Api& api, Table& table, Suspicion& suspicion, bool warmup,
+                         ChangeHandler handler)
     : api_(api),
       table_(table),
       suspicion_(suspicion),
-      is_first_evaluation_(suspicion.is_first_evaluation),
+      is_first_evaluation_(!warmup && std::exchange(suspicion.is_first_evaluation, false)),
       handler_(std::move(handler)),
       memory_(api),
       uses_(table.size()),
@@ -78,10 +80,11 @@ bool LiveTensors::outlives(int root) const {
 
 void LiveTensors::watch(int root, const Ranges& ranges, Span bytes) {
   if (!is_needed_after(root, done_)) return;
+  const bool is_cache = table_[root].op == "NONE" && table_[root].written;
   auto add = [&](Ranges some, bool fixed) {
     const uint64_t size = size_of(some);
     const uint32_t digest = digest_of(some, ranges, bytes);
-    if (size) parts_.push_back({root, std::move(some), size, digest, done_, fixed});
+    if (size) parts_.push_back({root, std::move(some), size, digest, done_, fixed, is_cache});
   };
   if (!table_[root].written) return add(ranges, false);
   const Ranges fixed = without(ranges, planned_[root]);
@@ -123,13 +126,18 @@ void LiveTensors::verify_after(int index) {
   verify_within_budget(index);
 }
 
-bool LiveTensors::is_due(const Part& part, int next_stop) const {
-  const Tensor* root = table_[part.root].tensor;
-  if (suspicion_.victims.count(place_of(root))) return true;
-  const std::vector<int>& uses = uses_[part.root];
-  // A device's caches would be read once more in every evaluation.
-  if (next_stop == table_.nodes() && !is_first_evaluation_ && !memory_.is_host(root)) return false;
-  return std::binary_search(uses.begin(), uses.end(), next_stop);
+bool LiveTensors::is_due(Part& part, int next_stop) {
+  const std::set<Place>& victims = suspicion_.victims;
+  if (!victims.empty() && victims.count(place_of(table_[part.root].tensor))) return true;
+  if (part.next_use < next_stop) {
+    const std::vector<int>& uses = uses_[part.root];
+    const auto next = std::lower_bound(uses.begin(), uses.end(), next_stop);
+    part.next_use = next == uses.end() ? INT_MAX : *next;
+  }
+  if (part.next_use != next_stop) return false;
+  // At the end, a device's caches would be read once more in every evaluation.
+  return next_stop < table_.nodes() || is_first_evaluation_ ||
+         memory_.is_host(table_[part.root].tensor);
 }
 
 // A kernel that strays is likeliest to do so into a source, or just beyond its destination.
@@ -142,11 +150,14 @@ void LiveTensors::verify_within_budget(int index) {
                                                      : kUsual;
   uint64_t left = on_host ? budget.host : budget.device;
   if (on_host && node.root == index) left += kPerByteWritten * api_.ggml_nbytes(target);
+  uint64_t in_caches = 0;  // a part of them would be the same part each time
+  for (const Part& part : parts_) in_caches += part.is_cache ? part.size : 0;
+  const bool covers_caches = budget.covers_caches && in_caches <= left;
   std::vector<std::tuple<bool, uint64_t, size_t>> order;  // is a cache, distance, part
   for (size_t i = 0; left && i < parts_.size(); ++i) {
     const Entry& root = table_[parts_[i].root];
-    const bool is_cache = root.op == "NONE" && root.written;
-    if (parts_[i].intact_at == done_ || (is_cache && !budget.covers_caches)) continue;
+    const bool is_cache = parts_[i].is_cache;
+    if (parts_[i].intact_at == done_ || (is_cache && !covers_caches)) continue;
     if (memory_.is_host(root.tensor) != on_host) continue;
     const bool is_source = std::any_of(node.src.begin(), node.src.end(), [&](int source) {
       return source >= 0 && table_[source].root == parts_[i].root;

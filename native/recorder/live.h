@@ -22,7 +22,8 @@ struct Suspicion {
 class LiveTensors {
  public:
   // The graph's inputs must have been set.
-  LiveTensors(const Api& api, Table& table, Suspicion& suspicion, ChangeHandler handler);
+  LiveTensors(const Api& api, Table& table, Suspicion& suspicion, bool warmup,
+              ChangeHandler handler);
 
   // These `bytes` have been saved as those of `ranges`.
   void watch(int root, const Ranges& ranges, Span bytes);
@@ -44,14 +45,16 @@ class LiveTensors {
     Ranges ranges;
     uint64_t size;
     uint32_t digest;
-    int intact_at;          // the last node after which it was verified
-    bool fixed;             // of a root that nodes write to: what they are to leave alone
+    int intact_at;  // the last node after which it was verified
+    bool fixed;     // of a root that nodes write to: what they are to leave alone
+    bool is_cache;
+    int next_use = -1;
     bool doubtful = false;  // the program's callback has run since
   };
 
   // Whether the program goes on with this root after the evaluation.
   bool outlives(int root) const;
-  bool is_due(const Part& part, int next_stop) const;
+  bool is_due(Part& part, int next_stop);
   void verify_within_budget(int index);
   void verify(Part& part, Author author);
 

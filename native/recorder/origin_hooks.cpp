@@ -10,21 +10,21 @@ using namespace ggnb;
 
 namespace {
 
-Tensor* noted(const Api& api, Tensor* tensor) {
+Tensor* noted(const Api& api, Tensor* tensor, const void* caller) {
   Session& session = Session::get();
   if (!tensor || !session.wants_graphs()) return tensor;
-  const Addresses stack = call_stack();
+  const Site site = {__builtin_frame_address(0), caller};
+  bool is_new = false;
+  session.attempt(api, [&] { is_new = !session.origins.made_as_before(tensor, site); });
+  if (!is_new) return tensor;
+  const Returns stack = call_stack(site);
   Addresses unknown;
-  session.attempt(api, [&] {
-    unknown = session.origins.unknown(stack);
-    if (unknown.empty()) session.origins.made(tensor, stack);
-  });
-  if (unknown.empty()) return tensor;
+  session.attempt(api, [&] { unknown = session.origins.unknown(stack); });
   for (uintptr_t address : unknown) {
     const Sighting sighting = sight(api, address);
     session.attempt(api, [&] { session.origins.learn(address, sighting); });
   }
-  session.attempt(api, [&] { session.origins.made(tensor, stack); });
+  session.attempt(api, [&] { session.origins.made(tensor, site, stack); });
   return tensor;
 }
 
@@ -53,7 +53,7 @@ HOOK void ggml_reset(Context* context) {
 // ggml's constructors call this, but for those of views and of gated units.
 HOOK Tensor* ggml_new_tensor(Context* context, int type, int axes, const int64_t* ne) {
   RESOLVE(ggml_new_tensor);
-  return noted(api, real(context, type, axes, ne));
+  return noted(api, real(context, type, axes, ne), __builtin_return_address(0));
 }
 
 // A view is named after its source as soon as it is made, and before it gets its op.
@@ -65,14 +65,15 @@ HOOK Tensor* ggml_format_name(Tensor* tensor, const char* format, ...) {
   std::vsnprintf(name, sizeof name, format, arguments);
   va_end(arguments);
   const bool is_new = !std::strcmp(format, "%s (view)") || !std::strcmp(format, "%s (reshaped)");
-  if (is_new && tensor->view_src && tensor->op == 0) noted(api, tensor);
+  if (is_new && tensor->view_src && tensor->op == 0)
+    noted(api, tensor, __builtin_return_address(0));
   return real(tensor, "%s", name);
 }
 
-#define GGNB_CONSTRUCTOR(name, parameters, arguments) \
-  HOOK Tensor* name parameters {                      \
-    RESOLVE(name);                                    \
-    return noted(api, real arguments);                \
+#define GGNB_CONSTRUCTOR(name, parameters, arguments)               \
+  HOOK Tensor* name parameters {                                    \
+    RESOLVE(name);                                                  \
+    return noted(api, real arguments, __builtin_return_address(0)); \
   }
 #define GGNB_GATED(name)                                              \
   GGNB_CONSTRUCTOR(name, (Context * c, Tensor * a), (c, a))           \

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unwind.h>
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
@@ -11,6 +12,7 @@ namespace {
 
 // Up to five are the recorder's and ggml's, and a model's graph function is up to six further out.
 constexpr size_t kFrames = 16;
+constexpr size_t kMostSites = 1 << 12;  // each new thread brings its own
 
 bool is_ggml_library(std::string_view path) {
   const std::string_view name = path.substr(path.rfind('/') + 1);
@@ -29,17 +31,19 @@ bool is_interpreter(const Frame& frame) {
 
 }  // namespace
 
-Addresses call_stack() {
-  Addresses addresses;
-  addresses.reserve(kFrames);
+Returns call_stack(Site site) {
+  std::pair<const void*, Returns> search = {site.first, {}};
   _Unwind_Backtrace(
-      [](_Unwind_Context* frame, void* list) {
-        auto& found = *static_cast<Addresses*>(list);
-        if (const uintptr_t next = _Unwind_GetIP(frame)) found.push_back(next - 1);
+      [](_Unwind_Context* frame, void* data) {
+        auto& [start, found] = *static_cast<decltype(search)*>(data);
+        const uintptr_t address = _Unwind_GetIP(frame);
+        // On x86 a call leaves its return address just below the caller's stack pointer.
+        const uintptr_t* slot = reinterpret_cast<const uintptr_t*>(_Unwind_GetCFA(frame)) - 1;
+        if (address && slot >= start) found.push_back({address, *slot == address ? slot : nullptr});
         return found.size() < kFrames ? _URC_NO_REASON : _URC_END_OF_STACK;
       },
-      &addresses);
-  return addresses;
+      &search);
+  return search.second;
 }
 
 Sighting sight(const Api& api, uintptr_t address) {
@@ -50,10 +54,23 @@ Sighting sight(const Api& api, uintptr_t address) {
   return {Loaded::at(address), stands_in};
 }
 
-Addresses Origins::unknown(const Addresses& addresses) const {
+// Each return address tells the size of a frame, and so that the next slot is a return address too.
+bool Origins::made_as_before(const Tensor* tensor, Site site) {
+  const auto found = seen_.find(site);
+  if (found == seen_.end()) return false;
+  for (const auto& [returns, stack] : found->second) {
+    auto holds = [](const Return& one) { return *one.slot == one.address; };
+    if (!std::all_of(returns.begin(), returns.end(), holds)) continue;
+    tensors_[tensor] = stack;
+    return true;
+  }
+  return false;
+}
+
+Addresses Origins::unknown(const Returns& returns) const {
   Addresses found;
-  for (uintptr_t address : addresses) {
-    if (!frames_.count(address)) found.push_back(address);
+  for (const Return& one : returns) {
+    if (!frames_.count(one.address - 1)) found.push_back(one.address - 1);
   }
   return found;
 }
@@ -67,14 +84,20 @@ void Origins::learn(uintptr_t address, const Sighting& sighting) {
   frames_.emplace(address, std::move(frame));
 }
 
-void Origins::made(const Tensor* tensor, const Addresses& addresses) {
+void Origins::made(const Tensor* tensor, Site site, const Returns& returns) {
+  Addresses addresses;
+  for (const Return& one : returns) addresses.push_back(one.address - 1);
   auto [entry, is_new] = stacks_.try_emplace(addresses);
   for (size_t i = 0; is_new && i < addresses.size(); ++i) {
     const Frame& frame = frames_.at(addresses[i]);
     if (is_interpreter(frame)) break;
     if (!frame.is_ggml) entry->second.push_back(&frame);
   }
-  tensors_[tensor] = entry->second.empty() ? nullptr : &entry->second;
+  const Stack* stack = tensors_[tensor] = entry->second.empty() ? nullptr : &entry->second;
+  auto is_found = [](const Return& one) { return one.slot; };
+  if (returns.empty() || !std::all_of(returns.begin(), returns.end(), is_found)) return;
+  if (seen_.size() > kMostSites) seen_.clear();
+  seen_[site].emplace_back(returns, stack);
 }
 
 void Origins::forget(const void* start, size_t size) {

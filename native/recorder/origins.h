@@ -15,7 +15,16 @@
 
 namespace ggnb {
 
-using Addresses = std::vector<uintptr_t>;  // within calls, innermost first
+using Addresses = std::vector<uintptr_t>;  // within calls
+
+struct Return {
+  uintptr_t address;
+  const uintptr_t* slot;  // where the stack holds it; null if that is not known
+};
+using Returns = std::vector<Return>;  // innermost first
+
+// A function's frame, and the place that its hook was called from.
+using Site = std::pair<const void*, const void*>;
 
 struct Frame {
   std::string function;
@@ -25,8 +34,8 @@ struct Frame {
 
 using Stack = std::vector<const Frame*>;  // from the first frame outside ggml
 
-// This thread's, from the caller of the hook on.
-Addresses call_stack();
+// This thread's, from the frame of `site` on.
+Returns call_stack(Site site);
 
 // What the loader knows of a frame. No lock may be held while it is asked.
 struct Sighting {
@@ -38,10 +47,13 @@ Sighting sight(const Api& api, uintptr_t address);
 // Every method is for use within `Session::attempt`.
 class Origins {
  public:
-  // Those that `made` needs to be told about.
-  Addresses unknown(const Addresses& addresses) const;
+  // As `made`, if the stack still holds the returns of an earlier call from this site. That is a
+  // hundred times faster than unwinding it.
+  bool made_as_before(const Tensor* tensor, Site site);
+  // The frames that `made` needs to be told about.
+  Addresses unknown(const Returns& returns) const;
   void learn(uintptr_t address, const Sighting& sighting);
-  void made(const Tensor* tensor, const Addresses& addresses);
+  void made(const Tensor* tensor, Site site, const Returns& returns);
   // New tensors are about to be made in this memory, not all of them through a hook.
   void forget(const void* start, size_t size);
 
@@ -56,6 +68,7 @@ class Origins {
   Symbols symbols_;
   std::unordered_map<uintptr_t, Frame> frames_;
   std::map<Addresses, Stack> stacks_;
+  std::map<Site, std::vector<std::pair<Returns, const Stack*>>> seen_;
   std::map<const void*, const Stack*> tensors_;
   std::unordered_set<const Frame*> described_;
   std::map<const Module*, std::vector<uint64_t>> unasked_;

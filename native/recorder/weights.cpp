@@ -11,7 +11,8 @@
 namespace ggnb {
 namespace {
 
-constexpr uint64_t kSampledWhole = 1 << 14, kLines = 64, kLine = 64;
+// Each line is a cache miss in every evaluation. A weight in a file is seldom written to.
+constexpr uint64_t kSampledWhole = 1 << 14, kLines = 64, kLinesOfStored = 3, kLine = 64;
 
 std::optional<uint32_t> crc_in_file(const std::string& path, uint64_t offset, uint64_t size) {
   Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -33,13 +34,14 @@ void erase_within(std::map<Place, Item>& items, const Buffer* buffer) {
 
 }  // namespace
 
-uint32_t sample_of(Memory& memory, const Tensor* root) {
+uint32_t sample_of(Memory& memory, const Tensor* root, bool is_stored) {
   if (!memory.is_host(root) || !memory.can_read(root)) return 0;
   const Span bytes = memory.read(root, memory.whole(root));
   if (bytes.size <= kSampledWhole) return crc32(bytes.data, bytes.size);
   uint32_t crc = 0;
-  for (uint64_t line = 0; line < kLines; ++line) {
-    crc = crc32(bytes.data + (bytes.size - kLine) / (kLines - 1) * line, kLine, crc);
+  const uint64_t lines = is_stored ? kLinesOfStored : kLines;
+  for (uint64_t line = 0; line < lines; ++line) {
+    crc = crc32(bytes.data + (bytes.size - kLine) / (lines - 1) * line, kLine, crc);
   }
   return crc;
 }
@@ -98,7 +100,9 @@ void Weights::forget(const Buffer* buffer) {
 
 void Weights::verify(Memory& memory, const Tensor* root) {
   const auto known = constants_.find(place_of(root));
-  if (known != constants_.end() && known->second.sample != sample_of(memory, root)) forget(root);
+  if (known == constants_.end()) return;
+  const Constant& constant = known->second;
+  if (constant.sample != sample_of(memory, root, constant.reference.has_value())) forget(root);
 }
 
 bool Weights::keeps_changing(const Tensor* root) const {
@@ -147,7 +151,7 @@ std::optional<Reference> Weights::find(const Api& api, Memory& memory, const Ten
     if (crc || memory.is_repacked(root)) reference = match(root, api.ggml_nbytes(root), crc);
   }
   if (constant && (reference || may_read)) {
-    constants_[place_of(root)] = {reference, 0, sample_of(memory, root)};
+    constants_[place_of(root)] = {reference, 0, sample_of(memory, root, reference.has_value())};
   }
   return reference;
 }

@@ -86,6 +86,6 @@ class Weights {
 };
 
 // A checksum of a small tensor in host memory, or of lines spread over a large one. Otherwise 0.
-uint32_t sample_of(Memory& memory, const Tensor* root);
+uint32_t sample_of(Memory& memory, const Tensor* root, bool is_stored = false);
 
 }  // namespace ggnb

@@ -172,6 +172,19 @@ def test_dot_dumps_logs_and_model_files_open(notebook, smollm2):
     expect(box(view, "blk.29.ffn_up.weight")).to_contain_text("q8_0 576×1536")
 
 
+def test_a_recorded_node_and_its_finding_show_what_built_it(notebook, smollm2):
+    view = notebook.show(
+        "report = gg.check(gg.run(trace.graph, patch={'ffn_up-3': np.full((5, 1536), np.nan)},"
+        " backend='native')); report"
+    )
+    expect(view.locator(".gg-report tbody tr")).to_contain_text("Builtllm_graph_context::build_ffn")
+    view = notebook.show("gg.show(trace, select='ffn_up-3')")
+    view.get_by_role("tab", name="Node").click()
+    address = smollm2.store.place(smollm2.graph["ffn_up-3"]).address
+    for text in ("Built inllm_graph_context::build_ffn", "build_lora_mm", f"{address:#x} in CPU"):
+        expect(view.locator(".gg-facts")).to_contain_text(text)
+
+
 def test_a_name_stays_text(notebook):
     name = "<img src=x onerror=window.ran=1>"
     view = notebook.show(f"gg.check(gg.run(ops.log(ops.tensor(-np.ones(2))).named({name!r})))")
