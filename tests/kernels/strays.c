@@ -3,7 +3,8 @@
 // FAULT  what the gated unit also does: "residual" zeroes the start of the live residual, "nan"
 // puts
 //        a NaN there, "positions" changes an input, "cell" clears an old cell of layer 0's V cache.
-//        Or "garbage": a softmax adds 0 × NaN to one row
+//        Or "garbage": a softmax adds 0 × NaN to one row; "unsteady": the unit is off by a rounding
+//        error that differs from call to call
 // LAYER  where (1)
 // FROM   from the evaluation with this first position on (0)
 #define _GNU_SOURCE
@@ -19,7 +20,7 @@ typedef struct ggml_tensor Tensor;
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
-static Tensor *residual, *positions, *values;
+static void *residual, *positions, *values;
 static int position;
 
 static bool is(const char* fault) { return !strcmp(getenv("FAULT"), fault); }
@@ -30,36 +31,36 @@ static bool is_due(const Tensor* node) {
   return is_there && position >= (getenv("FROM") ? atoi(getenv("FROM")) : 0);
 }
 
-// The scheduler may have put a copy in the place of a tensor, so they are taken from the kernels.
 void ggml_compute_forward_rms_norm(const void* params, Tensor* node) {
-  residual = node->src[0];
+  residual = node->src[0]->data;
   REAL(ggml_compute_forward_rms_norm)(params, node);
 }
 
 void ggml_compute_forward_rms_norm_mul_fused(const void* params, Tensor* norm, Tensor* product) {
-  residual = norm->src[0];
+  residual = norm->src[0]->data;
   REAL(ggml_compute_forward_rms_norm_mul_fused)(params, norm, product);
 }
 
 void ggml_compute_forward_rope(const void* params, Tensor* node) {
-  positions = node->src[1];
-  if (strstr(node->name, "-0")) position = *(int32_t*)positions->data;
+  positions = node->src[1]->data;
+  if (strstr(node->name, "-0")) position = *(int32_t*)positions;
   REAL(ggml_compute_forward_rope)(params, node);
 }
 
 void ggml_compute_forward_set_rows(const void* params, Tensor* node) {
-  static Tensor cache;
-  if (!strcmp(node->view_src->name, "cache_v_l0")) cache = *node->view_src, values = &cache;
+  if (!strcmp(node->view_src->name, "cache_v_l0")) values = node->view_src->data;
   REAL(ggml_compute_forward_set_rows)(params, node);
 }
 
 void ggml_compute_forward_glu(const void* params, Tensor* node) {
   REAL(ggml_compute_forward_glu)(params, node);
   if (!is_due(node)) return;
-  if (is("residual")) memset(residual->data, 0, 16 * sizeof(float));
-  if (is("nan")) ((float*)residual->data)[3] = NAN;
-  if (is("positions")) *(int32_t*)positions->data += 7;
-  if (is("cell")) memset(values->data, 0, 32);
+  if (is("residual")) memset(residual, 0, 16 * sizeof(float));
+  if (is("nan")) ((float*)residual)[3] = NAN;
+  if (is("positions")) *(int32_t*)positions += 7;
+  for (int i = 0; is("unsteady") && i < 64; ++i)
+    ((float*)node->data)[i] *= 1 + (rand() % 3) * 0x1p-23f;
+  if (is("cell")) memset(values, 0, 32);
 }
 
 void ggml_compute_forward_soft_max(const void* params, Tensor* node) {

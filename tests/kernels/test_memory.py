@@ -7,7 +7,7 @@ import pytest
 
 import ggnb as gg
 from ggnb._diagnose.audit.memory import overlap
-from support import models, needs, programs, recordings, runs
+from support import mock_gpu, models, needs, programs, recordings, runs
 
 HERE = Path(__file__).parent
 
@@ -19,9 +19,9 @@ def _program(release):
 
 
 @functools.cache
-def _strays():
-    include, _ = programs.ggml_folders("b9222")
-    out = f"{recordings.folder()}/strays.so"
+def _strays(release="b9222"):
+    include, _ = programs.ggml_folders(release)
+    out = f"{recordings.folder()}/strays-{release}.so"
     return programs.compiled(HERE / "strays.c", out, "-shared", "-fPIC", f"-I{include}", "-ldl")
 
 
@@ -88,11 +88,31 @@ def test_a_cell_that_is_overwritten_late_is_noticed_and_then_its_writer_is_named
     assert "cache_v_l0" in report.findings[0].message
 
 
+@pytest.mark.parametrize(
+    ("fault", "start", "victim"),
+    [("residual", 0, "ffn_inp-0"), ("residual", 6, "ffn_inp-0"), ("positions", 0, "CUDA0#")],
+)
+def test_on_a_device(tmp_path, fault, start, victim):
+    command = mock_gpu.command(models.tiny_models("llama-dense")["llama-dense"], "generate=3")
+    env = {"LD_PRELOAD": _strays("1.0"), "FAULT": fault, "LAYER": "0", "FROM": str(start)}
+    report = gg.audit(gg.record(command, out=tmp_path / "run.ggtrace", env=env), backend="native")
+    (finding,) = report.findings
+    assert (finding.kind, finding.op) == ("overwritten", "SWIGLU")
+    assert victim in finding.message
+
+
 def test_a_nan_that_is_written_into_another_tensor_is_laid_at_the_writer(planted):
     recording = planted("nan")
     for tool in (gg.check, gg.diagnose):
         (finding,) = tool(recording).findings
         assert (finding.kind, finding.op) == ("overwritten", "SWIGLU")
+
+
+def test_a_race_that_stays_within_rounding_is_placed_by_stepping_again(planted):
+    trace = planted("unsteady", fused=True).first()
+    (unsteady,) = trace.store.rerun().unsteady
+    (finding,) = gg.audit(trace).findings
+    assert (finding.kind, finding.op, finding.node) == ("race", "SWIGLU", unsteady.name)
 
 
 def test_check_does_not_blame_the_mask_for_garbage_times_zero(planted):

@@ -16,7 +16,7 @@ import ggnb as gg
 from ggnb._core.value import missing
 from ggnb._formats.ggtrace import records, reruns
 from ggnb._formats.ggtrace.reader import Reader
-from support import rounding
+from support import needs, programs, rounding
 
 DATA = Path(__file__).parents[1] / "data"
 RECORDED, SAVED = DATA / "recorded-v1.ggtrace", DATA / "saved-v1.ggtrace"
@@ -48,6 +48,12 @@ def rewritten(content, change):
             pieces = np.frombuffer(payload, records.PIECE, offset=8).copy()
             pieces["record"] = [moved[record] for record in pieces["record"].tolist()]
             payload = payload[:8] + pieces.tobytes()
+        elif kind == b"CVAL":
+            pieces = np.frombuffer(payload, records.PIECE, offset=8).copy()
+            pieces["record"] = [moved[record] for record in pieces["record"].tolist()]
+            payload = (
+                records.VALU.pack(moved[records.VALU.unpack_from(payload)[0]]) + pieces.tobytes()
+            )
         elif kind == b"EVAL":
             number, link, graph, flags = records.EVAL.unpack_from(payload)
             payload = records.EVAL.pack(number, moved[link], moved[graph], flags) + payload[32:]
@@ -229,8 +235,10 @@ def readable(path):
                 with contextlib.suppress(gg.Error):
                     found |= undisturbed(trace)
                 if max(tensor.layout.size + tensor.capacity for tensor in trace.graph) <= 2**22:
-                    if trace.store.rerun():
+                    if trace.store.rerun() or trace.store.place(trace.graph[0]):
                         gg.audit(trace)
+                    if trace.store.stray_writes() or trace.store.illegal_views():
+                        gg.check(trace)
                     gg.run(trace.graph, threads=1)
     return found
 
@@ -285,14 +293,19 @@ def lie_in_json(content, dice):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [RECORDED, SAVED, FUSED])
+@pytest.mark.parametrize("path", [RECORDED, SAVED, FUSED, "reused", "split"])
 def test_lies_under_good_checksums_give_a_result_or_an_error(path, out, exhaustive):
+    if isinstance(path, str):  # with call stacks, lines, addresses and faults of memory
+        source = needs.ROOT / "tests" / "kernels" / "memory.c"
+        program = programs.compiled(source, out.with_name("memory"), "-g", release="b9222")
+        path = gg.record([program, path], out=out).path
     content, dice = path.read_bytes(), random.Random(0)
+    chances = {b"GRPH": 0.8, b"FUSE": 0.3, b"CHNG": 0.4, b"CVAL": 0.1, b"NOTE": 0.1}
 
     def change(kind, payload):
-        if dice.random() > {b"GRPH": 0.8, b"FUSE": 0.3}.get(kind, 0.03) or len(payload) < 4:
+        if dice.random() > chances.get(kind, 0.03) or len(payload) < 4:
             return payload
-        if kind in (b"GRPH", b"INFO", b"NOTE", b"DONE", b"META", b"FUSE"):
+        if kind in (b"GRPH", b"INFO", b"NOTE", b"DONE", b"META", b"FUSE", b"CHNG"):
             return json.dumps(
                 lie_in_json(json.loads(payload.decode(errors="replace")), dice)
             ).encode()
