@@ -1,6 +1,6 @@
 """Live tensors that a node overwrote: who did it, to which elements, and who read them then."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,12 @@ from ggnb._formats.ggtrace.sparse import zeros
 from ggnb.ops._op import OPS
 
 _NEAR = 256  # bytes between two tensors that may be mere padding
-_NO_WRITER = "Run audit on a recording of a smaller batch, in which each node can be watched."
+_NO_WRITER = (
+    "To learn which, record more evaluations or a smaller batch: the recorder watches more "
+    "closely once a tensor has been overwritten."
+)
+
+Role = tuple[object, ...]  # what a node shares with its like in other layers and evaluations
 
 
 class Overwrite(NamedTuple):
@@ -26,14 +31,28 @@ class Overwrite(NamedTuple):
     is_certain: bool  # False if the program's eval callback may have done it
 
     @property
+    def has_writer(self) -> bool:
+        return self.fix != _NO_WRITER
+
+    @property
     def likeness(self) -> tuple[object, ...]:
-        return "overwritten", self.culprit.op, self.culprit.backend, self.fix == _NO_WRITER
+        return "overwritten", self.culprit.op, self.culprit.backend, self.has_writer
 
 
-def overwrites(trace: Trace, wrong: Collection[Tensor] = ()) -> Iterator[Overwrite]:
-    """A node that is `wrong` answers for all of the buffer that it writes, in its own finding."""
-    changes = trace.store.stray_writes()
-    known = {_role(c.suspects[0]) for c in changes if len(c.suspects) == 1}
+def caught_writers(trace: Trace) -> set[Role]:
+    changes = (c for c in trace.store.stray_writes() if c.author is Author.NODE)
+    writers = [change.suspects[0] for change in changes if len(change.suspects) == 1]
+    return {_role(writer, name) for writer in writers for name in _names(writer)}
+
+
+def overwrites(
+    trace: Trace, wrong: Collection[Tensor] = (), caught: Iterable[Role] = ()
+) -> Iterator[Overwrite]:
+    """A node that is `wrong` answers for all of the buffer that it writes, in its own finding.
+
+    `caught` are the writers of other evaluations.
+    """
+    changes, known = trace.store.stray_writes(), caught_writers(trace).union(caught)
     for count, change in enumerate(changes):
         if change.author is Author.PROGRAM or not change.suspects:
             continue
@@ -86,15 +105,21 @@ def _damage(trace: Trace, change: Change, earlier: Sequence[Change]) -> _Damage 
     return _Damage(victim, blocks, old, new, list(dict.fromkeys(met)))
 
 
-def _role(node: Tensor) -> tuple[object, ...]:
-    return node.op, node.backend, unnumbered(node.name), node.origin
+def _names(node: Tensor) -> tuple[str, str]:
+    """Which it has in other evaluations, and in other layers too."""
+    return node.name, unnumbered(node.name)
 
 
-def _writer(trace: Trace, change: Change, known: set[tuple[object, ...]]) -> Tensor | None:
+def _role(node: Tensor, name: str) -> Role:
+    return node.op, node.backend, name, node.origin
+
+
+def _writer(trace: Trace, change: Change, known: set[Role]) -> Tensor | None:
     """Of several suspects: the one whose like was caught, or whose result lies on the victim."""
-    caught = [node for node in change.suspects if _role(node) in known]
+    same, alike = ([n for n in change.suspects if _role(n, _names(n)[i]) in known] for i in (0, 1))
     placed = [node for node in change.suspects if _lies_on(trace, node, root(change.victim))]
-    return next((some[0] for some in (change.suspects, caught, placed) if len(some) == 1), None)
+    choices = (change.suspects, same, alike, placed)
+    return next((some[0] for some in choices if len(some) == 1), None)
 
 
 def _gap(trace: Trace, node: Tensor, victim: Tensor) -> int | None:

@@ -45,11 +45,9 @@ WeightEdits::WeightEdits(const Api& api, Table& table, Weights& weights, ChangeH
   };
 }
 
-void WeightEdits::watch(int root) {
-  const Entry& weight = table_[root];
-  if (!memory_.can_read(weight.tensor)) return;
+void WeightEdits::watch(int root, bool sampled) {
   Watched& watched = watched_[root];
-  if (!weight.reference) watched.sample = sample_of(memory_, weight.tensor);
+  if (sampled) watched.sample = sample_of(memory_, table_[root].tensor);
 }
 
 void WeightEdits::before(int index) {

@@ -36,15 +36,15 @@ class WeightEdits {
   WeightEdits(const WeightEdits&) = delete;
   ~WeightEdits() { weights_.listeners.erase(this); }
 
-  // Its values have been saved, or are in its file.
-  void watch(int root);
+  // Its values have been saved, or are in its file. Only a sample can show a direct write.
+  void watch(int root, bool sampled);
   // Call before node `index` runs, and after the scheduler's copies for it.
   void before(int index);
 
  private:
   struct Watched {
-    Ranges written;                  // since it was last saved
-    std::optional<uint32_t> sample;  // of one that is in no file, and may be written to directly
+    Ranges written;  // since it was last saved
+    std::optional<uint32_t> sample;
   };
 
   const Api& api_;

@@ -11,7 +11,8 @@
 namespace ggnb {
 namespace {
 
-constexpr uint64_t kSmallLeaf = 1 << 16;  // up to this size, a cache is saved whole
+constexpr uint64_t kSmallLeaf = 1 << 16;    // up to this size, a cache is saved whole
+constexpr uint64_t kSmallWeight = 1 << 14;  // up to this size, a weight is watched as a cache is
 
 // Ops that make a mask: their -inf comes from a parameter, or from the logarithm of zero.
 bool makes_masks(std::string_view op) {
@@ -119,7 +120,7 @@ void Evaluation::save_leaf(int index) {
   const Entry& leaf = table_[index];
   if (!std::exchange(state.used, false)) return;
   const bool is_fixed_weight = leaf.weight && !leaf.written;
-  if (edits_ && is_fixed_weight) edits_->watch(index);
+  if (live_ && is_fixed_weight) watch_weight(index);
   if (leaf.reference && !session_.options.embed_weights) return;
   if (leaf.constant) return save_constant(index);
   if (!memory_.can_read(leaf.tensor)) return;
@@ -134,6 +135,19 @@ void Evaluation::save_leaf(int index) {
   save(index, ranges, bytes);
   if (live_ && !is_fixed_weight && running_ == 0) live_->watch(index, ranges, bytes);
   if (watched) watch(index, bytes, NAN);
+}
+
+// Only while a scheduler makes copies can the program write to a weight unseen. Without copies,
+// whatever does that is a kernel.
+void Evaluation::watch_weight(int index) {
+  const Tensor* weight = table_[index].tensor;
+  if (!memory_.can_read(weight)) return;
+  const bool is_live =
+      !table_.has_copies() && memory_.is_host(weight) && api_.ggml_nbytes(weight) <= kSmallWeight;
+  edits_->watch(index, !is_live && !table_[index].reference);
+  if (!is_live) return;
+  const Ranges ranges = memory_.whole(weight);
+  live_->watch(index, ranges, memory_.read(weight, ranges));
 }
 
 void Evaluation::save_constant(int index) {

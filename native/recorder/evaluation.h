@@ -47,6 +47,7 @@ class Evaluation {
   std::vector<size_t> find_weights();
   void find_uses();
   void save_leaf(int index);
+  void watch_weight(int index);
   void save_constant(int index);
   void save_change(const Change& change, Span bytes);
   void watch_copies(int index);

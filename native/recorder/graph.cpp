@@ -98,6 +98,7 @@ void Table::find_fills() {
       Entry* copy = source < 0 ? nullptr : &entries_[source];
       if (!copy || copy->original < 0 || copy->filled_at >= 0) continue;
       fresh.push_back(copy);
+      has_copies_ = true;
       if (usage(api_, root_of(entries_[copy->original].tensor)) == kWeightsBuffer) start = i;
     }
     for (Entry* copy : fresh) copy->filled_at = start;

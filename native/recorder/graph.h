@@ -54,6 +54,7 @@ class Table {
   Entry& operator[](int index) { return entries_[index]; }
   int size() const { return static_cast<int>(entries_.size()); }
   int nodes() const { return nodes_; }
+  bool has_copies() const { return has_copies_; }
   // The index of `tensor`, or -1.
   int find(const Tensor* tensor) const;
   // The tensor itself, or the original if it is a copy.
@@ -72,6 +73,7 @@ class Table {
 
   const Api& api_;
   int nodes_;
+  bool has_copies_ = false;
   std::vector<Entry> entries_;
   std::unordered_map<const Tensor*, int> indices_;
   std::vector<std::pair<int, int>> gradients_;

@@ -80,7 +80,7 @@ bool LiveTensors::outlives(int root) const {
 
 void LiveTensors::watch(int root, const Ranges& ranges, Span bytes) {
   if (!is_needed_after(root, done_)) return;
-  const bool is_cache = table_[root].op == "NONE" && table_[root].written;
+  const bool is_cache = table_[root].weight || (table_[root].op == "NONE" && table_[root].written);
   auto add = [&](Ranges some, bool fixed) {
     const uint64_t size = size_of(some);
     const uint32_t digest = digest_of(some, ranges, bytes);

@@ -47,7 +47,7 @@ class LiveTensors {
     uint32_t digest;
     int intact_at;  // the last node after which it was verified
     bool fixed;     // of a root that nodes write to: what they are to leave alone
-    bool is_cache;
+    bool is_cache;  // or a weight
     int next_use = -1;
     bool doubtful = false;  // the program's callback has run since
   };

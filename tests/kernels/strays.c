@@ -1,10 +1,9 @@
 // Preloaded into llama.cpp, it makes a CPU kernel write where it should not. Use one thread.
 //
 // FAULT  what the gated unit also does: "residual" zeroes the start of the live residual, "nan"
-// puts
-//        a NaN there, "positions" changes an input, "cell" clears an old cell of layer 0's V cache.
-//        Or "garbage": a softmax adds 0 × NaN to one row; "unsteady": the unit is off by a rounding
-//        error that differs from call to call
+//        puts a NaN there, "positions" changes an input, "weight" the last norm's weight, "cell"
+//        and "moving cell" layer 0's first cached V; "unsteady" rounds otherwise in each call.
+//        Or "garbage": a softmax adds 0 × NaN to one row
 // LAYER  where (1)
 // FROM   from the evaluation with this first position on (0)
 #define _GNU_SOURCE
@@ -20,7 +19,7 @@ typedef struct ggml_tensor Tensor;
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
-static void *residual, *positions, *values;
+static void *residual, *positions, *values, *weight;
 static int position;
 
 static bool is(const char* fault) { return !strcmp(getenv("FAULT"), fault); }
@@ -39,6 +38,11 @@ void ggml_compute_forward_rms_norm(const void* params, Tensor* node) {
 void ggml_compute_forward_rms_norm_mul_fused(const void* params, Tensor* norm, Tensor* product) {
   residual = norm->src[0]->data;
   REAL(ggml_compute_forward_rms_norm_mul_fused)(params, norm, product);
+}
+
+void ggml_compute_forward_mul(const void* params, Tensor* node) {
+  weight = node->src[1]->data;
+  REAL(ggml_compute_forward_mul)(params, node);
 }
 
 void ggml_compute_forward_rope(const void* params, Tensor* node) {
@@ -60,6 +64,8 @@ void ggml_compute_forward_glu(const void* params, Tensor* node) {
   if (is("positions")) *(int32_t*)positions += 7;
   for (int i = 0; is("unsteady") && i < 64; ++i)
     ((float*)node->data)[i] *= 1 + (rand() % 3) * 0x1p-23f;
+  if (is("weight")) memset(weight, 0, 8);
+  if (is("moving cell")) memset((char*)values + 2 * position, 0, 2);
   if (is("cell")) memset(values, 0, 32);
 }
 

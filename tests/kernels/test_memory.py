@@ -83,9 +83,16 @@ def test_inputs_cells_and_late_faults(planted, fault, start, victim):
 
 
 def test_a_cell_that_is_overwritten_late_is_noticed_and_then_its_writer_is_named(planted):
-    report = gg.audit(planted("cell", "-n", "3", layer=3, start=5), backend="native")
-    assert {finding.kind for finding in report.findings} == {"overwritten"}
-    assert "cache_v_l0" in report.findings[0].message
+    report = gg.audit(planted("moving cell", "-n", "3", layer=3, start=5), backend="native")
+    (finding,) = report.findings
+    assert (finding.kind, finding.op, finding.evaluation) == ("overwritten", "SWIGLU", 1)
+    assert "cache_v_l0" in finding.message
+
+
+def test_a_small_weight_is_watched_too(planted):
+    (finding,) = gg.audit(planted("weight", "--no-mmap")).findings
+    assert (finding.kind, finding.op) == ("overwritten", "SWIGLU")
+    assert "blk.1.ffn_norm.weight" in finding.message
 
 
 @pytest.mark.parametrize(
@@ -109,7 +116,7 @@ def test_a_nan_that_is_written_into_another_tensor_is_laid_at_the_writer(planted
 
 
 def test_a_race_that_stays_within_rounding_is_placed_by_stepping_again(planted):
-    trace = planted("unsteady", fused=True).first()
+    trace = planted("unsteady", "-m", models.small_llama("F32"), layer=3, fused=True).first()
     (unsteady,) = trace.store.rerun().unsteady
     (finding,) = gg.audit(trace).findings
     assert (finding.kind, finding.op, finding.node) == ("race", "SWIGLU", unsteady.name)
@@ -156,8 +163,8 @@ def test_sharing_memory_can_be_harmless(record, scenario):
 def test_an_overlap_explains_a_wrong_result(record, scenario, release, words):
     trace = record(scenario, release).first()
     (finding,) = gg.audit(trace).findings
-    assert finding.node == "out"
-    assert words in overlap(trace, trace.graph["out"]).text
+    assert (finding.kind, finding.node) == ("overlap", "out")
+    assert words in finding.message
 
 
 def test_a_kernel_that_can_run_in_place_is_not_blamed_for_it(record):
@@ -213,5 +220,6 @@ def test_b6191_trains_with_a_gradient_that_overwrites_its_source(tmp_path):
     env = {"LLAMA_SET_ROWS": "0"}  # which has no gradient
     trace = gg.record([*command, "-epochs", "1"], out=tmp_path / "run.ggtrace", env=env).first()
     report = gg.audit(trace, backend="native")
-    assert {finding.op for finding in report.findings} == {"RMS_NORM_BACK"}
-    assert all(overlap(trace, trace.graph[finding.index]) for finding in report.findings)
+    assert [(finding.kind, finding.op) for finding in report.findings] == [
+        ("overlap", "RMS_NORM_BACK")
+    ]

@@ -1,6 +1,6 @@
 """Faults in where tensors lie: overwritten ones, overlapping ones, and illegal views."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from ggnb._core.memory import bytes_of
 from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.kinds import AuditKind, CheckKind
-from ggnb._diagnose.overwrites import overwrites
+from ggnb._diagnose.overwrites import Overwrite, Role, caught_writers, overwrites
 from ggnb._diagnose.views import illegal_views
 from ggnb._formats.ggtrace.sparse import zeros
 from ggnb.ops import _traits as traits
@@ -36,6 +36,9 @@ class Memory:
 
     def __init__(self, ledger: Ledger, focus: Tensor | None = None) -> None:
         self.ledger, self.focus = ledger, focus
+        self._caught: set[Role] = set()
+        # The overwritten tensors whose writer is not known yet, by likeness.
+        self._unsolved: dict[Hashable, tuple[Trace, Collection[Tensor]]] = {}
 
     def visit(self, trace: Trace, wrong: Collection[Tensor] = ()) -> None:
         """`wrong` are the nodes whose result is, for which `overlap` speaks."""
@@ -51,10 +54,21 @@ class Memory:
 
     def _visit_overwrites(self, trace: Trace, wrong: Collection[Tensor]) -> None:
         try:
-            found = list(overwrites(trace, wrong))
+            if new := caught_writers(trace) - self._caught:
+                self._caught |= new
+                self._solve_earlier()
+            self._enter(trace, wrong, overwrites(trace, wrong, self._caught))
         except Error as error:
             self.ledger.incomplete("changes to live tensors could not be read", str(error))
-            return
+
+    def _solve_earlier(self) -> None:
+        for likeness, (trace, wrong) in list(self._unsolved.items()):
+            found = list(overwrites(trace, wrong, self._caught))
+            if all(it.likeness != likeness for it in found):
+                del self._unsolved[likeness], self.ledger.faults[likeness]
+                self._enter(trace, wrong, found)
+
+    def _enter(self, trace: Trace, wrong: Collection[Tensor], found: Iterable[Overwrite]) -> None:
         for it in found:
             if self.focus not in (None, it.culprit, *it.readers):
                 continue
@@ -64,7 +78,8 @@ class Memory:
                 continue
             fault = Fault(trace, AuditKind.OVERWRITTEN, [it.culprit], it.text, it.fix)
             fault.rank = _rank(trace, it.culprit)
-            self.ledger.add(it.likeness, fault)
+            if self.ledger.add(it.likeness, fault) is fault and not it.has_writer:
+                self._unsolved[it.likeness] = trace, wrong
 
     def _visit_overlaps(self, trace: Trace, node: Tensor) -> None:
         for slot, source, shift in _overlaps(trace, node):
