@@ -9,6 +9,8 @@ from ggnb._diagnose.audit.arithmetic import Noise
 from ggnb._diagnose.audit.noise import Estimate, roundings
 from ggnb._diagnose.audit.terms import finite
 
+GGML_NMSE = 5e-4  # what test-backend-ops allows a product or attention on any backend
+
 # Errors are in units of their estimated deviation, and chance reaches these once in 1e9 or so.
 _CHANCE = 5.5  # over √n: how far the RMS of n errors exceeds 1
 _ROW = 1.5  # a row's errors may share a cause, such as one score
@@ -18,7 +20,9 @@ _ROUNDING = 3.0  # over √roundings: the largest error of one, which can swallo
 _MEDIAN = 0.6745  # of |x|, for a standard normal x
 
 
-def beyond_noise(difference: Array, deviation: Array, estimate: Estimate, noise: Noise) -> Array:
+def beyond_noise(
+    difference: Array, expected: Array, deviation: Array, estimate: Estimate, noise: Noise
+) -> Array:
     """The elements to blame where the errors, taken together, are not this noise."""
     errors = difference / deviation
     squares = errors**2
@@ -27,15 +31,24 @@ def beyond_noise(difference: Array, deviation: Array, estimate: Estimate, noise:
     # Equal rows err equally, so only the shorter side counts as independent.
     independent = min(length, errors.size // length)
     whole = math.sqrt(squares.mean()) > 1 + _CHANCE / math.sqrt(independent)
-    if whole or (noise.f16_sums and _follows_a_term(errors, deviation, estimate, noise)):
-        return squares >= min(1.0, float(squares.mean()))
+    # Attention's sums grow with the context, and what they lose must not become an excuse.
+    is_lossy = (
+        estimate.is_attention
+        and np.square(difference).sum() > GGML_NMSE * np.square(expected).sum()
+    )
+    if (
+        whole
+        or is_lossy
+        or (noise.f16_sums and _follows_a_term(errors, deviation, estimate, noise))
+    ):
+        return (squares >= min(1.0, float(np.median(squares)))) & (squares > 0)
     blamed: Array = rows & (squares > 1)
     return blamed
 
 
 def _follows_a_term(errors: Array, deviation: Array, estimate: Estimate, noise: Noise) -> bool:
     """Whether the errors hold much of one term of every sum, as when the last one is dropped."""
-    if estimate.swapped:
+    if estimate.is_attention:
         errors, deviation = errors.swapaxes(1, 2), deviation.swapaxes(1, 2)
     terms = estimate.terms
     weights, activations, _ = terms

@@ -165,7 +165,8 @@ def _blame_more(excess: Array, case: Case, limit: Array, noise: Estimate | None)
     if noise and arithmetic.noise:
         # A few gross errors say nothing of the rest.
         within = np.where(excess > 1, 0, actual - case.expected)
-        excess[beyond_noise(within, limit / DEVIATIONS, noise, arithmetic.noise)] += 1
+        deviation = limit / DEVIATIONS
+        excess[beyond_noise(within, case.expected, deviation, noise, arithmetic.noise)] += 1
     if arithmetic.stored:
         excess[shortened(actual, arithmetic.stored) != actual] += 1
 

@@ -19,6 +19,8 @@ from ggnb.ops import _traits as traits
 _UNDERFLOW = 2.0**-25  # the largest error of a subnormal f16
 _HEADROOM = 8  # GPUs keep attention's sums this much smaller, against overflow
 _CHECKPOINTS = 8  # places along a row at which the size of its running sum is taken
+_LEVELS = (1, 4)  # times a row's typical one, at which small terms are taken to be lost
+_TINY = 1e-300
 _BLOCK = 32
 _NEAR_TIE = 2.0**-14  # of a step: GPUs divide to within 4 units in the last place of 127
 _CODES = 16 * 127  # the largest product of a 5-bit code, less its mean, and an 8-bit one
@@ -30,7 +32,7 @@ class Estimate(NamedTuple):
     deviation: Array  # the root of the mean square of a healthy error, `bias` included
     bias: Array  # the size of the terms that an f16 sum loses whole, which do not average out
     terms: Terms
-    swapped: bool  # whether the result has the axes 1 and 2 of the sums of `terms` exchanged
+    is_attention: bool  # if so, the result has the axes 1 and 2 of the sums of `terms` exchanged
 
 
 def estimate(node: Isolated, arithmetic: Arithmetic) -> Estimate:
@@ -41,7 +43,7 @@ def estimate(node: Isolated, arithmetic: Arithmetic) -> Estimate:
         terms = Terms.of(node)
         variance, bias = _of_sums(terms, arithmetic, noise, _UNDERFLOW)
         variance += _of_codes(terms, _tied_steps(node, noise), noise)
-        return Estimate(np.sqrt(variance + bias**2), bias, terms, swapped=False)
+        return Estimate(np.sqrt(variance + bias**2), bias, terms, is_attention=False)
     attention = Attention.of(node, arithmetic.rounding)
     shares = attention.shares()
     terms = Terms(attention.values.mT, shares)
@@ -51,7 +53,7 @@ def estimate(node: Isolated, arithmetic: Arithmetic) -> Estimate:
     variance += floor**2 / 3 * terms.product(terms.weights**2, (shares > 0).astype(np.float64))
     variance += _of_scores(node, attention, terms, arithmetic, noise)
     deviation = np.sqrt(variance + bias**2)
-    return Estimate(deviation.swapaxes(1, 2), bias.swapaxes(1, 2), terms, swapped=True)
+    return Estimate(deviation.swapaxes(1, 2), bias.swapaxes(1, 2), terms, is_attention=True)
 
 
 def roundings(terms: Terms, noise: Noise) -> Array:
@@ -79,7 +81,7 @@ def _of_sums(
     return variance, _lost(terms, np.sqrt(running) / noise.f16_sums)
 
 
-def _of_terms(terms: Terms, total: Array, spread: Array, noise: Noise) -> Array:
+def _of_terms(terms: Terms, total: Array | float, spread: Array, noise: Noise) -> Array:
     """Two roundings of each term; and one of a factor that many terms share, such as a scale."""
     variance = 2 * spread + total**2
     if noise.offsets:  # each is as large as its block's largest weight, and meets the block's sum
@@ -109,10 +111,15 @@ def _lost(terms: Terms, running: Array) -> Array:
     weights, activations, _ = terms
     ones = np.ones_like(activations[..., :1])
     typical = terms.product(np.abs(weights).mean(axis=-1, keepdims=True), ones)
-    ratios = finite(running / typical)
-    smallest = F16 / 2 * np.sqrt((ratios**2).mean(axis=-1, keepdims=True))
-    small = finite(activations / (1 + (activations / smallest) ** 4))
-    return np.abs(terms.product(weights, small))
+    # An activation is too small below this. That differs along a row, so two levels are tried.
+    smallest = F16 / 2 * finite(running / typical)
+    level = np.sqrt((smallest**2).mean(axis=-1, keepdims=True))
+    fourth, lost = np.square(np.square(activations)), np.zeros_like(running)
+    for factor in _LEVELS:
+        small = activations / (1 + fourth / np.maximum((factor * level) ** 4, _TINY))
+        share = np.minimum(finite(smallest / (factor * level)), 1) ** 2 if factor > 1 else 1
+        lost = np.maximum(lost, share * np.abs(terms.product(weights, small)))
+    return lost
 
 
 def _of_codes(terms: Terms, steps: Array | None, noise: Noise) -> Array | float:
@@ -163,16 +170,17 @@ def _of_scores(
     products, (values, shares, _) = attention.products, mixed
     keys, queries, _ = products
     scale, length = node.params["scale"], keys.shape[-1]
-    scores = finite(attention.scores)
-    spread = products.product(keys**2, queries**2)
-    size = scale**2 * spread + scores**2
-    errors = (2 * arithmetic.unit + arithmetic.sums * math.sqrt(length)) ** 2 * size
-    errors += scale**2 * _of_terms(products, np.zeros_like(spread), spread, noise)
-    if noise.f16_scores:
-        count = length / noise.f16_scores + math.log2(noise.f16_scores)
-        errors += F16**2 / 3 * (count / 2 + 2) * size
+    scores, result = finite(attention.scores), mixed.product(values, shares)
+    in_f32 = (2 * arithmetic.unit + arithmetic.sums * math.sqrt(length)) ** 2
+    if noise.terms or noise.f16_scores:
+        spread = products.product(keys**2, queries**2)
+        errors = scale**2 * _of_terms(products, 0.0, spread, noise)
+    else:  # f32's errors hardly count, so the largest keys stand in for all
+        spread = products.product((keys**2).max(axis=2, keepdims=True), queries**2)
+        scores, errors = np.abs(scores * (shares > F16)).max(axis=-1, keepdims=True), 0 * spread
+    count = length / noise.f16_scores + math.log2(noise.f16_scores) + 4 if noise.f16_scores else 0
+    errors += (in_f32 + F16**2 / 6 * count) * (scale**2 * spread + scores**2)
 
-    result = mixed.product(values, shares)
     each = shares**2 * errors
     variance: Array = np.abs(
         mixed.product(values**2, each)

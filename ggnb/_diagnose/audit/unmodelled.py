@@ -7,6 +7,7 @@ import numpy as np
 
 from ggnb._core import Strided
 from ggnb._diagnose.audit import imitation
+from ggnb._diagnose.audit.aggregates import GGML_NMSE
 from ggnb._diagnose.audit.arithmetic import (
     BF16,
     Arithmetic,
@@ -26,8 +27,7 @@ from ggnb._diagnose.isolate import Isolated, dense
 from ggnb.ops import _traits as traits
 
 _CLOSED = (Family.UNKNOWN, Family.SYCL, Family.OPENCL, Family.CANN)
-_SMALL = 5e-4  # the NMSE that test-backend-ops allows a product on any backend
-_OUTLIER = 0.15  # of an element and its row's RMS: about 7 deviations at that NMSE
+_OUTLIER = 0.15  # of an element and its row's RMS: about 7 deviations at ggml's limit
 _AVX512_LANES = 32  # of f16, in one register
 _FEWER_LANES = (2, 4, 8, 16)
 _FP4, _FP8 = 2.0**-2, 2.0**-4  # unit roundoffs; FP4's scales also clip the largest values
@@ -97,7 +97,7 @@ def _has_plainer_cause(errors: Errors, setting: Setting) -> bool:
 
 
 def _are_small(errors: Errors) -> bool:
-    if errors.fit.nmse > _SMALL or not (worst := errors.fit.worst):
+    if errors.fit.nmse > GGML_NMSE or not (worst := errors.fit.worst):
         return False
     actual, expected = worst.case.actual, worst.case.expected
     scale = np.abs(expected) + np.sqrt(np.square(expected).mean(axis=-1, keepdims=True))
