@@ -129,8 +129,9 @@ def is_projection(node: Tensor) -> bool:
 
 
 def read_slots(node: Tensor) -> list[int]:
-    """The slots whose values go into the result: all but a write's destination."""
-    written = OPS[node.op].writes if node.op in traits.WRITE else None
+    """The slots whose values go into the result: all but a destination that is only written."""
+    only_writes = node.op in traits.WRITE and node.op not in traits.UPDATE
+    written = OPS[node.op].writes if only_writes else None
     return [slot for slot, source in enumerate(node.src) if source and slot != written]
 
 

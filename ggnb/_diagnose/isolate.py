@@ -13,6 +13,7 @@ from ggnb._core import LEAF, Error, Graph, Layout, Strided, Tensor, Trace, as_by
 from ggnb._core.types import Array, ElementType, type_of_dtype
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
+from ggnb.ops._rules import no_quantiser
 
 _SPARSE = 2**20  # bytes between an operand's elements that are not worth handing to a backend
 
@@ -25,6 +26,7 @@ class Isolated:
     params: Mapping[str, Any]
     operands: tuple[Strided | None, ...]
     unrounded: Array | None = None  # what an operand was before it was rounded to 8-bit codes
+    searched: ElementType | None = None  # the result's type, if ggnb has no quantiser for it
 
     def __getitem__(self, slot: int) -> Strided:
         operand = self.operands[slot]
@@ -45,13 +47,27 @@ class Isolated:
 
     def graph(self) -> Graph:
         """A graph of this one node, over leaves that hold its operands."""
-        return Graph(OPS[self.op](*self.leaves(), **self.params))
+        node = self.unquantised()
+        return Graph(OPS[self.op](*node.leaves(), **node.params))
+
+    def unquantised(self) -> "Isolated":
+        """If its result's type is `searched`, the node that gives that result's source in f32."""
+        if not self.searched:
+            return self
+        slots = (
+            slot for slot, x in enumerate(self.operands) if x and x.layout.type == self.searched
+        )
+        node = self.with_operands({slot: self[slot].numpy() for slot in slots})
+        return (
+            replace(node, params={**self.params, "type": "f32"}) if "type" in self.params else node
+        )
 
     def compute(self, backend: str = "reference", rounding: str = "ggml") -> Strided:
         """The node's result. Nodes that differ only in their operands' values share a plan."""
-        operands = [_packed(x) if x else None for x in self.operands]
+        plain = self.unquantised()
+        operands = [_packed(x) if x else None for x in plain.operands]
         layouts = tuple(x.layout if x else None for x in operands)
-        plan = _plan(self.op, tuple(self.params.items()), layouts)
+        plan = _plan(self.op, tuple(plain.params.items()), layouts)
         (node,) = plan.steps
         buffers = {leaf: x.buffer for leaf, x in zip(node.src, operands, strict=False) if x}
         given = [buffers[leaf] for leaf in plan.given]
@@ -63,6 +79,17 @@ def isolate(trace: Trace, node: Tensor) -> Isolated:
     if node.opaque or node.op not in OPS:
         raise Error(node.opaque or "ggnb does not know this op")
     return Isolated(node.op, node.params, operands_of(trace, node))
+
+
+def isolate_searched(trace: Trace, node: Tensor) -> Isolated:
+    """`isolate` for a node that is opaque because ggnb cannot quantise to its type."""
+    type = node.layout.type
+    if node.op not in OPS or node.opaque != no_quantiser(type).removesuffix("."):
+        return isolate(trace, node)
+    alone = Isolated(node.op, node.params, operands_of(trace, node), searched=type)
+    if alone.graph()[-1].ne != node.ne:
+        raise Error(node.opaque)
+    return alone if node.op in traits.SCATTER else alone.unquantised()  # a cache is cut down first
 
 
 def operands_of(trace: Trace, node: Tensor) -> tuple[Strided | None, ...]:

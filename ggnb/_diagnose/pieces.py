@@ -197,13 +197,14 @@ def _touched_rows(node: Isolated, result: Strided) -> Piece:
     """SET_ROWS into a cache of only the rows that it should have changed, or did."""
     slot = OPS[node.op].writes or 0
     before, after, indices = node[slot].elements(), result.elements(), node[1].elements()
-    if (rows := distinct_rows(node[1], result.layout.ne[1])) is None:
+    is_cut_down = node[slot].layout.type != result.layout.type  # and then decoded
+    if is_cut_down or (rows := distinct_rows(node[1], result.layout.ne[1])) is None:
         return Piece(node, result)
     rows = np.union1d(rows, _changed_rows(before, after))
     type = result.layout.type
     renumbered = np.searchsorted(rows, indices).astype(indices.dtype)
     few = node.with_operands({1: renumbered, slot: dense(before[:, :, rows], type)})
-    return Piece(few, dense(after[:, :, rows], type), rows=rows)
+    return Piece(few.unquantised(), dense(after[:, :, rows], type), rows=rows)
 
 
 def _changed_rows(before: Array, after: Array) -> Array:

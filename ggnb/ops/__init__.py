@@ -13,6 +13,7 @@ from ggnb.ops._linear_attention import *
 from ggnb.ops._matmul import *
 from ggnb.ops._matrices import *
 from ggnb.ops._norms import *
+from ggnb.ops._optimisers import *
 from ggnb.ops._pool import *
 from ggnb.ops._rearrange import *
 from ggnb.ops._reductions import *

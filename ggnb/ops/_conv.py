@@ -180,6 +180,7 @@ def conv_3d(a: Tensor, b: Tensor, *, IC: int, **geometry: int) -> Tensor:
     """
     with building("conv_3d", a, b):
         rows = im2col_3d(a, b, IC=IC, dst_type=_row_type(a), **geometry)
+        need(a.ne[3] % IC == 0, f"axis 3 must hold whole sets of {IC} channels", a)
         places = checked_places(slides(a.ne[:3], rows.params), b.ne)
         outputs, batch = a.ne[3] // IC, b.ne[3] // IC
         product = permute(_through_rows(rows, a, outputs, math.prod(places), batch), 0, 2, 1, 3)

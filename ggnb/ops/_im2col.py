@@ -92,7 +92,7 @@ def im2col_back(a: Tensor, b: Tensor, ne: Ne, **geometry: Any) -> Tensor:
 
 def _im2col_3d_shape(a: Tensor, b: Tensor, *, IC: int, **p: Any) -> Layout:
     floats(a, b)
-    need(a.ne[3] % IC == b.ne[3] % IC == 0, f"axis 3 must hold whole sets of {IC} channels", a, b)
+    need(b.ne[3] % IC == 0, f"axis 3 of the input must hold whole sets of {IC} channels", b)
     width, height, depth = checked_places(slides(a.ne[:3], p), b.ne, a, b)
     return result(p["dst_type"], math.prod(a.ne[:3]) * IC, width, height, depth * (b.ne[3] // IC))
 

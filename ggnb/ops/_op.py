@@ -21,7 +21,6 @@ OPAQUE: dict[str, str] = {
         ("MAP_CUSTOM1", "MAP_CUSTOM2", "MAP_CUSTOM3", "CUSTOM"),
         "it calls a function of the recorded program",
     ),
-    **dict.fromkeys(("OPT_STEP_ADAMW", "OPT_STEP_SGD"), "it is an optimiser step"),
     "SLEEP": "it only waits",
     "FLASH_ATTN_BACK": "ggml itself cannot make this op",
 }

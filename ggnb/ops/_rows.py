@@ -59,18 +59,19 @@ def _get_rows_back_shape(a: Tensor, b: Tensor, *, ne: Four) -> Layout:
     rules.floats(a)
     rules.indices(b)
     rules.has_ne(b, "the indices", b.ne[0])
-    rules.has_ne(a, "the rows", ne[0], b.ne[0])
+    rules.has_ne(a, "the rows", ne[0], max(a.ne[1], b.ne[0]))
     rules.need(ne[2:] == (1, 1), f"the result is a matrix, so its ne cannot be {ne}")
     return rules.result("f32", *ne)
 
 
 @declare(_get_rows_back_shape, params=[RESULT_NE], indices=lambda node: {1: node.ne[1]})
 def GET_ROWS_BACK(xp: Namespace, node: Tensor, a: Any, b: Any, *, ne: Four) -> Any:
-    return xp.scatter_rows(xp.zeros((ne[1], ne[0]), xp.float), (b[0, 0, 0],), a[0, 0], add=True)
+    zeros, indices = xp.zeros((ne[1], ne[0]), xp.float), b[0, 0, 0]
+    return xp.scatter_rows(zeros, (indices,), a[0, 0, : len(indices)], add=True)
 
 
 def get_rows_back(a: Tensor, b: Tensor, ne: Ne) -> Tensor:
-    """A matrix of zeros, to whose rows `b` the rows of `a` are added."""
+    """A matrix of zeros, to whose rows `b` the first rows of `a` are added."""
     return GET_ROWS_BACK(a, b, ne=ne)
 
 

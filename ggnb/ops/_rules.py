@@ -71,10 +71,14 @@ def plain(*tensors: Tensor) -> None:
 
 def encodable(type: ElementType) -> None:
     if not blocks.can_encode(type):
-        raise Error(
-            f"ggnb decodes {type.name} but cannot quantise to it. "
-            "ops.tensor adopts such blocks from a loaded file."
-        )
+        raise Error(no_quantiser(type))
+
+
+def no_quantiser(type: ElementType) -> str:
+    return (
+        f"ggnb decodes {type.name} but cannot quantise to it. "
+        "ops.tensor adopts such blocks from a loaded file."
+    )
 
 
 def result(type: str, *ne: int) -> Layout:

@@ -20,10 +20,13 @@ class Slide(NamedTuple):
     stride: int = 1
     pad: int = 0
     dilation: int = 1
+    overhangs: bool = False  # a window that is too long by less than a stride still has one place
 
     def places(self, length: int) -> int:
-        window = self.dilation * (self.taps - 1) + 1
-        return max((length + 2 * self.pad - window) // self.stride + 1, 0)
+        room = length + 2 * self.pad - (self.dilation * (self.taps - 1) + 1)
+        if self.overhangs and length and -self.stride < room < 0:
+            return 1
+        return max(room // self.stride + 1, 0)
 
 
 def slide_params(rank: int) -> list[Param]:
@@ -34,8 +37,9 @@ def slide_params(rank: int) -> list[Param]:
 
 def slides(taps: Sequence[int], params: Mapping[str, Any]) -> list[Slide]:
     """One for each axis, in the order of `ne`."""
+    is_convolution = "d0" in params  # whose places ggml counts by dividing towards 0
     return [
-        Slide(n, params[f"s{axis}"], params[f"p{axis}"], params.get(f"d{axis}", 1))
+        Slide(n, params[f"s{axis}"], params[f"p{axis}"], params.get(f"d{axis}", 1), is_convolution)
         for axis, n in enumerate(taps)
     ]
 

@@ -35,6 +35,7 @@ FAST_MATH = Trait()  # 1, but only in GPUs' approximations
 
 VIEW = Trait(CARRIES_MASK)  # another layout over the same bytes
 WRITE = Trait()  # updates one of its operands, which `Op.writes` names
+UPDATE = Trait()  # a write that also reads what it replaces
 EXACT = Trait()  # rounds nothing, but to convert to the result's type
 MOVE = Trait(EXACT, CARRIES_MASK)  # every result is an operand's value or a constant
 TRANSFER = Trait(MOVE)  # the result holds all of the first operand's values, and nothing new

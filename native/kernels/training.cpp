@@ -1,4 +1,4 @@
-// The loss, and the ops that take a gradient back through another. The gradient is source 0.
+// The loss, the optimisers' steps, and the ops that take a gradient back through another.
 #include "kernels/arithmetic.h"
 #include "kernels/dense.h"
 
@@ -39,7 +39,7 @@ void soft_max_back(const Node& node) {
 void get_rows_back(const Node& node) {
   const Tensor &grad = node.src(0), &dst = node.dst;
   const Dense out(dst.ne);
-  for (int64_t row = 0; row < grad.ne[1]; ++row) {
+  for (int64_t row = 0; row < node.src(1).ne[0]; ++row) {
     node.team.check_in();
     float* to = out.run(node.index(1, dst.ne[1], row), dst.ne[0]);
     for (int64_t i = 0; i < dst.ne[0]; ++i) to[i] += grad.get(i, row);
@@ -76,9 +76,41 @@ void cross_entropy_loss_back(const Node& node) {
   });
 }
 
+// The `count` numbers of an optimiser, in whatever shape its source `slot` has them.
+template <int count>
+std::array<double, count> settings(const Node& node, int slot) {
+  const Tensor& given = node.src(slot);
+  require(given.size() == count, "the optimiser has another number of parameters");
+  std::array<double, count> values;
+  for (int i = 0; i < count; ++i)
+    values[i] = given.get(i % given.ne[0], given.row(i / given.ne[0]));
+  return values;
+}
+
+void opt_step_sgd(const Node& node) {
+  const auto p = settings<2>(node, 2);
+  const double rate = p[0], keep = 1 - rate * p[1];
+  const Tensor& grad = node.src(1);
+  node.generate(4, [&](auto... i) { return node.dst.get(i...) * keep - rate * grad.get(i...); });
+}
+
+void opt_step_adamw(const Node& node) {
+  const auto p = settings<7>(node, 4);
+  const double rate = p[0], beta1 = p[1], beta2 = p[2], eps = p[3], keep = 1 - rate * p[4];
+  const double unbias1 = p[5], unbias2 = p[6];
+  const Tensor &grad = node.src(1), &means = node.src(2), &squares = node.src(3);
+  node.generate(32, [&](auto... i) {
+    const double g = grad.get(i...), m = means.get(i...) * beta1 + g * (1 - beta1);
+    const double v = squares.get(i...) * beta2 + g * g * (1 - beta2);
+    return node.dst.get(i...) * keep - rate * m * unbias1 / (std::sqrt(v * unbias2) + eps);
+  });
+}
+
 const Kernel kCrossEntropyLoss("CROSS_ENTROPY_LOSS", cross_entropy_loss);
 const Kernel kCrossEntropyLossBack("CROSS_ENTROPY_LOSS_BACK", cross_entropy_loss_back);
 const Kernel kGetRowsBack("GET_ROWS_BACK", get_rows_back);
+const Kernel kOptStepAdamw("OPT_STEP_ADAMW", opt_step_adamw, 0);
+const Kernel kOptStepSgd("OPT_STEP_SGD", opt_step_sgd, 0);
 const Kernel kRmsNormBack("RMS_NORM_BACK", rms_norm_back);
 const Kernel kSigmoidBack("SIGMOID_BACK", sigmoid_back<false>);
 const Kernel kSiluBack("SILU_BACK", sigmoid_back<true>);

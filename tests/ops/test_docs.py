@@ -21,6 +21,7 @@ FAMILIES = {
     "Normalisation": ["norms"],
     "Matrices": ["matmul", "matrices"],
     "Attention and loss": ["rope", "softmax", "attention", "sparse_attention"],
+    "Optimisers": ["optimisers"],
     "Recurrences": ["ssm", "linear_attention"],
     "Hyper-connections": ["hyper_connections"],
     "Convolution": ["conv", "im2col"],

@@ -83,6 +83,8 @@ def _special(call, constants, node, src, p):
             return call(name, *src, shaped(p["ne"]))
         case "MUL_MAT" | "MUL_MAT_ID":
             return hinted(call(name, *src))
+        case "OPT_STEP_ADAMW" | "OPT_STEP_SGD":
+            return call(name, call(".set_param", src[0]), *src[1:])
         case "LEAKY_RELU":
             return call(name, *src, *p.values(), False)
         case "XIELU":

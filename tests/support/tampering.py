@@ -22,9 +22,14 @@ class _Tampered(Store):
 
 def tampered(value, array):
     """`value` holding `array` instead. Nothing is recomputed, so audit only the Value."""
+    return with_elements(value, fitted("tampered", array, value.tensor.layout))
+
+
+def with_elements(value, elements):
+    """`tampered` for elements as they are stored, such as the bytes of blocks."""
     trace, node = value.trace, value.tensor
     buffer = np.array(trace.store.buffer(node))
-    Strided(buffer, node.layout).elements()[...] = fitted("tampered", array, node.layout)
+    Strided(buffer, node.layout).elements()[...] = elements
     store = _Tampered(trace.store, node, buffer)
     return gg.Trace(trace.graph, store, title="tampered", metadata=trace.metadata)[value.index]
 

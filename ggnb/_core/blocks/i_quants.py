@@ -8,7 +8,9 @@ import numpy as np
 from ggnb._core.blocks.bits import Unpacked, Unpacker, fields, half, look_up, signed, words
 from ggnb._core.types import Array
 
-_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], "i1")
+IQ4_LEVELS = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], "i1"
+)
 
 
 @functools.cache
@@ -102,12 +104,12 @@ def _iq1_m(xp: Any, data: Any) -> Unpacked:
 
 
 def _iq4_nl(xp: Any, data: Any) -> Unpacked:
-    return Unpacked(half(data, 0), look_up(xp, _LEVELS, fields(xp, data[:, 2:], 4, 16)))
+    return Unpacked(half(data, 0), look_up(xp, IQ4_LEVELS, fields(xp, data[:, 2:], 4, 16)))
 
 
 def _iq4_xs(xp: Any, data: Any) -> Unpacked:
     factors = signed(fields(xp, data[:, 4:8], 4) | fields(xp, data[:, 2:4], 2) << 4, 32)
-    codes = look_up(xp, _LEVELS, fields(xp, data[:, 8:], 4, 16))
+    codes = look_up(xp, IQ4_LEVELS, fields(xp, data[:, 8:], 4, 16))
     return Unpacked(half(data, 0) * factors.astype("float32"), codes)
 
 

@@ -19,9 +19,10 @@ from ggnb._diagnose.audit.fusion import Fusion
 from ggnb._diagnose.audit.judge import Fit, fit
 from ggnb._diagnose.audit.memory import Memory
 from ggnb._diagnose.audit.miss import Miss
+from ggnb._diagnose.audit.quantisers import SEARCHED
 from ggnb._diagnose.audit.unmodelled import unmodelled
 from ggnb._diagnose.findings import Ledger
-from ggnb._diagnose.isolate import Isolated, isolate
+from ggnb._diagnose.isolate import Isolated, isolate, isolate_searched
 from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
@@ -127,9 +128,9 @@ class Audit:
                 self.ledger.trivial += 1
             return
         try:
-            if not node.opaque and not trace.store.has(node):
-                raise Error(f"it has no values: {trace.store.why_missing(node)}")
-            alone, result = isolate(trace, node), trace.store.result(node)
+            if not trace.store.has(node):
+                raise Error(node.opaque or f"it has no values: {trace.store.why_missing(node)}")
+            alone, result = _isolated(trace, node), trace.store.result(node)
             setting = Setting.of(evaluation.provenance, node)
             best = self._best(alone, result, setting, screen=self._is_screened(evaluation))
         except Error as error:
@@ -217,6 +218,10 @@ class Audit:
             yield "Nothing here was computed. To look for bad weights, use check."
 
 
+def _isolated(trace: Trace, node: Tensor) -> Isolated:
+    return (isolate_searched if node.type in SEARCHED else isolate)(trace, node)
+
+
 def _is_left_out(trace: Trace, node: Tensor) -> bool:
     """Whether the user chose not to keep its result, or one of its inputs."""
     needed = filter(None, (node, *node.reads))
@@ -240,5 +245,5 @@ def _refuse_non_finite(node: Isolated, misses: list[Fit]) -> None:
 
 def _expected(trace: Trace, node: Tensor, arithmetic: Arithmetic, backend: str) -> Array:
     with np.errstate(all="ignore"):
-        result = arithmetic.prepare(isolate(trace, node)).compute(backend, arithmetic.rounding)
+        result = arithmetic.prepare(_isolated(trace, node)).compute(backend, arithmetic.rounding)
     return result.numpy().reshape(node.shape)

@@ -88,6 +88,8 @@ class Fit:
     @property
     def scaled(self) -> bool:
         """Errors average out over many elements, so this sees a factor that is far below them."""
+        if self.arithmetic.searched:  # a search for the best scale does not average out
+            return False
         noise = self.arithmetic.noise
         allowed = _DRIFT + self.slope_noise
         if noise and self.weight:
@@ -127,7 +129,7 @@ def _add(total: Fit, piece: Piece, backend: str) -> None:
     total.squares = total.squares.plus(squares)
     total.overlap += _dot(difference, expected)
 
-    case = Case(node, arithmetic, backend, piece.result.layout.type, expected, actual)
+    case = Case(node, arithmetic, backend, piece.result.layout.type, expected, actual, piece.result)
     noise = estimate(node, arithmetic) if arithmetic.noise else None
     for limit in limits(case, noise):
         signed = difference / limit

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core import TYPES, Array, ElementType
+from ggnb._core import TYPES, Array, ElementType, Strided
 from ggnb._diagnose.audit.arithmetic import BF16, F16, F32, Arithmetic
 from ggnb._diagnose.audit.noise import Estimate, estimate
+from ggnb._diagnose.audit.quantisers import nearness
 from ggnb._diagnose.audit.terms import finite
 from ggnb._diagnose.isolate import Isolated
 from ggnb.ops import _traits as traits
@@ -37,6 +38,7 @@ class Case(NamedTuple):
     type: ElementType
     expected: Array
     actual: Array
+    stored: Strided | None = None  # the result's own bytes
 
     def exact(self, node: Isolated) -> Array:
         return finite(node.compute(self.backend, "none").numpy())
@@ -50,6 +52,9 @@ def limits(case: Case, noise: Estimate | None = None) -> Iterator[Array]:
 
     `noise` is the estimate for an arithmetic that has one, where the caller has made it already.
     """
+    if case.arithmetic.searched:
+        yield _FLUSHED + nearness(case.type, case.expected, case.actual, case.stored)
+        return
     if case.arithmetic.noise:
         noise = noise or estimate(case.node, case.arithmetic)
         yield _FLUSHED + DEVIATIONS * noise.deviation
@@ -216,7 +221,7 @@ def _cancelling(case: Case, size: Array) -> Array | float:
     if node.op in traits.CANCELS_OPERANDS:
         factors = [np.abs(finite(operand.numpy())) for operand in node.operands if operand]
         if node.op in traits.GATED and len(factors) == 1:
-            factors = np.split(factors[0], 2, axis=-1)
+            factors = np.split(factors[0][..., : 2 * size.shape[-1]], 2, axis=-1)
         return math.prod(factors)
     if node.op in traits.CANCELS_RESULTS:
         return float(size.max())

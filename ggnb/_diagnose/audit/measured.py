@@ -30,7 +30,9 @@ def measured(piece: Piece, arithmetic: Arithmetic, backend: str) -> Measured:
     finite = np.isfinite(actual) & np.isfinite(expected)
     known = np.where(np.isfinite(expected), expected, 0)
     type = piece.result.layout.type
-    case = Case(node, arithmetic, backend, type, known, np.where(finite, actual, known))
+    case = Case(
+        node, arithmetic, backend, type, known, np.where(finite, actual, known), piece.result
+    )
     limit = np.maximum.reduce(np.broadcast_arrays(*limits(case)))
     return Measured(actual, expected, limit, ~agrees(actual, expected, limit))
 

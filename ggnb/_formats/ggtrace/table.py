@@ -132,7 +132,8 @@ def _misplaced(node: Tensor) -> str | None:
     if op.writes in range(len(node.src)) and node.over is None:
         return "it does not lie in the tensor that it writes to"
     if not (node.alias or node.over) and (node.layout.offset or not node.layout.contiguous):
-        return "its result is not contiguous"
+        is_own_order = node.layout == op.shape(*node.src, **node.params)  # such as channels last
+        return None if is_own_order else "its result is not contiguous"
     return None
 
 

@@ -71,7 +71,7 @@ def get_rows(d, type):
 @case()
 def get_rows_back(d):
     width, count, rows = d.length(20), d.length(8), d.int(1, 4)
-    a = d.normal([width, count], d.pick("f32", "f16"))
+    a = d.normal([width, count + d.int(0, 2)], d.pick("f32", "f16"))
     return ops.get_rows_back(a, d.indices([count], rows), (width, rows))
 
 

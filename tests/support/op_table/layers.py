@@ -155,6 +155,17 @@ def convolution(d, name):
 
 
 @case()
+def window_that_overhangs(d):
+    a, b = d.normal([2, 3, 2, d.length()]), d.normal([d.int(2, 9), 1, 2, 2])
+    return ops.conv_2d_direct(a, b, s1=5, d1=d.int(1, 2))
+
+
+@case()
+def im2col_3d_with_one_kernel(d):
+    return ops.im2col_3d(d.normal([2, 2, 2, 1]), d.normal([4, 3, 3, 6]), IC=3, dst_type="f32")
+
+
+@case()
 def depthwise_with_channels_first(d):
     taps, lengths, geometry = sliding(d, 2)
     channels = d.int(2, 20)

@@ -122,6 +122,16 @@ def top_k_mask(d):
     )
 
 
+@case("sgd", "adamw")
+def opt_step(d, which):
+    ne = d.ne()
+    a = ops.tensor(d.rng.standard_normal(ne[::-1]), param=True)
+    if which == "sgd":
+        return ops.opt_step_sgd(a, d.normal(ne), ops.tensor(d.rng.random(2)))
+    squares, params = (ops.tensor(d.rng.random(shape)) for shape in (ne[::-1], 7))
+    return ops.opt_step_adamw(a, d.normal(ne), d.normal(ne), squares, params)
+
+
 @case("loss", "back")
 def cross_entropy(d, which):
     ne = d.ne()

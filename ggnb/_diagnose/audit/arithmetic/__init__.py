@@ -1,11 +1,14 @@
 """The arithmetics that a healthy ggml may have used for a node: one file for each backend."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from ggnb._diagnose.audit.arithmetic import cpu, cuda, metal, vendors, vulkan
 from ggnb._diagnose.audit.arithmetic.model import BF16, F16, F32, Arithmetic, Noise
+from ggnb._diagnose.audit.arithmetic.operands import backwards
 from ggnb._diagnose.audit.arithmetic.setting import Family, Setting
 from ggnb._diagnose.isolate import Isolated
+from ggnb.ops import _traits as traits
 
 __all__ = ["BF16", "F16", "F32", "Arithmetic", "Family", "Noise", "Setting"]
 __all__ += ["coarser", "legitimate"]
@@ -26,6 +29,9 @@ def legitimate(node: Isolated, setting: Setting) -> list[Arithmetic]:
 
     Every backend may do what the CPU does, since none is faulted for being that exact.
     """
+    if node.searched:
+        nearest = Arithmetic("nearest codes", "none", searched=True)
+        return [nearest, replace(nearest, prepare=backwards)][: 1 + (node.op in traits.SCATTER)]
     found = list(cpu.common(node, setting))
     if own := _OWN.get(setting.family):
         found += own(node, setting)

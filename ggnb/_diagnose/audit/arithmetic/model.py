@@ -40,6 +40,7 @@ class Arithmetic:
     noise: Noise | None = None
     stored: str | None = None  # the short float that holds each result on its way out
     table: bool = False  # results come from a table of f16 values
+    searched: bool = False  # the result is in blocks whose scales a search has found
     shrink: float = 0.0  # by how much truncation may make the results smaller on average
     simulated: bool = False  # taken from ggml's source, and never tried on such hardware
 
