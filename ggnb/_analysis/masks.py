@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
 from ggnb._analysis.topology import consumers, leaf_behind, read_slots, working
-from ggnb._core import Array, Graph, Tensor
+from ggnb._core import Array, Graph, Tensor, Trace
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import slot_of
 
@@ -46,6 +46,14 @@ def role(origin: Tensor, *, operands_known: bool = True) -> Role:
     if origin.op in traits.CARRIES_MASK:
         return Role.CANDIDATE if operands_known else Role.MASK
     return Role.MASK if origin.op in traits.USES_MASK and not operands_known else Role.FAULT
+
+
+def role_of_leaf(trace: Trace, leaf: Tensor) -> Role:
+    """Nothing reads a result that stands alone, so it is a mask only if it is all 0 and -Inf."""
+    if trace.graph.nodes or "output" not in leaf.flags:
+        return role(leaf)
+    stats = trace[leaf].stats
+    return Role.MASK if stats.zero and stats.zero + stats.inf == stats.count else Role.CANDIDATE
 
 
 def refuses(node: Tensor, slot: int) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ggnb._core import blocks
 from ggnb._core.errors import Error
+from ggnb._core.foreign import is_real, to_numpy, widened
 from ggnb._core.layout import AXIS_ORDER, Layout, four, trimmed
 from ggnb._core.strided import Strided, as_bytes
 from ggnb._core.types import TYPES, Array, ElementType, type_of_dtype
@@ -48,15 +49,12 @@ def fitted(what: str, source: Any, layout: Layout) -> Array:
 
 
 def as_numbers(what: str, source: Any) -> Array:
-    try:
-        array = np.asarray(source)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"{what}: this is not an array of numbers: {error}") from None
-    if array.dtype.kind not in "biuf" and type_of_dtype(array.dtype) is None:
+    array = to_numpy(what, source)
+    if not is_real(array.dtype):
         raise Error(f"{what}: expected an array of real numbers, but got {array.dtype} values.")
     if array.ndim > 4:
         raise Error(f"{what}: ggml tensors have at most four axes, but got shape {array.shape}.")
-    return array
+    return array if type_of_dtype(array.dtype) else widened(array)
 
 
 def _natural_type(array: Array) -> ElementType:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggnb._core.arithmetic import Arithmetic, is_operand
 from ggnb._core.errors import Error
 from ggnb._core.layout import Four
 from ggnb._core.stats import Stats
@@ -16,8 +17,12 @@ if TYPE_CHECKING:
     from ggnb._core.trace import Trace
 
 
-class Value:
-    """A tensor and what is known of its values. Nothing is read until it is asked for."""
+class Value(Arithmetic):
+    """A tensor and what is known of its values. Nothing is read until it is asked for.
+
+    In arithmetic and comparisons it stands for its values, and the result is a NumPy array. Only
+    `==` between two Values asks whether they are the same tensor; `np.equal` compares their values.
+    """
 
     __slots__ = ("index", "tensor", "trace")
 
@@ -117,8 +122,14 @@ class Value:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Value) and (self.trace, self.index) == (other.trace, other.index)
+    def __eq__(self, other: Any) -> Any:
+        if isinstance(other, Value):
+            return (self.trace, self.index) == (other.trace, other.index)
+        return np.equal(self, other) if is_operand(other) else False
+
+    def __ne__(self, other: Any) -> Any:
+        same = self == other
+        return not same if isinstance(same, bool) else ~same
 
     def __hash__(self) -> int:
         return hash((self.trace, self.index))

@@ -17,6 +17,7 @@ from ggnb._backends.watching import watchers
 from ggnb._core import Error, Graph, Report, Trace, Value, label_of
 from ggnb._core.assets import asset
 from ggnb._formats.ggtrace import Recording
+from ggnb._formats.in_memory import adopted, adopted_reference
 from ggnb._render.picture import picture
 from ggnb._widgets.handlers import answer
 from ggnb._widgets.session import Session
@@ -56,7 +57,7 @@ class Debugger(anywidget.AnyWidget):
     def trace(self, obj: Any) -> None:
         with self._changing() as session:
             before = session.obj
-            session.open(obj)
+            session.open(adopted("show", obj))
             if isinstance(before, Graph):
                 watchers(before).discard(self._watcher)
             self._follow_runs()
@@ -92,7 +93,7 @@ class Debugger(anywidget.AnyWidget):
     @reference.setter
     def reference(self, reference: Any) -> None:
         with self._changing() as session:
-            session.set_reference(reference)
+            session.set_reference(adopted_reference("show", reference))
 
     @property
     def breakpoints(self) -> tuple[str, ...]:

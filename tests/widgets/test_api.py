@@ -147,8 +147,8 @@ def test_bad_options(graph, options, message):
 
 
 def test_only_ggnbs_objects_can_be_shown():
-    with pytest.raises(gg.Error, match=r"show takes .* but got ndarray"):
-        gg.show(np.ones(3))
+    with pytest.raises(gg.Error, match=r"show takes .* but got object"):
+        gg.show(object())
 
 
 def test_every_display_carries_its_text_and_a_small_picture(graph):

@@ -19,6 +19,7 @@ from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
 from ggnb._diagnose.views import illegal_views
 from ggnb._formats.ggtrace import interruption
+from ggnb._formats.in_memory import adopted
 
 _FIRST = (False, -1)  # as `CheckLedger` ranks
 
@@ -28,12 +29,12 @@ def check(obj: Any) -> Report:
     and across a run, faults in what its tokens see through the caches.
 
     obj: a Recording, a Trace, a Value (with all that it was computed from), or the path of a
-    recording, a model or a log.
+    recording, a model or a log; or an array of NumPy, torch or JAX, or a dict of them.
 
     Each root cause is one finding; the nodes that inherit it are not.
     `report.tables["headroom"]` lists what comes nearest to f16's limit.
     """
-    subject = subject_of("check", obj)
+    subject = subject_of("check", adopted("check", obj))
     return applied(Check(subject.title, subject.focus), subject)
 
 

@@ -63,7 +63,7 @@ class Flow:
             cause = self.ledger.bad_leaves.get(leaf.name) or self.ledger.enter(blame())
             self.faults[leaf] = self.ledger.bad_leaves[leaf.name] = cause
         else:
-            self._mask(leaf, masks.role(leaf), blame)
+            self._mask(leaf, masks.role_of_leaf(self.trace, leaf), blame)
 
     def node(self, node: Tensor) -> None:
         if node.alias:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ggnb._capture.transformers import Pretrained
-from ggnb._core import LEAF, Error, Provenance, Report, Store, Tensor, Trace, Value, graph_of
-from ggnb._core.encode import stored
+from ggnb._core import Error, Provenance, Report, Trace, Value
+from ggnb._core.foreign import is_array
 from ggnb._core.progress import progress
+from ggnb._core.value import missing
 from ggnb._core.words import listed
 from ggnb._diagnose.accepting import accepting, rules_of
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs
@@ -20,6 +21,7 @@ from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import in_turn
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
+from ggnb._formats.in_memory import trace_of_arrays
 from ggnb._formats.scaled import with_scales
 
 
@@ -137,8 +139,8 @@ def _ledger(title: str, other: str, reference: Side) -> Ledger:
 def _report(ledger: Ledger, theirs: Subject | None, shown: Shown) -> Report:
     # The reference may have lost its end after all that was needed of it.
     if theirs and (ledger.missed or (not theirs.focus and theirs.first.store.losses())):
-        for missing, remedy in theirs.losses:
-            ledger.incomplete(f"in the reference, {missing}", remedy)
+        for lost, remedy in theirs.losses:
+            ledger.incomplete(f"in the reference, {lost}", remedy)
     ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
     return ledger.report(*shown)
 
@@ -200,17 +202,13 @@ def _subject(obj: Any) -> Subject:
         raise Error("compare: run the module first, with gg.from_torch or gg.from_transformers.")
     if isinstance(obj, Mapping):
         obj = _arrays(obj)
-    elif hasattr(obj, "__array__") and not isinstance(obj, Value | os.PathLike):
+    elif is_array(obj) and not isinstance(obj, Value | os.PathLike):
         obj = _arrays({"array": obj})
     return subject_of("compare", obj)
 
 
 def _arrays(given: Mapping[Any, Any]) -> Trace:
-    buffers = {}
-    for name, array in given.items():
-        plain = array.detach().cpu().float() if hasattr(array, "detach") else array
-        buffer, layout = stored(f"compare: {name}", plain)
-        buffers[Tensor(LEAF, layout, name=str(name))] = buffer
-    if not buffers:
-        raise Error("compare: the dict holds no arrays.")
-    return Trace(graph_of([], list(buffers)), Store(buffers), title="arrays")
+    trace = trace_of_arrays("compare", given)
+    if unread := next((value for value in trace if not value.complete), None):
+        raise missing(unread)
+    return trace
