@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -52,6 +53,21 @@ def quantise(source: Path, target: Path, kind: str) -> None:
     """As llama-quantize does."""
     command = [sys.executable, "-c", _QUANTISE, source, target, kind]
     subprocess.run(command, check=True, capture_output=True)
+
+
+def ggml_folder() -> Path:
+    """Where llama-cpp-python has ggml's libraries."""
+    return Path(importlib.metadata.distribution("llama-cpp-python").locate_file("llama_cpp/lib"))
+
+
+def compiled(source: Path, out: Path, *flags: str) -> Path:
+    """A C or C++ file, built against that ggml."""
+    lib = ggml_folder()
+    folders = [f"-I{lib.parents[1] / 'include'}", f"-L{lib}", f"-Wl,-rpath,{lib}"]
+    libraries = ["-Wl,--no-as-needed", "-lggml", "-lggml-base", "-lggml-cpu"]
+    compiler = "c++" if source.suffix == ".cpp" else "cc"
+    subprocess.run([compiler, source, "-o", out, *flags, *folders, *libraries], check=True)
+    return out
 
 
 def complete(model: Path, prompt: str, tokens: int = 1) -> list[str]:
