@@ -24,7 +24,9 @@ class Device:
         base = library_of(address_of(getattr(SCOPE, "ggml_blck_size", None)))
         if not base:
             raise Refusal("has none of ggml's functions")
-        if "ggml-base" in base and not os.path.samefile(base, libraries["base"]):
+        # A wheel has a copy of a library under each of its names.
+        folders = (os.path.dirname(os.path.realpath(path)) for path in (base, libraries["base"]))
+        if "ggml-base" in base and len(set(folders)) > 1:
             raise Refusal(f"would not be the one that runs: LD_PRELOAD brings {base}")
         if hasattr(SCOPE, "ggml_set_abort_callback"):
             call("ggml_set_abort_callback", on_abort)
