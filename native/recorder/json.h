@@ -16,6 +16,12 @@ class Json {
     return *this;
   }
 
+  // Spaces after a value.
+  Json& pad(size_t count) {
+    text_.append(count, ' ');
+    return *this;
+  }
+
   Json& key(std::string_view name) { return value(name).close(':'); }
 
   // `text` as it stands, after a comma if one is due.

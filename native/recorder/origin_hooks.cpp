@@ -1,4 +1,5 @@
-// The hooks that see tensors being made.
+// The hooks that see tensors being made. There is none on ggml_init, by which programs test whether
+// ggml is loaded.
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
@@ -10,12 +11,19 @@ using namespace ggnb;
 
 namespace {
 
-Tensor* noted(const Api& api, Tensor* tensor, const void* caller) {
+Tensor* noted(const Api& api, Context* context, Tensor* tensor, const void* caller) {
   Session& session = Session::get();
   if (!tensor || !session.wants_graphs()) return tensor;
   const Site site = {__builtin_frame_address(0), caller};
   bool is_new = false;
-  session.attempt(api, [&] { is_new = !session.origins.made_as_before(tensor, site); });
+  session.attempt(api, [&] {
+    // A context is filled from its start, so whatever lies further on is from an earlier graph.
+    if (context) {
+      const char* start = static_cast<const char*>(api.ggml_get_mem_buffer(context));
+      session.origins.forget(tensor, start + api.ggml_get_mem_size(context));
+    }
+    is_new = !session.origins.made_as_before(tensor, site);
+  });
   if (!is_new) return tensor;
   const Returns stack = call_stack(site);
   Addresses unknown;
@@ -28,32 +36,12 @@ Tensor* noted(const Api& api, Tensor* tensor, const void* caller) {
   return tensor;
 }
 
-// Not when it is freed: whisper.cpp frees a context, and goes on to use its tensors.
-Context* emptied(const Api& api, Context* context) {
-  Session& session = Session::get();
-  if (!context) return context;
-  session.attempt(api, [&] {
-    session.origins.forget(api.ggml_get_mem_buffer(context), api.ggml_get_mem_size(context));
-  });
-  return context;
-}
-
 }  // namespace
-
-HOOK Context* ggml_init(ContextParams params) {
-  RESOLVE(ggml_init);
-  return emptied(api, real(params));
-}
-
-HOOK void ggml_reset(Context* context) {
-  RESOLVE(ggml_reset);
-  real(emptied(api, context));
-}
 
 // ggml's constructors call this, but for those of views and of gated units.
 HOOK Tensor* ggml_new_tensor(Context* context, int type, int axes, const int64_t* ne) {
   RESOLVE(ggml_new_tensor);
-  return noted(api, real(context, type, axes, ne), __builtin_return_address(0));
+  return noted(api, context, real(context, type, axes, ne), __builtin_return_address(0));
 }
 
 // A view is named after its source as soon as it is made, and before it gets its op.
@@ -66,14 +54,14 @@ HOOK Tensor* ggml_format_name(Tensor* tensor, const char* format, ...) {
   va_end(arguments);
   const bool is_new = !std::strcmp(format, "%s (view)") || !std::strcmp(format, "%s (reshaped)");
   if (is_new && tensor->view_src && tensor->op == 0)
-    noted(api, tensor, __builtin_return_address(0));
+    noted(api, nullptr, tensor, __builtin_return_address(0));
   return real(tensor, "%s", name);
 }
 
-#define GGNB_CONSTRUCTOR(name, parameters, arguments)               \
-  HOOK Tensor* name parameters {                                    \
-    RESOLVE(name);                                                  \
-    return noted(api, real arguments, __builtin_return_address(0)); \
+#define GGNB_CONSTRUCTOR(name, parameters, arguments)                  \
+  HOOK Tensor* name parameters {                                       \
+    RESOLVE(name);                                                     \
+    return noted(api, c, real arguments, __builtin_return_address(0)); \
   }
 #define GGNB_GATED(name)                                              \
   GGNB_CONSTRUCTOR(name, (Context * c, Tensor * a), (c, a))           \

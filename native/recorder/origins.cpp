@@ -29,6 +29,13 @@ bool is_interpreter(const Frame& frame) {
          (module && module->path.find("/libffi") != std::string::npos);
 }
 
+// What stays as it is while a constructor goes on to permute the axes and to set the op.
+uint64_t likeness_of(const Tensor* tensor) {
+  uint64_t size = 1;
+  for (int64_t length : tensor->ne) size *= length;
+  return size << 8 ^ tensor->type;
+}
+
 }  // namespace
 
 Returns call_stack(Site site) {
@@ -61,7 +68,7 @@ bool Origins::made_as_before(const Tensor* tensor, Site site) {
   for (const auto& [returns, stack] : found->second) {
     auto holds = [](const Return& one) { return *one.slot == one.address; };
     if (!std::all_of(returns.begin(), returns.end(), holds)) continue;
-    tensors_[tensor] = stack;
+    tensors_[tensor] = {stack, likeness_of(tensor)};
     return true;
   }
   return false;
@@ -93,21 +100,22 @@ void Origins::made(const Tensor* tensor, Site site, const Returns& returns) {
     if (is_interpreter(frame)) break;
     if (!frame.is_ggml) entry->second.push_back(&frame);
   }
-  const Stack* stack = tensors_[tensor] = entry->second.empty() ? nullptr : &entry->second;
+  const Stack* stack = entry->second.empty() ? nullptr : &entry->second;
+  tensors_[tensor] = {stack, likeness_of(tensor)};
   auto is_found = [](const Return& one) { return one.slot; };
   if (returns.empty() || !std::all_of(returns.begin(), returns.end(), is_found)) return;
   if (seen_.size() > kMostSites) seen_.clear();
   seen_[site].emplace_back(returns, stack);
 }
 
-void Origins::forget(const void* start, size_t size) {
-  const void* end = static_cast<const char*>(start) + size;
-  tensors_.erase(tensors_.lower_bound(start), tensors_.lower_bound(end));
+void Origins::forget(const void* start, const void* end) {
+  if (start < end) tensors_.erase(tensors_.lower_bound(start), tensors_.lower_bound(end));
 }
 
 const Stack* Origins::of(const Tensor* tensor) const {
   const auto found = tensors_.find(tensor);
-  return found == tensors_.end() ? nullptr : found->second;
+  const bool is_it = found != tensors_.end() && found->second.likeness == likeness_of(tensor);
+  return is_it ? found->second.stack : nullptr;
 }
 
 void Origins::describe(const std::vector<const Stack*>& stacks, Json& json) {

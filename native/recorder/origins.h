@@ -54,8 +54,7 @@ class Origins {
   Addresses unknown(const Returns& returns) const;
   void learn(uintptr_t address, const Sighting& sighting);
   void made(const Tensor* tensor, Site site, const Returns& returns);
-  // New tensors are about to be made in this memory, not all of them through a hook.
-  void forget(const void* start, size_t size);
+  void forget(const void* start, const void* end);
 
   // Null if it is not known.
   const Stack* of(const Tensor* tensor) const;
@@ -65,11 +64,17 @@ class Origins {
   void ask_for_lines(File& file);
 
  private:
+  // Not every ggml makes all its tensors through a hook, so another may have taken the address.
+  struct Made {
+    const Stack* stack;
+    uint64_t likeness;
+  };
+
   Symbols symbols_;
   std::unordered_map<uintptr_t, Frame> frames_;
   std::map<Addresses, Stack> stacks_;
   std::map<Site, std::vector<std::pair<Returns, const Stack*>>> seen_;
-  std::map<const void*, const Stack*> tensors_;
+  std::map<const void*, Made> tensors_;
   std::unordered_set<const Frame*> described_;
   std::map<const Module*, std::vector<uint64_t>> unasked_;
 };

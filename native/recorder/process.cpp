@@ -9,6 +9,9 @@
 namespace ggnb {
 namespace {
 
+// A run with a preload, such as a planted fault, has its records where a run without it has.
+constexpr size_t kPreloadRoom = 256;
+
 bool starts_with(std::string_view text, std::string_view start) {
   return text.substr(0, start.size()) == start;
 }
@@ -51,7 +54,9 @@ std::string other_preloads() {
 void describe_build(const Api& api, const std::string& preload, Json& json) {
   if (api.ggml_version) json.field("version", api.ggml_version());
   if (api.ggml_commit) json.field("commit", api.ggml_commit());
-  json.field("library", api.folder).field("preload", preload).key("env").open('{');
+  json.field("library", api.folder).field("preload", preload);
+  json.pad(-preload.size() % kPreloadRoom + (preload.empty() ? kPreloadRoom : 0));
+  json.key("env").open('{');
   for (const auto& [name, value] : switches()) json.field(name, value);
   json.close('}');
 }
