@@ -113,11 +113,11 @@ def pools(graph: Graph) -> Sequence[Pool]:
     if not topology.caches(graph):  # nor has a log any, which shows only two sources of a node
         return []
     for node in (node for node in topology.working(graph) if node.op in traits.ATTENTION):
-        mask, operands = _given_mask(node), _operands(graph, node)
-        caches = [_attended(reader, slot, _queries(node)) for reader, slot in operands]
+        mask, taking = _given_mask(node), operands(graph, node)
+        caches = [_attended(reader, slot, _queries(node)) for reader, slot in taking]
         if mask is None or not caches or not (keys := caches[0]) or keys.leaf in taken:
             continue
-        view, cell = _source(*operands[0]).layout, keys.leaf.layout.end // keys.capacity
+        view, cell = _source(*taking[0]).layout, keys.leaf.layout.end // keys.capacity
         fits = view.ne[1::2] == mask.ne[::3] and view.nb[1] == cell and mask.ne[2] == 1
         if fits and view.type == keys.leaf.layout.type:
             pool = found.setdefault(mask, Pool((), node, mask, view.offset // cell))
@@ -125,6 +125,12 @@ def pools(graph: Graph) -> Sequence[Pool]:
             found[mask] = pool._replace(caches=(*pool.caches, *new.values()))
             taken.update(new)
     return list(found.values())
+
+
+def pool_of(graph: Graph, attention: Tensor) -> Pool | None:
+    """The pool whose cells an attention's columns are."""
+    mask = _given_mask(attention)
+    return next((pool for pool in pools(graph) if pool.mask is mask), None)
 
 
 def unfollowed(graph: Graph) -> list[Tensor]:
@@ -207,7 +213,7 @@ def _queries(attention: Tensor) -> int:
     return tokens * streams
 
 
-def _operands(graph: Graph, attention: Tensor) -> list[tuple[Tensor, int]]:
+def operands(graph: Graph, attention: Tensor) -> list[tuple[Tensor, int]]:
     """The nodes and slots by which attention takes its keys, and its values."""
     if attention.op in traits.FLASH_ATTENTION:
         return [(attention, 1), (attention, 2)]

@@ -29,6 +29,41 @@ class Router(NamedTuple):
         return [topology.leaf_behind(product, 0), topology.leaf_behind(self.logits, 1)]
 
 
+class Routing(NamedTuple):
+    """Experts at work, however they were chosen: by a Router, by a table or by the program."""
+
+    product: Tensor  # the first that takes the chosen ones, in slot 2
+    weighing: tuple[Tensor, int] | None  # the node that takes their final weights, and its slot
+    nodes: Sequence[Tensor]  # from the router's logits to the weighing
+
+
+@per_graph
+def routings(graph: Graph) -> Sequence[Routing]:
+    products: dict[Tensor, list[Tensor]] = {}
+    for node in topology.working(graph):
+        if node.op in traits.ROUTING and node.op in traits.PRODUCT and (ids := node.reads[2]):
+            products.setdefault(ids, []).append(node)
+    known, found = {router.first_product: router for router in routers(graph)}, []
+    for ids, some in products.items():
+        router = known.get(some[0])
+        weighing = (router.weighing, router.slot) if router else _weighing(graph, some[-1])
+        ends = [*some, *([router.logits] if router else [ids] * (not ids.is_leaf))]
+        places = [graph.index.of[node] for node in (*ends, *(weighing or ())[:1])]
+        found.append(Routing(some[0], weighing, graph.nodes[min(places) : max(places) + 1]))
+    return found
+
+
+def _weighing(graph: Graph, node: Tensor) -> tuple[Tensor, int] | None:
+    """What multiplies the experts' results by one number for each expert and token."""
+    while users := topology.consumers(graph).get(node):
+        if (user := users[0]).ne != node.ne:
+            break
+        if user.op == MUL.name and (factor := user.src[1]) and factor.ne == (1, *node.ne[1:]):
+            return user, 1
+        node = user
+    return None
+
+
 @per_graph
 def routers(graph: Graph) -> Sequence[Router]:
     products: dict[Tensor, Tensor] = {}

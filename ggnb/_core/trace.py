@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggnb._core.errors import printable
 from ggnb._core.graph import Graph, with_values
@@ -10,6 +10,11 @@ from ggnb._core.request import Request
 from ggnb._core.store import Store
 from ggnb._core.tensor import Tensor
 from ggnb._core.value import Value
+
+if TYPE_CHECKING:
+    from ggnb._views.attention import Attention
+    from ggnb._views.experts import Experts
+    from ggnb._views.predictions import Predictions
 
 
 @dataclass
@@ -60,6 +65,32 @@ class Trace:
         values = (Value(self, index) for index in self.graph.index.matching(pattern))
         return [value for value in values if op is None or value.op == str(op).upper()]
 
+    def predictions(self, k: int = 5, *, layer: int | None = None) -> "Predictions":
+        """For each output row, the `k` likeliest next tokens, best first.
+
+        Each has `id`, `text`, `logit` and `probability`. With `layer`, that layer's residual goes
+        through the model's own final norm and head, for every token that the layer has.
+        """
+        from ggnb._views.predictions import predictions
+
+        return predictions(self, k, layer)
+
+    def attention(self, layer: int | str | Value) -> "Attention":
+        """A layer's `probabilities` by head, query and key, with its `queries` and `keys` tokens.
+
+        Only the cells in use are there. For flash attention they are `recomputed`. Where a layer
+        attends twice, name one of the attention's nodes in place of the layer.
+        """
+        from ggnb._views.attention import attention
+
+        return attention(self, layer)
+
+    def experts(self, layer: int | str | Value) -> "Experts":
+        """For each of a layer's `tokens`, its `experts` and their final `weights`."""
+        from ggnb._views.experts import experts
+
+        return experts(self, layer)
+
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self.graph.index.by_name
 
@@ -75,6 +106,10 @@ class Trace:
     def __repr__(self) -> str:
         nodes, leaves = len(self.graph.nodes), len(self.graph.leaves)
         size = f"{nodes} nodes and {leaves} leaves" if nodes else f"{leaves} tensors"
+        if not leaves and "tokenizer.ggml.tokens" in self.metadata:
+            size = (
+                f"a vocabulary of {len(self.metadata['tokenizer.ggml.tokens'])} tokens, no tensors"
+            )
         place = ""
         if self.about.recording is not None:
             place = f", evaluation {self.evaluation} of {len(self.about.recording)}"
