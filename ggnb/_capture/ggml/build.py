@@ -129,6 +129,7 @@ class Build:
         """`run`, with what the recorder saw of it. A Crash before the first node is raised."""
         recording = self._child().recording
         assert recording is not None
+        recording.refresh()  # `run` adds to it too
         before, crash = len(recording), None
         try:
             self.run(program, buffers, reuse=reuse, fill=fill)

@@ -6,9 +6,8 @@ import numpy as np
 
 from ggnb._analysis.topology import root
 from ggnb._capture.ggml import Build, Crash
-from ggnb._capture.ggml.build import THREADS
 from ggnb._capture.ggml.program import is_repacked
-from ggnb._core import Bytes, Error, Graph, Provenance, Tensor
+from ggnb._core import Bytes, Error, Graph, Tensor
 from ggnb._diagnose.reduce.case import Case
 from ggnb._diagnose.reduce.expected import Expected, numbers_in, results_of
 
@@ -25,8 +24,8 @@ _HUNG = 2.0  # seconds, where the same kernel has hung before
 class Trial:
     """`calibrate` finds out how the fault shows. `shows` then asks the same of other cases."""
 
-    def __init__(self, build: Build, setting: Provenance, is_crash: bool) -> None:
-        self.build, self.setting, self.is_crash = build, setting, is_crash
+    def __init__(self, build: Build, is_crash: bool) -> None:
+        self.build, self.setting, self.is_crash = build, build.provenance, is_crash
         self.crash: Crash | None = None
         self.instead: Crash | None = None  # what happened where a wrong result was expected
         self.is_gross = True  # whether no healthy build of any kind could give its results
@@ -34,13 +33,13 @@ class Trial:
         self.hits, self.runs = 1, 1
         self.undefined = 0  # how many of the right results are NaN or infinite
 
-    def calibrate(self, case: Case, threads: int | None) -> bool:
+    def calibrate(self, case: Case, threads: int) -> bool:
         graph, expected = case.graph(), None
         if not self.is_crash:
             expected = Expected(graph, self.setting, self.build.device)
             self.undefined = _undefined(expected)
         # Threads divide the work differently when there are three.
-        for self.build.threads in dict.fromkeys([1, threads or THREADS, 3]):
+        for self.build.threads in dict.fromkeys([1, threads, 3]):
             is_alone = self.build.threads == 1 and self.build.device == "CPU"
             self.runs = _affordable(graph, 2 if is_alone else _FIRST_RUNS)
             try:

@@ -42,7 +42,7 @@ class Checks(NamedTuple):
             for node in expected.results
             for real in [store.left_in_memory(node)]
         }
-        watches = finding.kind in _OVERWRITING
+        watches = finding.kind in _OVERWRITING or bool(store.stray_writes())
         checks = Checks(anywhere, actual, watches_inputs=watches)
         if finding.kind == CheckKind.CRASH or anywhere[0].excess(actual) > 2:
             return checks

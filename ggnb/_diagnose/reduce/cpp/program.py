@@ -10,6 +10,7 @@ from ggnb._capture.ggml.build import THREADS
 from ggnb._capture.ggml.program import Program
 from ggnb._core import Error, Finding, Provenance, Trace
 from ggnb._core.report import caption_of
+from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.reduce.cpp import helpers, text
 from ggnb._diagnose.reduce.cpp.building import INDENT, Building
 from ggnb._diagnose.reduce.cpp.checks import Checks
@@ -83,6 +84,10 @@ class _Writer:
         if not self.finding:
             status = "It exits with 0 if the results are right, with 1 if they are wrong"
         yield from text.comment(f"{status}, and with 2 if the device cannot run it. {remark}")
+        if self.finding and self.finding.kind == AuditKind.OVERLAP:
+            yield from text.comment(
+                "It asks for the overlap itself, so only a kernel that can run in place passes."
+            )
         if not self.checks.is_portable:
             yield from text.comment(
                 "The error is small, so a build that rounds more coarsely by design may fail too."
