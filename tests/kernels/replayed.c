@@ -11,7 +11,11 @@
 typedef struct ggml_tensor Tensor;
 typedef struct {
   int thread, threads;
+  size_t room;
+  void *scratch, *pool;
 } Params;
+
+void ggml_barrier(void* pool);
 
 static void* next(const char* name) {
   return dlsym(getenv("LIBRARY") ? dlopen(getenv("LIBRARY"), RTLD_NOW) : RTLD_NEXT, name);
@@ -49,7 +53,15 @@ static Tensor by_modulo(const Tensor* cache, int64_t heads) {
 }
 
 void ggml_compute_forward_flash_attn_ext(const Params* params, Tensor* dst) {
-  if (!is("heads")) return REAL(ggml_compute_forward_flash_attn_ext)(params, dst);
+  if (!is("heads")) {
+    REAL(ggml_compute_forward_flash_attn_ext)(params, dst);
+    if (!is("factor")) return;
+    ggml_barrier(params->pool);
+    for (int64_t i = 0; !params->thread && i < ggml_nelements(dst); i++) {
+      ((float*)dst->data)[i] *= 1.002f;
+    }
+    return;
+  }
   const int64_t heads = dst->src[0]->ne[2];
   Tensor node = *dst, keys = by_modulo(dst->src[1], heads), values = by_modulo(dst->src[2], heads);
   node.src[1] = &keys, node.src[2] = &values;
