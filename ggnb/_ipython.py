@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import re
 import shlex
 import shutil
 from typing import Any, NoReturn
@@ -83,9 +84,9 @@ def _words(shell: Any, line: str) -> list[str]:
     """Split as a shell would, then fill in variables, so that a value with spaces is one word."""
     command, _, rest = line.strip().partition(" ")
     words = [] if command in ("", "help") else [command]
-    subject, dashes, flags = rest.strip().partition(" --")
+    subject, *flags = re.split(r" (?=--|-o )", rest.strip(), maxsplit=1)
     if command in _TAKE_EXPRESSIONS and subject[:1] not in "-'\"${":
-        words, rest = [command, subject], dashes + flags
+        words, rest = [command, subject], "".join(flags)
     try:
         words += [shell.var_expand(word) for word in shlex.split(rest)]
     except ValueError as error:

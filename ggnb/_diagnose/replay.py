@@ -23,6 +23,7 @@ def replay(obj: Any, library: Any, device: str | None = None, out: Any = None) -
         raise Error(f"replay: {subject.title} has no nodes to compute. It takes a recording.")
     with Build(library, device, recorded=True) as build:
         audit, notes = Audit(f"{subject.title} on {build.title}"), list[str]()
+        audit.ledger.remedy = "Choose a build and a device that can run these nodes."
         traces = _audited(subject, build, audit, notes)
         if out is None:
             collections.deque(traces, maxlen=0)

@@ -50,6 +50,11 @@ def shift():
     return dataclasses.replace(turned, layout=keys.layout, over=cache)
 
 
+def attention():
+    k, v = (normal(64, 32, 2, type="f16", name=name) for name in "kv")
+    return ops.flash_attn_ext(normal(64, 5, 4), k, v, scale=0.125)
+
+
 def experts():
     ids = ops.tensor([[1, 6], [7, 0], [3, 1]])
     return ops.mul_mat_id(normal(256, 40, 8, type="q8_0"), normal(256, 1, 3), ids)
@@ -59,7 +64,7 @@ def experts():
     ("fault", "case"), [("tail", "test_mul_mat(GGML_TYPE_Q8_0"), ("heads", "test_flash_attn_ext(")]
 )
 def test_from_a_recording_to_a_program_that_fails_only_with_the_fault(
-    fault, case, monkeypatch, tmp_path, capsys
+    fault, case, monkeypatch, tmp_path, capsys, exhaustive
 ):
     command = recordings.completion_command(models.small_llama("Q8_0"), flags=("-fa", "on"))
     run = gg.record(command, out=tmp_path / "run.ggtrace", env=replays.fault(fault)).path
@@ -76,7 +81,7 @@ def test_from_a_recording_to_a_program_that_fails_only_with_the_fault(
     program = built(source)
     assert (status(program, replays.fault(fault)), status(program)) == (1, 0)
     assert status(program, {}, "TPU0") == 2
-    for release in ("1.0", "b6191"):
+    for release in ("1.0", "b6191") if exhaustive or fault == "heads" else ():
         assert status(built(source, release)) == 0
 
 
@@ -91,8 +96,8 @@ def test_heads_keep_their_groups_and_lose_their_caches_strides(monkeypatch):
     caches = (normal(192, 512, type="f16", name=name) for name in "kv")
     k, v = (ops.permute(ops.view(x, (64, 3, 256), nb=(128, 384)), 0, 2, 1, 3) for x in caches)
     q = ops.permute(normal(64, 9, 5), 0, 2, 1, 3)
-    attention = ops.flash_attn_ext(q, k, v, causal(256, 5), scale=0.125)
-    (node,) = reduced(attention, "heads", monkeypatch)[1].graph.nodes
+    mixed = ops.flash_attn_ext(q, k, v, causal(256, 5), scale=0.125)
+    (node,) = reduced(mixed, "heads", monkeypatch)[1].graph.nodes
     assert [source.ne[2] for source in node.src[:3]] == [4, 2, 2]
 
 
@@ -112,26 +117,38 @@ def test_an_index_stays_as_large_as_the_fault_needs(monkeypatch):
     assert small[-1].src[1].numpy().max() >= 256
 
 
-@pytest.mark.parametrize(
-    ("fault", "make", "kept"),
-    [
-        ("mask", weights, ["SOFT_MAX"]),
-        ("abort", weights, ["SOFT_MAX"]),
-        ("tail", experts, ["MUL_MAT_ID"]),
-        ("offset", lambda: ops.cast(ops.view(normal(900), 30, offset=440), "f16"), ["CPY"]),
-        ("epsilon", replays.block, ["RMS_NORM"]),
-        ("race", replays.block, ["MUL_MAT"]),
-        ("fused", replays.block, ["RMS_NORM", "MUL"]),
-        ("fused abort", replays.block, ["RMS_NORM", "MUL"]),
-        ("stray", replays.block, ["RMS_NORM", "MUL", "MUL_MAT", "SWIGLU", "ADD"]),
-    ],
-)
-def test_other_faults(fault, make, kept, monkeypatch, tmp_path, exhaustive):
+def assert_reduces(fault, make, kept, monkeypatch, folder):
     _, small = reduced(make(), fault, monkeypatch)
     assert [node.op for node in working(small)] == kept
     assert sum(leaf.capacity for leaf in small.graph.leaves) < 4000
-    if exhaustive or fault in ("abort", "race", "fused", "stray"):
-        assert_reproduces(small, fault, tmp_path)
+    assert_reproduces(small, fault, folder)
+
+
+@pytest.mark.parametrize(
+    ("fault", "make", "kept"),
+    [
+        ("abort", weights, ["SOFT_MAX"]),
+        ("race", replays.block, ["MUL_MAT"]),
+        ("fused", replays.block, ["RMS_NORM", "MUL"]),
+    ],
+)
+def test_a_crash_a_race_and_a_fused_kernel(fault, make, kept, monkeypatch, tmp_path):
+    assert_reduces(fault, make, kept, monkeypatch, tmp_path)
+
+
+def test_other_faults(monkeypatch, tmp_path, exhaustive):
+    cases = [
+        ("tail", experts, ["MUL_MAT_ID"]),
+        ("mask", weights, ["SOFT_MAX"]),
+        ("segfault", weights, ["SOFT_MAX"]),
+        ("offset", lambda: ops.cast(ops.view(normal(900), 30, offset=440), "f16"), ["CPY"]),
+        ("epsilon", replays.block, ["RMS_NORM"]),
+        ("factor", attention, ["FLASH_ATTN_EXT"]),
+        ("fused abort", replays.block, ["RMS_NORM", "MUL"]),
+        ("stray", replays.block, ["RMS_NORM", "MUL", "MUL_MAT", "SWIGLU", "ADD"]),
+    ]
+    for case in cases if exhaustive else cases[:1]:
+        assert_reduces(*case, monkeypatch, tmp_path)
 
 
 def test_a_finding_is_cut_to_size_without_a_build(monkeypatch, tmp_path):

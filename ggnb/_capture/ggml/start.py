@@ -60,7 +60,9 @@ class Start:
             if cause.is_leaf and self.changes.before.store.unrun:
                 self.changes.buffer(cause)  # raises the error that asks for an array
             lacking[node] = cause
-            self.reasons[node] = f"it needs {self.graph.index.label(cause)}, which has none"
+            why = self.changes.before.store.why_missing(self.old[cause]) if cause.is_leaf else None
+            why = why or cause.opaque or f"{self.graph.index.label(cause)} could not be computed"
+            self.reasons[node] = f"nor has what it is computed from, since {why}"
         steps = tuple(node for node in plan.steps if node not in lacking)
         failed = tuple(node for node in plan.steps if node in lacking)
         given = (*plan.given, *failed)

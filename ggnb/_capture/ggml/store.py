@@ -123,7 +123,8 @@ class Replayed(Store):
             return reason
         if self.interruption:
             return "ggml crashed first"
-        return self.recorded.why_missing(self.results[tensor.owner])
+        theirs = self.results.get(tensor.owner)
+        return self.recorded.why_missing(theirs) if theirs else "ggml did not compute it"
 
     def is_left_out(self, tensor: Tensor) -> bool:
         return tensor.owner in self.left_out

@@ -85,30 +85,28 @@ class _Reduction:
         self.case = functools.cache(lambda *nodes: Case.of(self.trace, nodes))
 
     def smallest(self) -> Trace:
-        nodes, is_plain = self._confirmed()
-        case = self.case(*nodes)
-        if len(nodes) > 1:
-            case = self._fewest(nodes, self.trial.shows if is_plain else lambda _: True)
-        if is_plain:
-            case = self._simplified(case)
-        else:
-            case = simplified(case, sparingly(self._standard(case)))
+        nodes, shows = self._confirmed()
+        case = self._fewest(nodes, shows) if len(nodes) > 1 else self.case(*nodes)
+        case = self._simplified(case, shows)
         small, _ = self.witness.audited(case)
         small.about.title = f"{printable(self.finding.node)}, reduced on {self.build.title}"
         return small
 
-    def _confirmed(self) -> tuple[Sequence[Tensor], bool]:
-        """Nodes in which the fault shows, and whether a trial can see it as well as audit."""
+    def _confirmed(self) -> tuple[Sequence[Tensor], Shows]:
+        """Nodes in which the fault shows, and the quickest way to see it.
+
+        A trial sees single elements. Only audit sees an error that is within each one's limit.
+        """
         if self.trial.calibrate(self.case(*self.culprits), self.threads):
-            return self.culprits, True
+            return self.culprits, self.trial.shows
         for nodes in [self.culprits, *self._neighbourhoods()]:
             self.build.threads, self.trial.runs = self.threads, 1
             if not self.witness.finds(case := self.case(*nodes)):
                 continue
             if nodes is not self.culprits and self.trial.calibrate(case, self.threads):
-                return nodes, True
+                return nodes, self.trial.shows
             self.build.threads, self.trial.runs = self.threads, 1
-            return nodes, False
+            return nodes, self.witness.suspects
         raise self._absent()
 
     def _standard(self, case: Case) -> Shows:
@@ -119,15 +117,15 @@ class _Reduction:
             return self.witness.finds
         raise self._absent()
 
-    def _simplified(self, case: Case) -> Case:
+    def _simplified(self, case: Case, shows: Shows) -> Case:
         history = [case]
 
-        def shows(smaller: Case) -> bool:
-            if is_shown := self.trial.shows(smaller):
+        def noting(smaller: Case) -> bool:
+            if is_shown := shows(smaller):
                 history.append(smaller)
             return is_shown
 
-        smallest = simplified(case, shows)
+        smallest = simplified(case, noting)
         is_caused = self.finding.kind not in _NO_CAUSE
         if (self.witness.finds_the_cause if is_caused else self.witness.finds)(smallest):
             return smallest
@@ -136,7 +134,7 @@ class _Reduction:
         # Too little is left to tell. Go back, and on from there with audit's consent.
         lost = bisect.bisect(history, False, 1, key=lambda old: not holds(old))
         consents = sparingly(holds)
-        return simplified(history[lost - 1], lambda new: self.trial.shows(new) and consents(new))
+        return simplified(history[lost - 1], lambda new: shows(new) and consents(new))
 
     def _neighbourhoods(self) -> Iterator[Sequence[Tensor]]:
         store = self.trace.store

@@ -39,7 +39,8 @@ class Trial:
             expected = Expected(graph, self.setting, self.build.device)
             self.undefined = _undefined(expected)
         # Threads divide the work differently when there are three.
-        for self.build.threads in dict.fromkeys([1, threads, 3]):
+        counts = [1, threads, 3] if self.build.device == "CPU" else [threads]
+        for self.build.threads in dict.fromkeys(counts):
             is_alone = self.build.threads == 1 and self.build.device == "CPU"
             self.runs = _affordable(graph, 2 if is_alone else _FIRST_RUNS)
             try:

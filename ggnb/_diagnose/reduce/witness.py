@@ -28,13 +28,17 @@ class Witness:
         self.build, self.trial, self.finding, self.ops = build, trial, finding, ops
         self.audited = functools.cache(self._audited)
 
+    def suspects(self, case: Case) -> bool:
+        """As `finds`, but quickly: without the search for a cause."""
+        return self._audited(case, search=False)[1] is not None
+
     def finds(self, case: Case) -> bool:
         return self.audited(case)[1] is not None
 
     def finds_the_cause(self, case: Case) -> bool:
         return self.audited(case)[1] == self.finding.kind
 
-    def _audited(self, case: Case) -> tuple[Trace, str | None]:
+    def _audited(self, case: Case, search: bool = True) -> tuple[Trace, str | None]:
         """The build's results, and the kind of the finding in them."""
         graph, build, kind = case.graph(), self.build, self.finding.kind
         build.threads, build.patience = self.trial.build.threads, self.trial.build.patience
@@ -44,7 +48,8 @@ class Witness:
             if build.threads > 1 and not self.trial.crash:
                 self._disturb(graph)
             small = replayed(build, unchanged(graph), reuse=False, fill=fill)
-            (tool := Audit("", rerun=kind == AuditKind.RACE)).feed(small)
+            tool = Audit("", search=search, rerun=search and kind == AuditKind.RACE)
+            tool.feed(small)
             for first in tool.report().findings[:1]:
                 is_alike = (first.kind == CheckKind.CRASH) == (kind == CheckKind.CRASH)
                 if is_alike and first.op in self.ops:
