@@ -43,6 +43,7 @@ def _audited(subject: Subject, build: Build, audit: Audit, notes: list[str]) -> 
         trace = replayed(build, unchanged(original.graph))
         trace.evaluation, trace.about.request = original.evaluation, original.about.request
         audit.feed(trace)
+        notes += (note for note in trace.about.notes if note not in notes)
         yield trace
         subject.forget_before(original.evaluation or 0)
         if interruption(trace) and done < len(subject):

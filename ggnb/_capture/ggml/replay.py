@@ -144,6 +144,6 @@ def _notes(build: Build, store: Replayed, refused: Collection[Tensor]) -> Iterat
         yield f"Cut short: {store.interruption.describe(store.graph)}."
     if refused:
         yield (
-            f"{counted(len(refused), 'node')} could not run on {build.device}, and had their "
-            "earlier values or those of ggnb's native backend put in."
+            f"Nodes that cannot run on {build.device} hold their earlier values, or else those of "
+            f"ggnb's native backend: {len(refused):,}."
         )

@@ -126,8 +126,8 @@ class _Writer:
 
     def _rounds(self, threads: int) -> Iterator[str]:
         size = sum(made.layout.end for made in self.program.tensors if not made.view_src)
-        is_alone = threads == 1 and self.device == "CPU"
-        rounds = 2 if is_alone else max(min(_ROUNDS, _ROUND_BYTES // max(size, 1)), 2)
+        may_race = self.finding is not None and (threads > 1 or self.device != "CPU")
+        rounds = max(min(_ROUNDS, _ROUND_BYTES // max(size, 1)), 2) if may_race else 2
         compute = "ggml_backend_graph_compute(backend, graph)"
         yield "    bool ok = true;"
         yield f"    for (int round = 0; ok && round < {rounds}; round++) {{"
