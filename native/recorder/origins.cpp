@@ -31,6 +31,7 @@ bool is_interpreter(const Frame& frame) {
 
 // What stays as it is while a constructor goes on to permute the axes and to set the op.
 uint64_t likeness_of(const Tensor* tensor) {
+  if (tensor->view_src) return reinterpret_cast<uintptr_t>(tensor->view_src);
   uint64_t size = 1;
   for (int64_t length : tensor->ne) size *= length;
   return size << 8 ^ tensor->type;
