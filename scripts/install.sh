@@ -62,21 +62,24 @@ install_js_tools() {
     echo "$lock" >"$stamp"
 }
 
-# Two older releases of llama.cpp and one of whisper.cpp, to record. Tests say so if they are missing.
-install_llama_cpp() {
-    local cache="${GGNB_TEST_CACHE:-$HOME/.cache/ggnb-tests}" conda release
+# from_conda_forge FOLDER PROGRAM PACKAGE...: into the tests' cache, unless the program is there.
+from_conda_forge() {
+    local prefix="${GGNB_TEST_CACHE:-$HOME/.cache/ggnb-tests}/$1" program="$2" conda
+    shift 2
     # Where these are shell functions, only the variables name the program.
     conda="$(command -v micromamba || command -v mamba || command -v conda ||
         echo "${MAMBA_EXE:-${CONDA_EXE:-}}")"
-    [ -n "$conda" ] || return 0
-    for release in 9222 6191; do
-        [ -x "$cache/b$release/bin/llama-eval-callback" ] && continue
-        echo "Fetching llama.cpp b$release from conda-forge into $cache"
-        "$conda" create -qy -p "$cache/b$release" --override-channels -c conda-forge \
-            "llama.cpp=$release=cpu*" || echo "Could not fetch llama.cpp b$release." >&2
-    done
-    [ -x "$cache/whisper-1.8.3/bin/whisper-cli" ] && return
-    echo "Fetching whisper.cpp 1.8.3 from conda-forge into $cache"
-    "$conda" create -qy -p "$cache/whisper-1.8.3" --override-channels -c conda-forge \
-        whisper.cpp=1.8.3 || echo "Could not fetch whisper.cpp." >&2
+    [ -n "$conda" ] && [ ! -x "$prefix/bin/$program" ] || return 0
+    echo "Fetching $* from conda-forge into $prefix"
+    "$conda" create -qy -p "$prefix" --override-channels -c conda-forge "$@" ||
+        echo "Could not fetch $*." >&2
 }
+
+# Two older releases of llama.cpp and one of whisper.cpp, to record. Tests say so if they are missing.
+install_llama_cpp() {
+    from_conda_forge b9222 llama-eval-callback "llama.cpp=9222=cpu*"
+    from_conda_forge b6191 llama-eval-callback "llama.cpp=6191=cpu*"
+    from_conda_forge whisper-1.8.3 whisper-cli whisper.cpp=1.8.3
+}
+
+install_firefox() { from_conda_forge firefox geckodriver firefox geckodriver; }

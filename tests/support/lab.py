@@ -1,10 +1,11 @@
-"""A real JupyterLab on loopback, and a Chromium that drives it."""
+"""Real notebook servers on loopback, and the browsers that drive them."""
 
 import ast
 import contextlib
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +13,10 @@ import time
 from support import needs
 
 PATIENCE = 120  # seconds; only a failing test waits this long
+CONNECTED = (
+    "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+    "?.connectionStatus === 'connected'"
+)
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -31,7 +36,7 @@ def chromium():
 
 
 class Server:
-    """Serves JupyterLab and Notebook 7 from `folder`, with settings of its own."""
+    """Serves JupyterLab, Notebook 7 and Voilà from `folder`, with settings of its own."""
 
     def __init__(self, folder):
         needs.module("jupyterlab")
@@ -76,6 +81,57 @@ class Server:
         self.process.wait(PATIENCE)
 
 
+@contextlib.contextmanager
+def firefox():
+    """Playwright drives only a Firefox of its own, so this is Selenium's."""
+    program, driver = needs.firefox()
+    webdriver = needs.module("selenium.webdriver")
+    options = webdriver.FirefoxOptions()
+    options.binary_location = program
+    options.add_argument("--headless")
+    with webdriver.Firefox(options, webdriver.FirefoxService(driver)) as browser:
+        browser.set_window_size(1280, 1100)
+        browser.set_script_timeout(PATIENCE)
+        yield browser
+
+
+@contextlib.contextmanager
+def marimo(script):
+    """marimo's editor on a notebook, which it runs when a browser comes. Gives its address."""
+    needs.module("marimo")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    folder, token = script.parent, secrets.token_hex(16)
+    (folder / ".marimo.toml").write_text("[runtime]\nauto_instantiate = true\n")
+    command = [sys.executable, "-m", "marimo", "edit", script.name, "--headless"]
+    command += ["--skip-update-check", f"--port={port}", f"--token-password={token}"]
+    private = {f"XDG_{kind}_HOME": str(folder) for kind in ("CONFIG", "STATE", "CACHE")}
+    log = folder / "marimo.log"
+    with log.open("w") as out:
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | private, stdout=out, stderr=out
+        )
+
+    def is_listening():
+        assert process.poll() is None, log.read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        eventually(is_listening)
+        yield f"http://127.0.0.1:{port}/?access_token={token}"
+    finally:
+        process.terminate()
+        process.wait(PATIENCE)
+
+
+def write_notebook(path, source=""):
+    cell = {"cell_type": "code", "id": "only", "source": source, "metadata": {}}
+    cells = [cell | {"outputs": [], "execution_count": None}]
+    content = {"cells": cells, "metadata": {"kernelspec": _KERNEL}}
+    path.write_text(json.dumps(content | {"nbformat": 4, "nbformat_minor": 5}))
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
@@ -90,10 +146,7 @@ class Notebook:
     def __init__(self, browser, server, name, *, app="lab/tree", size=(1280, 1000), scale=1):
         self.path = server.folder / name
         if not self.path.exists():
-            cell = {"cell_type": "code", "id": "only", "source": "", "metadata": {}}
-            cells = [cell | {"outputs": [], "execution_count": None}]
-            content = {"cells": cells, "metadata": {"kernelspec": _KERNEL}}
-            self.path.write_text(json.dumps(content | {"nbformat": 4, "nbformat_minor": 5}))
+            write_notebook(self.path)
         self.context = browser.new_context(
             viewport={"width": size[0], "height": size[1]},
             device_scale_factor=scale,
@@ -104,12 +157,9 @@ class Notebook:
         self.errors = []
         self.page.on("pageerror", self._on_error)
         self.received = 0  # bytes from the kernel
-        self.page.on("websocket", lambda socket: socket.on("framereceived", self._on_frame))
+        self.page.on("websocket", lambda opened: opened.on("framereceived", self._on_frame))
         self.page.goto(f"{server.url}/{app}/{name}?token={server.token}&reset")
-        self.page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-            "?.connectionStatus === 'connected'"
-        )
+        self.page.wait_for_function(CONNECTED)
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
 
     def _on_frame(self, frame):

@@ -17,6 +17,7 @@ CACHE = Path(os.environ.get("GGNB_TEST_CACHE", Path.home() / ".cache" / "ggnb-te
 
 # These take seconds to import, or start a kernel, a browser or a build.
 _HEAVY = {"build", "jupyterlab", "nbclient", "nbval", "playwright", "torch", "transformers"}
+_HEAVY |= {"marimo", "selenium", "voila"}
 # Where a program's Debian package has another name.
 _DEBIAN = {
     "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
@@ -80,6 +81,15 @@ def whisper_program():
     if not path.exists():
         missing("whisper.cpp", "install micromamba or conda; scripts/test fetches it")
     return str(path)
+
+
+def firefox():
+    """Firefox and its geckodriver, from conda-forge."""
+    slow()
+    paths = [CACHE / "firefox" / "bin" / name for name in ("FirefoxApp/firefox", "geckodriver")]
+    if not all(path.exists() for path in paths):
+        missing("Firefox", "install micromamba or conda; scripts/test fetches it")
+    return [str(path) for path in paths]
 
 
 def quantiser(type):
