@@ -10,6 +10,7 @@ from ggnb._core.store import Gap
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.unchecked import Unchecked as Unchecked, by_reason, tallied
+from ggnb._core.value import Value
 from ggnb._core.words import counted
 
 Verdict = Literal["ok", "findings", "incomplete"]
@@ -68,7 +69,10 @@ class Finding:
 
 
 class Table(NamedTuple):
-    """Supporting detail. Each row maps column names to plain values; "index" names a tensor."""
+    """Supporting detail. Each row maps column names to plain values.
+
+    "index" names a tensor, of the row's "evaluation" if it has one.
+    """
 
     title: str
     rows: Sequence[Mapping[str, Any]]
@@ -84,6 +88,9 @@ class Overview(NamedTuple):
     gaps: Sequence[Gap] = ()  # why it is not complete; the report's notes begin with them
     shortfalls: Sequence[Gap] = ()  # those that it would have without its findings
     own_fault: bool = False  # one of those is an exception of ggnb's own
+    # For the run's other evaluations: the other run or PyTorch's trace; or what a node should hold.
+    against: Sequence[Trace] | Trace | None = None
+    recompute: Callable[[Value], Array | None] | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

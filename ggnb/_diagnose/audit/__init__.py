@@ -191,7 +191,8 @@ class Audit:
             for (op, label), count in sorted(self.counts.items())
         ]
         nodes = [
-            {"index": i, "node": names[i], "op": tensors[i].op, "arithmetic": label, "nmse": nmse}
+            {"index": i, "evaluation": trace.evaluation, "node": names[i], "op": tensors[i].op}
+            | {"arithmetic": label, "nmse": nmse}
             for i, (_, label, nmse) in matches.items()
         ]
         self.ledger.tables["arithmetic"] = Table("The arithmetic that matched", summary)
@@ -203,7 +204,8 @@ class Audit:
 
         report = self.ledger.report(trace, {i: m.nmse for i, m in matches.items()}, reference)
         notes = [*report.notes, *self._notes(trace), *self.fusion.notes()]
-        return dataclasses.replace(report, notes=notes)
+        about = report.about._replace(recompute=functools.partial(_recomputed, backend=backend))
+        return dataclasses.replace(report, notes=notes, about=about)
 
     def _notes(self, trace: Trace) -> Iterator[str]:
         matched: Counter[str] = Counter()
@@ -241,6 +243,14 @@ def _refuse_non_finite(node: Isolated, misses: list[Fit]) -> None:
     undefined = any(miss.worst and np.isnan(miss.worst.expected) for miss in misses)
     if any(s.nan or s.pos_inf or (s.neg_inf and undefined) for s in stats):
         raise Error("an input holds NaN or Inf, which backends treat differently; see check")
+
+
+def _recomputed(value: Value, backend: str) -> Array | None:
+    """What one node of any evaluation should hold; None if it cannot be audited."""
+    audit = Audit("", backend=backend, search=False, rerun=False)
+    audit.feed(value.trace, only={value.tensor})
+    match = audit.shown.matches.get(value.index) if audit.shown else None
+    return _expected(value.trace, value.tensor, match.arithmetic, backend) if match else None
 
 
 def _expected(trace: Trace, node: Tensor, arithmetic: Arithmetic, backend: str) -> Array:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ggnb._core import Array, Table, Tensor, trimmed
 from ggnb._diagnose.audit.contrast import Signature, contrast
@@ -50,7 +51,7 @@ class _Failure:
     again: Again = Again.UNKNOWN
     searches: int = 1
     signatures: Counter[Signature] = field(default_factory=Counter)
-    examples: dict[Signature, tuple[str, int | None]] = field(default_factory=dict)
+    examples: dict[Signature, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def is_race(self) -> bool:
@@ -85,7 +86,9 @@ class Failures:
         self.has_nan |= miss.nearest.not_finite > 0
         self.ledger.add(failure, fault)
         if _count(failure.signatures, signature := Signature.of(node)):
-            failure.examples.setdefault(signature, (trace.graph.index.name(node), trace.evaluation))
+            first = trace[node]
+            place = {"index": first.index, "node": first.name, "evaluation": trace.evaluation}
+            failure.examples.setdefault(signature, place)
         miss.release()
 
     def conclude(self) -> None:
@@ -94,10 +97,9 @@ class Failures:
         for failure in (failure for some in self.by_kernel.values() for failure in some):
             self._word(failure)
             for signature, count in failure.signatures.items():
-                node, evaluation = failure.examples[signature]
                 sources = (f"{x.type} {trimmed(x.ne)}" for x in signature.tensors[:-1] if x)
                 rows.append(
-                    {"kind": failure.fault.kind.value, "node": node, "evaluation": evaluation}
+                    {"kind": failure.fault.kind.value, **failure.examples[signature]}
                     | {"op": signature.op, "sources": ", ".join(sources), "count": count}
                 )
         if rows:

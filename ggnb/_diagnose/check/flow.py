@@ -258,8 +258,7 @@ class Flow:
     def _spread(self, node: Tensor, cause: Cause, inherited: bool) -> None:
         self.faults[node] = self.ledger.latest = cause
         if inherited:
-            cause.reached += 1
-            cause.escapes |= node in self.outputs
+            cause.spread(self.trace, node in self.outputs)
         if node in self.outputs:
             self.ledger.escaping = cause
         if (buffer := root(node)).is_leaf and buffer.name:

@@ -28,11 +28,12 @@ class Cause(Fault):
     root: Hashable = None  # causes of one kind with the same root are one finding
     latent: bool = False  # this run got away with it
     rank: Rank = ()  # `CheckLedger` gives it
-    reached: int = 0  # nodes that inherited it
+    reached: int = 0  # nodes that inherited it, in the first evaluation in which any did
+    reached_in: Trace | None = None  # that evaluation
     reader: Tensor | None = None  # the first node to read it
     finite_at: Tensor | None = None  # the first to turn it into finite numbers
     masked_in: Tensor | None = None  # the attention whose mask covers it all
-    escapes: bool = False  # it got to an output
+    escapes_in: Trace | None = None  # the first evaluation in which it got to an output
 
     @property
     def tensor(self) -> Tensor:
@@ -47,6 +48,14 @@ class Cause(Fault):
         trouble = self.tensor.op if self.kind is CheckKind.UNDEFINED_RESULT else self.kind
         return trouble, self.latent, root
 
+    def spread(self, trace: Trace, is_output: bool) -> None:
+        """Count a node that inherits it."""
+        if self.reached_in is None:
+            self.reached_in = trace
+        self.reached += trace is self.reached_in
+        if is_output and self.escapes_in is None:
+            self.escapes_in = trace
+
     def message(self) -> str:
         label, story = self.trace.graph.index.label, [super().message()]
         if self.masked_in:
@@ -57,9 +66,11 @@ class Cause(Fault):
         elif self.reader and self.tensor.is_leaf:
             story.append(f"{label(self.reader)} is the first to read it.")
         if self.reached:
-            output = ", the output included" if self.escapes else ""
+            output = "" if self.escapes_in is None else ", and later to the output"
+            if self.escapes_in is self.reached_in:
+                output = ", the output included"
             story.append(f"It spreads to {counted(self.reached, 'node')}{output}.")
-        if self.finite_at and not self.escapes and not self.masked_in:
+        if self.finite_at and self.escapes_in is None and not self.masked_in:
             story.append(f"{label(self.finite_at)} swallows it, so later values look sound.")
         return " ".join(story)
 

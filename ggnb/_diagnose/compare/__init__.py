@@ -1,5 +1,6 @@
 """`gg.compare`: tells what kind of pair it was given."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -142,7 +143,8 @@ def _report(ledger: Ledger, theirs: Subject | None, shown: Shown) -> Report:
         for lost, remedy in theirs.losses:
             ledger.incomplete(f"in the reference, {lost}", remedy)
     ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
-    return ledger.report(*shown)
+    report = ledger.report(shown.trace, shown.errors, shown.reference)
+    return dataclasses.replace(report, about=report.about._replace(against=shown.against))
 
 
 def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> Shown:

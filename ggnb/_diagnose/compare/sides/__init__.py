@@ -15,6 +15,7 @@ class Shown(NamedTuple):
     trace: Trace
     errors: Mapping[int, float] | None = None
     reference: Callable[[int], Array | None] | None = None
+    against: Sequence[Trace] | Trace | None = None  # what the other evaluations are compared with
 
 
 def is_unrecorded(mine: Sequence[Trace], theirs: Sequence[Trace], number: int) -> bool:
@@ -30,5 +31,5 @@ def is_unrecorded(mine: Sequence[Trace], theirs: Sequence[Trace], number: int) -
 
 def row(value: Value, partner: str, error: float) -> dict[str, Any]:
     """The start of a row in a table of nodes."""
-    own = {"index": value.index, "node": value.name, "op": value.op}
-    return own | {"reference": partner, "nmse": error}
+    own = {"index": value.index, "evaluation": value.trace.evaluation, "node": value.name}
+    return own | {"op": value.op, "reference": partner, "nmse": error}

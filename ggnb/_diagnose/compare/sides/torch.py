@@ -98,7 +98,7 @@ class Verifier:
         _enter_undecided(ledger, run)
         if shown is None:
             return Shown(trace)
-        return Shown(trace, _errors(shown), functools.partial(_other_side, shown))
+        return Shown(trace, _errors(shown), functools.partial(_other_side, shown), ref)
 
     def _paired(self, replay: Replay) -> Run:
         """Pairs the weights anew whenever there are more."""
@@ -232,8 +232,11 @@ def _rows(done: Verification) -> Iterator[dict[str, Any]]:
 
 
 def _errors(done: Verification) -> dict[int, float]:
-    """Each segment's error at its checkpoint, or at the nodes that turned out to cause it."""
-    errors = dict.fromkeys(done.covered, 0.0)
+    """Each segment's error at its checkpoint, or at the nodes that turned out to cause it.
+
+    The nodes within a segment are not measured, nor a product that an earlier evaluation verified.
+    """
+    errors = {node: p.error for node, p in done.points.items() if p.error and not p.fails}
     for miss in done.misses:
         culprits = [tensor for change in miss.changes for tensor in change.culprits]
         errors |= dict.fromkeys(culprits or [miss.point.node], miss.error)

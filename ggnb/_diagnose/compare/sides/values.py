@@ -104,7 +104,9 @@ def conclude(ledger: Ledger, trace: Trace, matches: Sequence[Match], source: str
         match = partners.get(index)
         return _as_shape(match.theirs, match.mine) if match and match.theirs.complete else None
 
-    return Shown(trace, {index: match.error for index, match in partners.items()}, other_side)
+    # Corners that agree as printed do not show that two tensors are equal.
+    known = (m for m in matches if m.error or (m.mine.complete and m.theirs.complete))
+    return Shown(trace, {match.mine.index: match.error for match in known}, other_side)
 
 
 def _printed(value: Value) -> Corners | None:

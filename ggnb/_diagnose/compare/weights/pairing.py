@@ -103,7 +103,8 @@ class Pairing:
 
     def describe(self, weight: Value) -> dict[str, Any]:
         """A row for the table of weights."""
-        row = {"index": weight.index, "weight": weight.name, "type": weight.type, "reference": None}
+        row: dict[str, Any] = {"index": weight.index, "evaluation": weight.trace.evaluation}
+        row |= {"weight": weight.name, "type": weight.type, "reference": None}
         if (pair := self.pairs.get(weight)) is None:
             return row
         ways = {

@@ -111,7 +111,7 @@ class Runs:
             cut |= _was_cut(overlap.theirs)
             if errors.tell_more(self.rows):
                 self.rows = errors.rows(given)
-                by_index = {row["index"]: row["nmse"] for row in self.rows}
+                by_index = {trace.graph.index.of[node]: e for node, e in errors.total.items()}
                 self.shown = Shown(trace, by_index, overlap.other_side)
         self.audits.of_run(trace, differing)
         cut |= not groups and why is Alone.BEYOND and self._is_reference_limited()
@@ -229,7 +229,7 @@ class Runs:
         )
         ledger.tables["parameters"] = Table("Parameters that differ", self.structure.parameters)
         ledger.tables["weights"] = Table("Each weight's error, worst first", weights)
-        return self.shown
+        return self.shown._replace(against=self.reference.subject.source)
 
     def _blame_caches(self, ledger: Ledger) -> bool:
         mine, theirs = (s.fault(self.logits.error) if s else None for s in self.suspicions)

@@ -139,8 +139,8 @@ class Graphs:
     def _enter_settings(self, op: str, settings: tuple[Setting, ...], nodes: list[Tensor]) -> None:
         trace, index = self.own.trace, self.own.index
         self.parameters += [
-            {"index": index[node], "node": self.own.name(node), "op": op}
-            | {"parameter": name, "value": old, "reference": new}
+            {"index": index[node], "evaluation": trace.evaluation, "node": self.own.name(node)}
+            | {"op": op, "parameter": name, "value": old, "reference": new}
             for node in nodes
             for name, old, new in settings
         ]
