@@ -14,15 +14,19 @@ from IPython.core.magic import no_var_expand
 import ggnb as gg
 from ggnb._cli import commands
 from ggnb._cli.arguments import build_parser, parse
+from ggnb._widgets.saving import MARK
 
 _SHOWN = (gg.Graph, gg.Trace, gg.Recording, gg.Value, gg.Report)
+_BOX = ("ipywidgets.widgets.widget_box", "Box")
 _TAKE_EXPRESSIONS = ("show", "check", "audit", "replay", "reduce")
 
 
 def load_ipython_extension(shell: Any) -> None:
     if hasattr(shell, "kernel"):  # a terminal can show only the text
+        formatter = shell.display_formatter.mimebundle_formatter
         for kind in _SHOWN:
-            shell.display_formatter.mimebundle_formatter.for_type(kind, _bundle)
+            formatter.for_type(kind, _bundle)
+        formatter.for_type_by_name(*_BOX, _box_bundle)
 
     @no_var_expand  # type: ignore[untyped-decorator]
     def ggnb(line: str) -> Any:
@@ -37,11 +41,27 @@ def unload_ipython_extension(shell: Any) -> None:
     for kind in _SHOWN:
         if formatter.type_printers.get(kind) is _bundle:
             formatter.pop(kind)
+    for printers in (formatter.type_printers, formatter.deferred_printers):
+        for kind in [kind for kind, printer in printers.items() if printer is _box_bundle]:
+            del printers[kind]
     shell.magics_manager.magics["line"].pop("ggnb", None)
 
 
 def _bundle(obj: Any) -> Any:
     return gg.show(obj)._repr_mimebundle_()
+
+
+def _box_bundle(box: Any) -> Any:
+    """A box's own output, marked for the save hook if a debugger is in it."""
+    bundle = box._repr_mimebundle_()
+    return (bundle, dict(MARK)) if isinstance(bundle, dict) and _holds_debugger(box) else bundle
+
+
+def _holds_debugger(widget: Any) -> bool:
+    from ggnb._widgets.widget import Debugger
+
+    children = getattr(widget, "children", ())
+    return isinstance(widget, Debugger) or any(map(_holds_debugger, children))
 
 
 class _Parser(argparse.ArgumentParser):

@@ -43,16 +43,20 @@ def run(
     """
     options = Options(rounding, threads, device)
     if backend == "ggml":
-        return _on_ggml(own.graph_to_run(graph), inputs, patch, keep, until, options, library)
-    if backend not in own.BACKENDS:
+        trace = _on_ggml(own.graph_to_run(graph), inputs, patch, keep, until, options, library)
+    elif backend not in own.BACKENDS:
         raise Error(
             "run: backend is 'native', 'jax' or 'reference', or 'ggml' for a build of your own, "
             f"but got {backend!r}."
         )
-    if library is not None:
+    elif library is not None:
         raise Error(f"run: library= is for backend='ggml', but the backend is {backend!r}.")
-    chosen = {"keep": keep, "until": until, "patch": patch, **options._asdict()}
-    return own.run(graph, inputs, backend=backend, **chosen)
+    else:
+        chosen = {"keep": keep, "until": until, "patch": patch, **options._asdict()}
+        trace = own.run(graph, inputs, backend=backend, **chosen)
+    if isinstance(graph, Graph) and not patch:
+        announce(graph, trace)
+    return trace
 
 
 def _on_ggml(
@@ -73,6 +77,4 @@ def _on_ggml(
     changes = apply_changes(graph, inputs, patch, run_until)
     wanted = own.wanted(changes.graph, own.patterns(keep), own.last_node(changes.graph, until))
     with Build(library, options.device, threads=options.threads, recorded=True) as build:
-        trace = replayed(build, changes, wanted)
-    announce(graph, trace)
-    return trace
+        return replayed(build, changes, wanted)

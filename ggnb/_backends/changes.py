@@ -15,11 +15,13 @@ from ggnb._core.tensor import Tensor, buffers_used
 class Changes(Store):
     """The buffers that a run of `graph` starts from."""
 
-    def __init__(self, graph: Graph, before: Graph, buffers: Mapping[Tensor, Bytes]) -> None:
+    def __init__(self, graph: Graph, before: Graph, buffers: dict[Tensor, Bytes]) -> None:
         super().__init__(buffers)
+        self.given = buffers  # a run in stages adds to them
         self.graph = graph
         self.before = before  # the same graph without the new parameters, with the old values
         self.known: frozenset[Tensor] = frozenset()  # the nodes that are not to be computed
+        self.affected: frozenset[Tensor] = frozenset()  # the owners that a patch reaches
         self.notes: list[str] = []
 
     def _old(self, tensor: Tensor) -> Tensor:
@@ -119,7 +121,7 @@ def _keep_unaffected(changes: Changes, edited: set[Tensor], everywhere: bool) ->
             known.add(node)
             if node.opaque:
                 opaque.append(node)
-    changes.known = frozenset(known)
+    changes.known, changes.affected = frozenset(known), frozenset(affected)
     if opaque and not everywhere:
         changes.notes.append(
             f"Opaque nodes keep their recorded values: {len(opaque)}, "

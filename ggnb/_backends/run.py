@@ -7,7 +7,6 @@ from typing import Any
 
 from ggnb._backends.changes import Changes, apply_changes
 from ggnb._backends.plan import Options, Plan
-from ggnb._backends.watching import announce
 from ggnb._core import Array, Bytes, Error, Stats, Store, Tensor, Trace, per_graph, suggestion
 from ggnb._core.graph import Graph, detached
 
@@ -33,14 +32,17 @@ def run(
     check_options(backend, options)
     run_until = functools.partial(run, graph, inputs, backend=backend, **options._asdict())
     changes = apply_changes(graph, inputs, patch, run_until)
-    given, graph = graph, changes.graph
-    last = last_node(graph, until)
-    plan = _planner(graph)(patterns(keep), last, changes.known)
+    return carry_out(changes, backend, options, patterns(keep), last_node(changes.graph, until))
+
+
+def carry_out(
+    changes: Changes, backend: str, options: Options, keep: tuple[str, ...] | None, last: int
+) -> Trace:
+    graph = changes.graph
+    plan = _planner(graph)(keep, last, changes.known)
     computed = execute(backend, plan, [changes.buffer(owner) for owner in plan.given], options)
     results = _Results(changes, computed, last)
-    trace = Trace(graph, results, title=backend, notes=changes.notes, backend=backend)
-    announce(given, trace)
-    return trace
+    return Trace(graph, results, title=backend, notes=changes.notes, backend=backend)
 
 
 def execute(backend: str, plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:

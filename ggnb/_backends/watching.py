@@ -1,36 +1,20 @@
-"""Tells displays of each new run of the graph that they show."""
+"""Tells displays of each plain `gg.run` of the graph that they show."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from weakref import WeakKeyDictionary, WeakSet
 
 from ggnb._core import Graph, Trace
-from ggnb._core.index import Index
 
 Watcher = Callable[[Trace], None]
 
-_WATCHERS: WeakKeyDictionary[Index, WeakSet[Watcher]] = WeakKeyDictionary()
-_QUIET = ContextVar("quiet", default=False)
+# By the Graph itself: a trace's graph shares its tensors, but a run of that is a what-if.
+_WATCHERS: WeakKeyDictionary[Graph, WeakSet[Watcher]] = WeakKeyDictionary()
 
 
 def watchers(graph: Graph) -> WeakSet[Watcher]:
-    return _WATCHERS.setdefault(graph.index, WeakSet())
+    return _WATCHERS.setdefault(graph, WeakSet())
 
 
 def announce(graph: Graph, trace: Trace) -> None:
-    """`trace` is a run of `graph`, or of a patched copy, which has the same watchers."""
-    _WATCHERS[trace.graph.index] = watchers(graph)
-    if not _QUIET.get():
-        for watcher in list(watchers(graph)):
-            watcher(trace)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The runs within this are not announced."""
-    before = _QUIET.set(True)
-    try:
-        yield
-    finally:
-        _QUIET.reset(before)
+    for watcher in list(_WATCHERS.get(graph, ())):
+        watcher(trace)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core import Array
+from ggnb._core import Array, Stats
 from ggnb._core.strided import decode
 from ggnb._core.text.grid import ends
 from ggnb._core.value import Value, strided_of
@@ -163,6 +163,22 @@ class Field:
             bins = (np.multiply(part, 0.5, dtype=np.float64) - low / 2) / half * _BINS
             counts += np.bincount(np.minimum(bins.astype(np.intp), _BINS - 1), minlength=_BINS)
         return low, high, counts.tolist()
+
+    def stats(self) -> Stats:
+        counts = np.zeros(4, np.int64)
+        n, mean, squares, total, low, high = 0, 0.0, 0.0, 0.0, math.inf, -math.inf
+        for _, numbers in self.pieces():
+            kinds = np.isnan(numbers), numbers == np.inf, numbers == -np.inf, numbers == 0
+            counts += [np.count_nonzero(kind) for kind in kinds]
+            if not (part := numbers[np.isfinite(numbers)].astype(np.float64)).size:
+                continue
+            with np.errstate(all="ignore"):  # Chan's rule for joining two variances
+                shift, share = part.mean() - mean, part.size / (n + part.size)
+                squares += float(part.var() * part.size + shift * shift * n * share)
+                n, mean, total = n + part.size, float(mean + shift * share), total + part.sum()
+            low, high = min(low, float(part.min())), max(high, float(part.max()))
+        spread = (low, high, mean, math.sqrt(squares / n)) if n else (math.nan,) * 4
+        return Stats(math.prod(self.shape), *spread, float(total), *counts.tolist())
 
     def _finite(self) -> Iterator[Array]:
         for _, numbers in self.pieces():

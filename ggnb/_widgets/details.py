@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ggnb._analysis.tokens import token_axes
-from ggnb._core import Array, blocks, printable
+from ggnb._core import Array, Stats, blocks, printable
 from ggnb._core.memory import Place
 from ggnb._core.progress import ipython_shell
 from ggnb._core.tensor import Origin
@@ -31,7 +31,9 @@ def describe(session: Session, index: int) -> Json:
     decodable = tensor.layout.type.id >= 0
     stats = stats_of(value) if decodable else None
     printed = None if complete else store.corners(tensor)
-    error = session.reference.error(value) if session.reference and decodable else None
+    reference = session.reference if decodable else None
+    error = reference.measure(value) if reference else None
+    reported = (reference.reported or {}).get(index) if reference else None
     missing = store.why_missing(tensor) if decodable else "this ggnb cannot decode its type"
     token_axis = token_axes(graph).get(tensor)
     shared = tensor.alias or tensor.over
@@ -54,13 +56,18 @@ def describe(session: Session, index: int) -> Json:
         "opaque": printable(tensor.opaque) if tensor.opaque else None,
         "seconds": store.seconds(tensor),
         "missing": None if complete else printable(missing),
-        "stats": {k: number(v) for k, v in dataclasses.asdict(stats).items()} if stats else None,
+        "stats": figures(stats) if stats else None,
         "corners": corners(printed.indices, printed.values, printed.sum) if printed else None,
         "compared": session.field(index, "difference") is not None,
         "error": None if error is None else number(error),
+        "reported": None if reported is None else number(reported),
         "tokenAxis": None if token_axis is None else 3 - token_axis,  # in NumPy's order
         "python": _expression(session, value),
     }
+
+
+def figures(stats: Stats) -> Json:
+    return {name: number(figure) for name, figure in dataclasses.asdict(stats).items()}
 
 
 def corners(indices: Sequence[Array], values: Array, total: float | None = None) -> Json:

@@ -11,12 +11,14 @@ import numpy as np
 from ggnb._core import Array, Error, printable
 from ggnb._core.value import label_of, missing
 from ggnb._render.field import EVERY, Field, Plane
-from ggnb._widgets import details, scene
+from ggnb._widgets import colours, details, scene
+from ggnb._widgets.elements import spells_no_number
 from ggnb._widgets.scene import Json, number
 from ggnb._widgets.session import Session
 
 TILE_BYTES = 240_000
 _GRID_CELLS = 8192
+_F32_MAX = float(np.finfo(np.float32).max)
 _SLICE = 0.1  # seconds of work before a long job answers, so that clicks get in between
 
 Handler = Callable[..., Json | None]
@@ -27,6 +29,7 @@ _HANDLERS: dict[str, Handler] = {
     "block": details.block,
     "breakpoints": Session.set_breakpoints,
     "describe": details.describe,
+    "edit_value": Session.edit_elements,
     "evaluation": Session.open_evaluation,
     "finding": Session.open_finding,
     "refresh": Session.refresh,
@@ -76,8 +79,8 @@ def measure(session: Session, name: str, start: int, seconds: float) -> tuple[Ar
     """A number or NaN for each tensor from `start` on, as time allows, and where to go on from."""
     function, trace = session.metric(name), session.trace
     everything = name == "own" or not trace.graph.nodes
-    reported = name == "error" and session.report is not None
-    stop = len(trace) if everything or reported else session.measured
+    reported = name == "error" and session.reference and session.reference.reported
+    stop = len(trace) if everything or reported else colours.measured(trace.graph)
     deadline = time.monotonic() + seconds
     numbers = []
     for index in range(start, stop):
@@ -114,8 +117,7 @@ def tile(session: Session, index: int, mode: str, plane: Json, rows: Ints, colum
 
 def narrowed(data: Array) -> Array:
     """As f32, with finite numbers kept finite."""
-    limit = np.finfo(np.float32).max
-    return np.where(np.isfinite(data), data.clip(-limit, limit), data).astype(np.float32)
+    return np.where(np.isfinite(data), data.clip(-_F32_MAX, _F32_MAX), data).astype(np.float32)
 
 
 @_handler
@@ -142,6 +144,11 @@ def histogram(session: Session, index: int, mode: str) -> Json:
     return counted(_field(session, index, mode))
 
 
+@_handler
+def statistics(session: Session, index: int, mode: str) -> Json:
+    return {"stats": details.figures(_field(session, index, mode).stats())}
+
+
 def counted(field: Field) -> Json:
     low, high, counts = field.histogram() or (math.nan, math.nan, [])
     return {"low": number(low), "high": number(high), "counts": counts}
@@ -153,9 +160,12 @@ def colour(session: Session, name: str) -> None:
 
 
 @_handler
-def row(session: Session, index: int) -> None:
+def row(session: Session, index: int, evaluation: int | None = None) -> None:
     """Select the tensor that a row of one of the report's tables is about."""
-    session.open_in(None if session.report is None else session.report.about.trace, index)
+    trace = None if session.report is None else session.report.about.trace
+    if trace is not None and trace.about.recording is not None and evaluation is not None:
+        trace = trace.about.recording[evaluation]
+    session.open_in(trace, index)
 
 
 @_handler
@@ -169,30 +179,15 @@ def edit_param(session: Session, index: int, name: str, text: str, everywhere: b
     try:
         setting = ast.literal_eval(text.strip())
     except (ValueError, SyntaxError):
-        setting = float(text) if text.strip().lstrip("+-") in ("inf", "nan") else text.strip()
+        setting = float(text) if spells_no_number(text) else text.strip()
+    if isinstance(setting, int | float) and abs(setting) > _F32_MAX and not spells_no_number(text):
+        raise Error(f"{name}: {text.strip()[:30]} is out of range. For an infinity, type inf.")
     node = session.trace.graph[index]
     chosen = [node]
     if everywhere:
         alike = (other for other in session.trace.graph.nodes if other.op == node.op)
         chosen = [other for other in alike if other.params.get(name) == node.params[name]]
     session.edit({key: {name: setting} for key in chosen})
-
-
-@_handler
-def edit_value(session: Session, index: int, box: Sequence[Ints], text: str) -> None:
-    """Set every element in a box to one number."""
-    value = session.trace[index]
-    integer = value.tensor.layout.type.integer
-    try:
-        setting = int(text) if integer else float(text)
-    except ValueError:
-        expected = "a whole number" if integer else "a number"
-        raise Error(f"{text!r} is not {expected}.") from None
-    wide = np.int64 if integer else np.float64 if value.type == "f64" else np.float32
-    array = value.numpy().astype(wide).reshape(value.ne[::-1])
-    with np.errstate(over="ignore"):
-        array[tuple(slice(start, stop) for start, stop in box)] = setting
-    session.edit({index: array})
 
 
 def _field(session: Session, index: int, mode: str) -> Field:

@@ -1,32 +1,11 @@
 """Stepping through a graph: each node is computed once, when a step first reaches it."""
 
-import fnmatch
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Sequence
 
 from ggnb._backends.run import run
-from ggnb._backends.watching import quietly
-from ggnb._core import (
-    Array,
-    Bytes,
-    Corners,
-    Error,
-    Gap,
-    Stats,
-    Store,
-    Strided,
-    Tensor,
-    Trace,
-    Value,
-)
-from ggnb._core.graph import Graph, with_values
-from ggnb._widgets.metrics import unexpected
-
-
-def run_quietly(graph: Graph, inputs: Mapping[Any, Any] | None = None, **options: Any) -> Trace:
-    """`gg.run`, unseen by the displays that follow this graph."""
-    with quietly():
-        return run(graph, inputs, **options)
+from ggnb._core import Array, Bytes, Corners, Error, Gap, Stats, Store, Strided, Tensor, Trace
+from ggnb._core.graph import with_values
 
 
 class Stepper:
@@ -72,30 +51,16 @@ class Stepper:
         owners = [node for node in new if not node.alias and not node.is_leaf]
         if owners:
             graph = with_values(self.trace.graph, _Until(self, self.reached), self.trace.metadata)
-            store = run_quietly(graph, until=position, patch={}, backend=self.backend).store
+            store = run(graph, until=position, patch={}, backend=self.backend).store
             for node in filter(store.has, owners):
                 self.buffers[node], self.seconds[node] = store.buffer(node), store.seconds(node)
         self.reached = position
 
-    def next_break(self, start: int, stop: int, breakpoints: Sequence[str]) -> int | None:
-        """The first node from `start` to `stop` that a breakpoint matches."""
-        try:
-            self.reach(stop)
-        except Error:
-            if start == stop:
-                raise
-            for index in range(start, stop + 1):  # a breakpoint may come before the failure
-                if self.next_break(index, index, breakpoints) is not None:
-                    return index
-        trace = self.at(stop)
-        hits = (i for i in range(start, stop + 1) if any(_stops(p, trace[i]) for p in breakpoints))
-        return next(hits, None)
-
-
-def _stops(point: str, value: Value) -> bool:
-    if point == "nonfinite":
-        return bool(unexpected(value))
-    return point in (value.op, value.name) or fnmatch.fnmatchcase(value.name, point)
+    def finished(self) -> Trace:
+        """The trace, run to its end or for as far as it goes."""
+        with contextlib.suppress(Error):
+            self.reach(self.last)
+        return self.at(self.reached)
 
 
 class _Until(Store):

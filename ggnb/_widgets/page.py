@@ -24,7 +24,7 @@ from ggnb._widgets.reference import same_evaluation
 from ggnb._widgets.scene import Json
 from ggnb._widgets.session import Session
 
-_CELLS = 2_400_000  # in all the previews together; each costs under three bytes of the page
+_CELLS = 1_600_000  # in all the previews together; each costs under five bytes of the page
 _MOST_CELLS = 2**16  # in one preview
 
 _PAGE = """<!doctype html>
@@ -60,6 +60,7 @@ def write_page(obj: Any, path: str | os.PathLike[str]) -> None:
             ledger.incomplete("check failed", str(error))
             report = ledger.report()
         session.report = report
+        session.set_reference(None)
         if report.findings:
             session.open_finding(0)
     contents, numbers = _contents(session)
@@ -117,7 +118,10 @@ def _contents(session: Session) -> tuple[Json, Array]:
 
 
 def _add_preview(entry: Json, field: Field, cells: int) -> Array:
-    """Add a tensor's corners, histogram and extremes to its entry, and give its heatmap."""
+    """Add a tensor's corners, histogram and extremes to its entry, and give its heatmap.
+
+    That is f32, unless its numbers need f64: then each takes two places.
+    """
     shape, stats = field.shape, entry["details"]["stats"]
     plane = first_plane(shape, EVERY)
     entry["details"]["corners"] = details.corners(*field.corners())
@@ -128,7 +132,6 @@ def _add_preview(entry: Json, field: Field, cells: int) -> Array:
 
     rows, columns = fitting(shape[plane.y], shape[plane.x], cells)
     entry["tile"] = {"rows": [0, rows.stop, rows.step], "columns": [0, columns.stop, columns.step]}
-    preview = handlers.narrowed(field.tile(plane, rows, columns)).reshape(-1)
-    if rows.step * columns.step > 1:  # only a colour is drawn, so half of the bits will do
-        preview = (preview.view(np.uint32) & 0xFFFF0000).view(np.float32)
-    return preview
+    preview = field.tile(plane, rows, columns).reshape(-1)
+    entry["tile"]["wide"] = wide = not np.array_equal(handlers.narrowed(preview), preview, True)
+    return preview.astype("<f8").view("<f4") if wide else preview.astype("<f4")

@@ -1,5 +1,6 @@
 """The other side of a difference view."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,31 +16,18 @@ from ggnb._render.field import Field
 
 
 class Reference:
-    """For a tensor's index, what it is compared with. `errors` has those already known."""
+    """For a tensor's index, what it is compared with. `reported` has a Report's own errors."""
 
     def __init__(
-        self, other: Callable[[int], Any], errors: Mapping[int, float] | None = None
+        self, other: Callable[[int], Any], reported: Mapping[int, float] | None = None
     ) -> None:
-        self._other = other
-        self._given = errors is not None
-        self._errors = dict(errors or {})
+        self._other = functools.lru_cache(1)(other)  # it may be computed anew each time
+        self.reported = reported
+        self._measured: dict[int, float] = {}
 
-    @staticmethod
-    def of(reference: Any, trace: Trace, selected: int | None) -> "Reference":
-        if isinstance(reference, Report):
-            return _of_report(reference, trace)
-        if isinstance(reference, Trace):
-            return _of_trace(reference, trace)
-        if selected is None:
-            raise Error("show: a Value or array is the reference of one tensor; select it first.")
-        other = reference if isinstance(reference, Value) else as_numbers("show", reference)
-        value = trace[selected]
-        if _squeezed(other.shape) != _squeezed(value.shape):
-            raise Error(
-                f"show: {label_of(value)} has shape {value.shape}, "
-                f"but the reference has shape {other.shape}."
-            )
-        return Reference({selected: other}.get)
+    def measuring(self) -> "Reference":
+        """The same, for values that are no longer the ones that were reported on."""
+        return Reference(self._other)
 
     def field(self, value: Value) -> Field | None:
         other = self._other(value.index)
@@ -53,9 +41,13 @@ class Reference:
         return Field.of_array(np.asarray(other).reshape(value.ne[::-1]))
 
     def error(self, value: Value) -> float | None:
-        """The NMSE, summed a piece at a time."""
-        if self._given or (value.complete and value.index in self._errors):
-            return self._errors.get(value.index)
+        """What a box is labelled with; None for what a Report did not measure."""
+        return self.measure(value) if self.reported is None else self.reported.get(value.index)
+
+    def measure(self, value: Value) -> float | None:
+        """The NMSE between the two sides on display, summed a piece at a time."""
+        if value.complete and value.index in self._measured:
+            return self._measured[value.index]
         if not value.complete or (other := self.field(value)) is None:
             return None
         twin = self._other(value.index)
@@ -64,7 +56,7 @@ class Reference:
         total = Squares()
         for piece, numbers in Field.of_value(value).pieces():
             total = total.plus(squares(numbers, other.read(piece)))
-        self._errors[value.index] = total.nmse
+        self._measured[value.index] = total.nmse
         return total.nmse
 
 
@@ -89,7 +81,24 @@ def _same_memory(a: Value, b: Value) -> bool:
     return first.layout == second.layout and first.buffer.ctypes.data == second.buffer.ctypes.data
 
 
-def _of_report(report: Report, trace: Trace) -> Reference:
+def of_tensor(reference: Any, trace: Trace, selected: int | None) -> Reference:
+    if selected is None:
+        raise Error("show: a Value or array is the reference of one tensor; select it first.")
+    other = reference if isinstance(reference, Value) else as_numbers("show", reference)
+    value = trace[selected]
+    if _squeezed(other.shape) != _squeezed(value.shape):
+        raise Error(
+            f"show: {label_of(value)} has shape {value.shape}, "
+            f"but the reference has shape {other.shape}."
+        )
+    return Reference({selected: other}.get)
+
+
+def of_replay(replay: Trace) -> Reference:
+    return Reference(replay.__getitem__)
+
+
+def of_report(report: Report, trace: Trace) -> Reference:
     own = findings_in(report, trace)
     expected = {finding.index: finding.about.expected for finding in own if finding.about.expected}
     about = same_evaluation(report.about.trace, trace)
@@ -98,16 +107,20 @@ def _of_report(report: Report, trace: Trace) -> Reference:
         found = report.about.reference(index) if about and report.about.reference else None
         return expected[index]() if found is None and index in expected else found
 
-    return Reference(other, report.about.errors if about else {})
+    return Reference(other, report.about.errors if about and report.about.errors else None)
 
 
-def _of_trace(reference: Trace, trace: Trace) -> Reference:
+def of_trace(reference: Trace, trace: Trace) -> Reference:
     """Pair by name where the two are runs of one graph; otherwise as `gg.compare` pairs them."""
     others = [counterpart(tensor, trace.graph, reference.graph) for tensor in trace.graph]
     pairs = {i: other for i, other in enumerate(others) if other and other.ne == trace.graph[i].ne}
     own = len(trace.graph.nodes) or len(trace)
     if 2 * sum(index < own for index in pairs) >= own:
         return Reference(lambda index: reference[pairs[index]] if index in pairs else None)
+    return by_comparing(reference, trace)
+
+
+def by_comparing(reference: Trace, trace: Trace) -> Reference:
     from ggnb._diagnose.compare import compare
 
-    return _of_report(compare(trace, reference), trace)
+    return of_report(compare(trace, reference), trace)

@@ -1,4 +1,4 @@
-"""Keeps dead widgets out of saved notebooks. This is a Jupyter server extension.
+"""Keeps ggnb's dead widgets out of saved notebooks. This is a Jupyter server extension.
 
 A saved widget view names a model in a kernel. Once that kernel is gone, JupyterLab shows
 "model not found" in place of the picture and text that the same output carries.
@@ -8,23 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
+MARK = {"ggnb": {"live": True}}  # in the metadata of an output that shows a widget of ours
 _STATE = "application/vnd.jupyter.widget-state+json"
 
 
 def drop_live_views(notebook: Mapping[str, Any]) -> None:
-    """Remove the widget views that have no saved state, if the notebook's code mentions ggnb.
-
-    That includes boxes and sliders, since ggnb's displays are put inside them.
-    """
-    cells = [cell for cell in notebook.get("cells", ()) if cell.get("cell_type") == "code"]
-    if not any("ggnb" in "".join(cell.get("source", "")) for cell in cells):
-        return
+    """Remove the widget views that are marked as ours, and that have no saved state."""
     saved = notebook.get("metadata", {}).get("widgets", {}).get(_STATE, {}).get("state", {})
-    for cell in cells:
+    for cell in notebook.get("cells", ()):
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
-            if _VIEW in data and data[_VIEW].get("model_id") not in saved:
-                del data[_VIEW]
+            is_ours = MARK.keys() <= output.get("metadata", {}).keys()
+            if is_ours and _VIEW in data and data[_VIEW].get("model_id") not in saved:
+                del data[_VIEW], output["metadata"]["ggnb"]
 
 
 def _before_save(model: Mapping[str, Any], **_: Any) -> None:

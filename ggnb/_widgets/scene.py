@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ggnb._analysis.weights import is_weight
 from ggnb._core import Finding, Graph, Report, Table, Tensor, Value, per_graph, printable, trimmed
 from ggnb._core.report import caption_of, remarks
 from ggnb._core.unchecked import by_reason
+from ggnb._diagnose.profile import Profile
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.groups import tree
 from ggnb._widgets import metrics
@@ -22,6 +24,7 @@ from ggnb.ops import _traits as traits
 Json = dict[str, Any]
 
 _ROWS = 500  # of each of a report's tables
+_ERRORS = ("nmse", "own", "inherited")  # columns in which compare writes 0 for mere rounding
 
 
 def number(x: Any) -> Any:
@@ -77,10 +80,10 @@ def state(session: Session) -> Json:
     trace, source, recording = session.trace, session.source, session.recording
     nodes, report = trace.graph.nodes, session.report
     offered = {
-        "error": session.reference,
+        "error": session.is_compared,
         "time": any(trace.store.seconds(node) for node in nodes[:200]),
         "backend": any(node.backend for node in nodes),
-        "own": session.own,
+        "own": session.colours.own,
     }
     colours = [name for name in (*metrics.NAMES, "own") if offered.get(name, True)]
     notes = list(trace.about.notes)
@@ -90,6 +93,7 @@ def state(session: Session) -> Json:
         "revision": session.revision,
         "title": printable(trace.about.title),
         "notes": [printable(note) for note in notes],
+        "notices": [printable(notice) for notice in session.notices()],
         "single": isinstance(session.obj, Value),
         "selected": session.selected,
         "evaluation": None
@@ -121,7 +125,8 @@ def _report(report: Report) -> Json:
         "count": len(report.findings),
         "findings": [_finding(finding) for finding in report.findings[:_ROWS]],
         "notes": [printable(note) for note in remarks(report)],
-        "tables": [_table(table) for table in tables if table.rows],
+        "tables": [_table(table, report) for table in tables if table.rows],
+        "judges": not isinstance(report, Profile),
     }
 
 
@@ -137,16 +142,31 @@ def _finding(f: Finding) -> Json:
     }
 
 
-def _table(table: Table) -> Json:
-    rows = table.rows[:_ROWS]
-    columns = list(dict.fromkeys(key for row in rows for key in row if key != "index"))
+def _table(table: Table, report: Report) -> Json:
+    rows = [_with_errors(row, report) for row in table.rows[:_ROWS]]
+    filled = (key for row in rows for key, content in row.items() if content is not None)
+    wanted = set(filled) - {"index"}
+    columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key in wanted]
     return {
         "title": printable(table.title),
         "count": len(table.rows),
         "columns": [printable(column) for column in columns],
+        "numeric": [not any(isinstance(row.get(c), str) for row in table.rows) for c in columns],
         "rows": [[_cell(row.get(column)) for column in columns] for row in rows],
         "indices": [None if row.get("index") is None else int(row["index"]) for row in rows],
+        "evaluations": [row.get("evaluation") for row in rows],
     }
+
+
+def _with_errors(row: Mapping[str, Any], report: Report) -> Mapping[str, Any]:
+    """An error is shown as 0 only where the two sides are known to be equal."""
+    trace, error = report.about.trace, None
+    if trace is not None and row.get("evaluation") == trace.evaluation:
+        error = report.about.errors.get(row.get("index", -1))
+    if error == 0:
+        return row
+    zeros = {column: "≈ 0" for column in _ERRORS if row.get(column) == 0}
+    return {**row, **zeros, **({"nmse": error} if error and "nmse" in zeros else {})}
 
 
 def _cell(content: Any) -> str:

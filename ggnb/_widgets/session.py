@@ -1,28 +1,24 @@
 """What one display is showing, and every way to change that. Knows nothing of browsers."""
 
 import contextlib
-import functools
-import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from ggnb._analysis.identity import index_in
-from ggnb._core import Error, Graph, Report, Store, Tensor, Trace, graph_of, per_graph
+from ggnb._backends.run import run
+from ggnb._core import Error, Graph, Report, Store, Tensor, Trace, counted, graph_of
 from ggnb._core.coerce import trace_of
 from ggnb._core.value import Value, label_of
+from ggnb._diagnose.profile import Profile
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.field import Field
-from ggnb._widgets import metrics
-from ggnb._widgets.live import Stepper, run_quietly
+from ggnb._widgets import colours, elements, metrics
+from ggnb._widgets.editing import Edited, Edits
+from ggnb._widgets.following import Given, OtherSide
 from ggnb._widgets.reference import Reference, same_evaluation
+from ggnb._widgets.stepping import Cursor, idle
 
-_SCANNED = 2**28  # leaves are measured unasked only up to this many elements in all
 _FIELDS_KEPT = 6
-
-
-class OwnColour(NamedTuple):
-    given: Any
-    metric: metrics.Metric
 
 
 class Session:
@@ -35,14 +31,39 @@ class Session:
         self.revision = 0  # rises whenever the display must be brought up to date
         self.selected: int | None = None
         self.breakpoints: list[str] = []
-        self._colour: Any = None
-        self.own: OwnColour | None = None
+        self.colours = colours.Colours()
         self.widget: object = None
+        self.source = _blank()
+        self._cursor = Cursor(self.source, backend)
+        self._edited: Edited | None = None
+        self._shelved: list[tuple[Trace, Edits]] = []  # those of the other evaluations
+        self._given: Given | None = None
         self._heard: tuple[int, int | None] | None = None  # of the recording, at the last refresh
-        self.given_reference: Any = None
-        self._reference_for: int | None = None
-        self.trace = _blank()
         self.open(obj, inputs)
+
+    @property
+    def trace(self) -> Trace:
+        return self._cursor.trace
+
+    @property
+    def edited(self) -> Trace:
+        return self._cursor.whole
+
+    @property
+    def recording(self) -> Sequence[Trace] | None:
+        return self.obj if isinstance(self.obj, Recording) else self.source.about.recording
+
+    def notices(self) -> list[str]:
+        """What the user must know of the edits, the reference and the breakpoints."""
+        kept = [
+            f"Evaluation {trace.evaluation} keeps its {counted(len(edits), 'edit')}."
+            for trace, edits in self._shelved
+            if trace.evaluation is not None
+        ]
+        unmatched = idle(self.breakpoints, self.trace.graph)
+        return list(filter(None, [self._said, *kept, self._other.side.note, *unmatched]))
+
+    # What is shown
 
     def open(self, obj: Any, inputs: Mapping[Any, Any] | None = None) -> None:
         obj = Graph(obj) if isinstance(obj, Tensor) else obj
@@ -50,52 +71,59 @@ class Session:
         if inputs is not None:
             if not isinstance(obj, Graph):
                 raise Error("show: inputs= is for a Graph. For a Trace, pass its .graph.")
-            trace = run_quietly(obj, inputs, until=0, backend=self.backend)
+            trace = run(obj, inputs, until=0, backend=self.backend)
             trace.about.title = "graph"
         self.obj = obj
         self.report = obj if isinstance(obj, Report) else None
         self.finding: int | None = None
         self._unchosen = isinstance(obj, Recording)
-        self.load(trace)
-        if inputs is not None:
-            self._move(-1)
+        self._unrun = None if inputs is None else trace
+        self.replace(trace)
         if isinstance(obj, Value):
             self.selected = obj.index
         if self.report is not None and self.report.findings:
             self.open_finding(0)
 
+    def replace(self, trace: Trace) -> None:
+        """Show new values, to which the edits do not apply."""
+        lost = len(self.edits) + sum(len(edits) for _, edits in self._shelved)
+        self._edited, self._shelved = None, []
+        self.load(trace)
+        if lost:
+            self._said = f"These are new values, without the earlier {counted(lost, 'edit')}."
+
     def load(self, trace: Trace) -> None:
-        """Show another trace, with the same tensor selected if it has that too."""
+        """Show another evaluation, with its edits, and the same tensor if it has that too."""
         if self.selected is not None:
             self.selected = index_in(trace.graph, self.trace.graph, self.selected)
-        self.source = self.edited = self.trace = trace
-        self.position: int | None = None
-        self.edits: dict[Any, Any] = {}
-        self._stepper: Stepper | None = None
-        self._unedited: Trace | None = None
-        self._reference: Reference | None = None
-        if self.own:
+        shelf = [*self._shelved, *([(self.source, self.edits)] if self.edits else [])]
+        self._shelved = [entry for entry in shelf if not same_evaluation(entry[0], trace)]
+        self.source, self._edited, self._said = trace, None, ""
+        self._cursor = Cursor(trace, self.backend)
+        if trace is self._unrun:
+            self._cursor.move(-1)
+        self.colours.move_to(trace.graph)
+        self._compare_anew()
+        for edits in (edits for other, edits in shelf if same_evaluation(other, trace)):
             try:
-                self.own = OwnColour(self.own.given, metrics.users(self.own.given, trace.graph))
-            except Error:  # the numbers were for another graph
-                self.own = None
-                self._colour = None if self._colour == "own" else self._colour
-        self._changed()
+                self._apply(edits)
+            except Error as error:  # they ran only as far as stepping had come
+                self._said = f"This evaluation's edits are undone, since they fail: {error}"
 
     def reset(self) -> None:
+        self._edited = None
         self.load(self.source)
 
     def _changed(self) -> None:
         self._fields: dict[tuple[int, str], Field | None] = {}
         self.revision += 1
 
-    @property
-    def recording(self) -> Sequence[Trace] | None:
-        return self.obj if isinstance(self.obj, Recording) else self.source.about.recording
-
     def open_evaluation(self, number: int) -> None:
-        if self.recording is None or not 0 <= number < len(self.recording):
-            raise Error(f"There is no evaluation {number}.")
+        if self.recording is None:
+            raise Error("What is shown is no recording, so it has no evaluations.")
+        if not 0 <= number < len(self.recording):
+            held = f"They are 0 to {len(self.recording) - 1}." if self.recording else "None yet."
+            raise Error(f"There is no evaluation {number}. {held}")
         self.finding, self._unchosen = None, False
         self.load(self.recording[number])
 
@@ -133,61 +161,53 @@ class Session:
 
     @property
     def colour(self) -> str:
-        if self._colour is not None:
-            return str(self._colour)
-        reported = self.report is not None and self.report.about.errors
-        if self.edits or self.given_reference is not None or reported:
+        is_compared = self.is_compared
+        if (chosen := self.colours.chosen) and (chosen != "error" or is_compared):
+            return chosen
+        is_measured = self.report is not None and self.report.about.errors
+        if is_compared and (self.edits or self._given or is_measured):
             return "error"
-        nodes = self.trace.graph.nodes
-        if not nodes:
-            return "largest" if self.measured else "op"
-        if self.trace.store.corners(nodes[0]) and not self.trace[0].complete:
-            return "nonfinite"
-        return "largest" if self.position is not None or self.stepper.reached >= 0 else "op"
+        if isinstance(self.report, Profile) and self.report.checked:
+            return "time"
+        has_run = self.position is not None or self._cursor.stepper.reached >= 0
+        return colours.usual(self.trace, has_run)
 
     @colour.setter
     def colour(self, colour: Any) -> None:
-        names = (*metrics.NAMES, "own") if self.own else metrics.NAMES
-        if colour is not None and not (isinstance(colour, str) and colour in names):
-            self.own, colour = OwnColour(colour, metrics.users(colour, self.trace.graph)), "own"
-        self._colour = colour
+        self.colours.choose(colour, self.trace.graph)
         self.revision += 1
 
-    @property
-    def measured(self) -> int:
-        """How many tensors are coloured, from the first: a large model's weights are left out."""
-        graph = self.trace.graph
-        return len(graph) if _elements_in_leaves(graph) <= _SCANNED else len(graph.nodes)
-
     def metric(self, name: str) -> metrics.Metric:
-        if name == "own" and self.own:
-            return self.own.metric
+        if name == "own" and self.colours.own:
+            return self.colours.own.metric
         if name == "error":
             return self.reference.error if self.reference else lambda value: None
         return metrics.BUILT_IN[name]
 
-    def set_reference(self, given: Any) -> None:
-        given = given.first() if isinstance(given, Recording) else given
-        self._reference = None if given is None else Reference.of(given, self.edited, self.selected)
-        self.given_reference, self._reference_for = given, self.selected
+    @property
+    def given_reference(self) -> Any:
+        return None if self._given is None else self._given.obj
+
+    def set_reference(self, obj: Any) -> None:
+        given = None if obj is None else Given(obj, self.source, self.selected)
+        other = OtherSide(self.source, self._edited, given, self.report)
+        if given:
+            other.check()
+        self._given, self._other = given, other
+        self._changed()
+
+    def _compare_anew(self) -> None:
+        self._other = OtherSide(self.source, self._edited, self._given, self.report)
         self._changed()
 
     @property
-    def reference(self) -> Reference | None:
-        if self._reference is None and (other := self._other_side()) is not None:
-            try:
-                self._reference = Reference.of(other, self.edited, self._reference_for)
-            except Error:  # it was given for a trace that is no longer shown
-                self._reference = Reference(lambda index: None)
-        return self._reference
+    def is_compared(self) -> bool:
+        """Whether there is a `reference`, without the work of making it."""
+        return self._other.side.make is not None
 
-    def _other_side(self) -> Any:
-        """The user's reference, or else the values before the edits, or else the report's."""
-        report = self.report
-        if report is not None and not report.about.errors:
-            report = report if any(f.about.expected for f in report.findings) else None
-        choices = (self.given_reference, self._unedited, report)
-        return next((choice for choice in choices if choice is not None), None)
+    @property
+    def reference(self) -> Reference | None:
+        return self._other.reference
 
     def field(self, index: int, mode: str = "value") -> Field | None:
         """A tensor's "value", "reference" or "difference", if all of it is known."""
@@ -197,99 +217,74 @@ class Session:
                 field = Field.of_value(value)
             elif mode == "reference" and self.reference:
                 field = self.reference.field(value)
-            elif mode == "difference":
-                own, other = self.field(index), self.field(index, "reference")
-                field = own.minus(other) if own and other else None
+            elif mode == "difference" and (own := self.field(index)):
+                other = self.field(index, "reference")
+                field = own.minus(other) if other else None
             if len(self._fields) >= _FIELDS_KEPT:
                 del self._fields[next(iter(self._fields))]
             self._fields[index, mode] = field
         return self._fields[index, mode]
 
-    # Stepping and editing
+    # Stepping
 
     @property
-    def stepper(self) -> Stepper:
-        self._stepper = self._stepper or Stepper(self.edited, self.backend)
-        return self._stepper
+    def position(self) -> int | None:
+        return self._cursor.position
 
-    def _start(self) -> int:
-        """Where stepping goes on from. A finished trace is replayed from its start."""
-        if self.stepper.last < 0:
-            raise Error("There are no nodes to step through.")
-        if self.position is not None:
-            return self.position
-        return -1 if self.stepper.reached == self.stepper.last else self.stepper.reached
-
-    def _move(self, position: int) -> None:
-        position = max(-1, min(position, self.stepper.last))
-        self.trace = self.stepper.at(position)
-        self.position = position
-        self.selected = position if position >= 0 else None
-        self._changed()
+    @contextlib.contextmanager
+    def _moving(self) -> Iterator[Cursor]:
+        before = self.trace
+        try:
+            yield self._cursor
+        finally:
+            if self.trace is not before:
+                self.selected = None if self.position == -1 else self.position
+                self._changed()
 
     def step(self, count: int) -> None:
-        start = self._start()
-        self._move((self.stepper.reached if count < 0 and self.position is None else start) + count)
+        with self._moving() as cursor:
+            cursor.step(count)
+
+    def run_to(self, index: Any) -> None:
+        index = self.trace.graph.index.find(index)
+        if index >= len(self.trace.graph.nodes):
+            raise Error(f"run_to: {label_of(self.trace[index])} is a leaf, not a node.")
+        with self._moving() as cursor:
+            cursor.move(index)
+
+    def resume(self, seconds: float) -> bool:
+        with self._moving() as cursor:
+            return cursor.resume(self.breakpoints, seconds)
 
     def set_breakpoints(self, points: Sequence[str]) -> None:
         self.breakpoints = [str(point) for point in points]
         self.revision += 1
 
-    def run_to(self, index: Any) -> None:
-        index = self.trace.graph.index.find(index)
-        if index > self.stepper.last:
-            raise Error(f"run_to: {label_of(self.trace[index])} is a leaf, not a node.")
-        self._move(index)
+    # Editing
 
-    def resume(self, seconds: float) -> bool:
-        """Run to the next breakpoint or the end; False if the time ran out first."""
-        deadline = time.monotonic() + seconds
-        position, stepper, hit = self._start(), self.stepper, None
-        try:
-            while hit is None and position < stepper.last:
-                stop = min(position + max(32, stepper.last // 100), stepper.last)
-                hit = stepper.next_break(position + 1, stop, self.breakpoints)
-                position = stop if hit is None else hit
-                if time.monotonic() > deadline:
-                    break
-        except Error:
-            self._move(stepper.reached)
-            raise
-        self._move(position)
-        return hit is not None or position == stepper.last
+    @property
+    def edits(self) -> Edits:
+        return Edits() if self._edited is None else self._edited.edits
 
     def edit(self, patch: Mapping[Any, Any]) -> None:
-        if not isinstance(patch, Mapping):
-            raise Error(f"edit takes a dict like gg.run's patch, but got {type(patch).__name__}.")
-        edits = dict(self.edits)
-        for key, change in patch.items():
-            key = key if isinstance(key, str) else self.trace.graph.index.find(key)
-            earlier = edits.pop(key, None)
-            merge = isinstance(change, Mapping) and isinstance(earlier, Mapping)
-            edits[key] = {**earlier, **change} if merge else change
-        before = self._unedited
-        if before is None:
-            with contextlib.suppress(Error):  # the edit may be what mends the run
-                self.stepper.reach(self.stepper.last)
-            before = self.stepper.at(self.stepper.reached)
-        rerun = functools.partial(run_quietly, before.graph, patch=edits, backend=self.backend)
-        try:
-            after = rerun()
-        except Error:
-            if self.position is None or self.position < 0:
-                raise
-            after = rerun(until=self.position)
-        after.about.title = f"{self.source.about.title}, edited"
-        self.edits, self._unedited, self._stepper, self._reference = edits, before, None, None
-        self.edited = self.trace = after
-        if self.position is not None:
-            self.trace = self.stepper.at(self.position)
-        self._changed()
+        self._apply(self.edits.with_patch(self.trace.graph, patch))
 
+    def edit_elements(self, index: int, box: Sequence[Sequence[int]], text: str) -> None:
+        """Hold every element in a box at one number."""
+        overlay = elements.overlay_of(self.trace[index], box, text)
+        said = elements.side_effects(self.trace[index], overlay)
+        self._apply(self.edits.with_overlay(overlay))
+        self._said = said
 
-@per_graph
-def _elements_in_leaves(graph: Graph) -> int:
-    return sum(leaf.layout.size for leaf in graph.leaves)
+    def _apply(self, edits: Edits) -> None:
+        position = self.position
+        before = self._edited.before if self._edited else self._cursor.stepper.finished()
+        edited = Edited(before, edits, self.backend, position)
+        cursor = Cursor(edited.trace, self.backend)
+        if position is not None:
+            cursor.move(position)
+        self._edited, self._cursor, self._said = edited, cursor, ""
+        self._compare_anew()
 
 
 def _blank(title: str = "") -> Trace:

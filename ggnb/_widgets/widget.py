@@ -6,21 +6,28 @@ import math
 import operator
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, SupportsIndex
 
 import anywidget
 import traitlets
 
 from ggnb._analysis.identity import index_in
 from ggnb._backends.watching import watchers
-from ggnb._core import Error, Graph, Report, Trace, Value, label_of
+from ggnb._core import Error, Graph, Report, Trace, Value, label_of, printable
 from ggnb._core.assets import asset
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.in_memory import adopted, adopted_reference
 from ggnb._render.picture import picture
 from ggnb._widgets.handlers import answer
+from ggnb._widgets.lifetime import Tether
+from ggnb._widgets.saving import MARK
 from ggnb._widgets.session import Session
+from ggnb._widgets.stepping import idle
+
+_POLL = 0.5  # seconds between two looks at a growing recording
 
 
 class Debugger(anywidget.AnyWidget):
@@ -47,6 +54,7 @@ class Debugger(anywidget.AnyWidget):
         self._watcher = self._follow  # a bound method lives only while something holds it
         self._follow_runs()
         self.on_msg(self._on_request)
+        self._tether = Tether(self, self._handle_msg)
 
     @property
     def trace(self) -> Trace:
@@ -63,6 +71,19 @@ class Debugger(anywidget.AnyWidget):
             self._follow_runs()
 
     @property
+    def evaluation(self) -> int | None:
+        """Which of a recording's evaluations is shown. Each keeps its own edits."""
+        return self._session.source.evaluation
+
+    @evaluation.setter
+    def evaluation(self, number: int) -> None:
+        if not isinstance(number, SupportsIndex):
+            raise Error(f"An evaluation is chosen by number, but got {number!r}.")
+        with self._changing() as session:
+            count, number = len(session.recording or ()), operator.index(number)
+            session.open_evaluation(number + count if -count <= number < 0 else number)
+
+    @property
     def slice(self) -> tuple[Any, ...] | None:
         """The selected elements as a NumPy index, so `view.selection[view.slice]` gives them."""
         if self._box is None or self.selection is None:
@@ -77,8 +98,8 @@ class Debugger(anywidget.AnyWidget):
     @property
     def colour(self) -> Any:
         """What the boxes are coloured by; see `gg.show`."""
-        session = self._session
-        return session.own.given if session.own and session.colour == "own" else session.colour
+        own, name = self._session.colours.own, self._session.colour
+        return own.given if own and name == "own" else name
 
     @colour.setter
     def colour(self, colour: Any) -> None:
@@ -108,6 +129,8 @@ class Debugger(anywidget.AnyWidget):
             raise Error(f"Breakpoints are names, globs, ops or 'nonfinite', but got {points!r}.")
         with self._changing() as session:
             session.set_breakpoints(listed)
+        for sentence in idle(listed, self.trace.graph):
+            warnings.warn(sentence, stacklevel=2)
 
     @property
     def position(self) -> int | None:
@@ -139,14 +162,14 @@ class Debugger(anywidget.AnyWidget):
             session.edit(patch)
 
     def reset(self) -> None:
-        """Undo all edits and stop stepping."""
+        """Undo this evaluation's edits and stop stepping."""
         with self._changing() as session:
             session.reset()
 
     def _follow(self, trace: Trace) -> None:
-        """Show a new run of the graph on display. `gg.run` calls this."""
+        """Show a new plain run of the graph on display. `gg.run` calls this."""
         with self._changing() as session:
-            session.load(trace)
+            session.replace(trace)
 
     def _follow_runs(self) -> None:
         if isinstance(self._session.obj, Graph):
@@ -185,6 +208,11 @@ class Debugger(anywidget.AnyWidget):
             self._box = None
 
     def _on_request(self, _: Any, request: Any, buffers: Any) -> None:
+        match request:
+            case {"event": "opened", "view": str(view)}:
+                return self._tether.opened(view)
+            case {"event": "closed", "view": str(view)}:
+                return self._tether.closed(view)
         with self._lock:
             reply = answer(self._session, request)
             self._watch(self._session.recording)
@@ -197,26 +225,21 @@ class Debugger(anywidget.AnyWidget):
         if isinstance(recording, Recording) and recording is not self._watched:
             self._watched = recording
             if recording.returncode is None and (recording.command or not recording):
-                threading.Thread(target=self._tell_of_growth, args=[recording], daemon=True).start()
+                tell = weakref.WeakMethod(self._tell_of_growth)
+                threading.Thread(target=_poll, args=[recording, tell], daemon=True).start()
 
-    def _tell_of_growth(self, recording: Recording) -> None:
-        """Tell the browser when a recording has grown. It then asks for a refresh."""
-        before = None
-        while self.comm and self._watched is recording:
-            size = recording.about.reader.size
-            now = (size, len(recording), getattr(recording, "running", False))
-            if now != before:
-                self.send({"event": "grown"})
-            before = now
-            if recording.returncode is not None:
-                return
-            time.sleep(0.5)
+    def _tell_of_growth(self, recording: Recording, has_grown: bool) -> bool:
+        """The browser then asks for a refresh. False once the recording is no longer shown."""
+        is_shown = self.comm is not None and self._watched is recording
+        if is_shown and has_grown:
+            self.send({"event": "grown"})
+        return is_shown
 
     def __repr__(self) -> str:
         obj, selection = self._session.obj, self.selection
-        if selection is None or isinstance(obj, Report):
-            return repr(obj)
-        return repr(selection) if isinstance(obj, Value) else f"{obj!r}\n{selection!r}"
+        parts = [obj] if selection is None or isinstance(obj, Report) else [obj, selection]
+        texts = map(repr, parts[-1:] if isinstance(obj, Value) else parts)
+        return "\n".join([*texts, *map(printable, self._session.notices())])
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
@@ -224,7 +247,19 @@ class Debugger(anywidget.AnyWidget):
             session = self._session
             png = picture(session.obj, session.trace, session.selected)
         self._picture = data["image/png"] = base64.b64encode(png).decode()
-        return data, metadata
+        self._tether.displayed()
+        return data, metadata | MARK
+
+
+def _poll(recording: Recording, tell: Callable[[], Callable[..., bool] | None]) -> None:
+    """Watch a recording grow, without keeping its widget alive."""
+    before = None
+    while method := tell():
+        now = (recording.about.reader.size, len(recording), getattr(recording, "running", False))
+        if not method(recording, now != before) or recording.returncode is not None:
+            return
+        before, method = now, None
+        time.sleep(_POLL)
 
 
 def _box_of(value: Value | None, key: Any) -> list[list[int]]:
@@ -232,8 +267,10 @@ def _box_of(value: Value | None, key: Any) -> list[list[int]]:
         raise Error("Select a tensor before choosing a slice of it.")
     parts = key if isinstance(key, tuple) else (key,)
     box = [[0, 1]] * (4 - len(value.shape))
+    dots = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
+    head, tail = parts[:dots], parts[dots + 1 :]
     try:
-        padded = parts + (slice(None),) * (len(value.shape) - len(parts))
+        padded = (*head, *(slice(None),) * (len(value.shape) - len(head) - len(tail)), *tail)
         for length, part in zip(value.shape, padded, strict=True):
             chosen = range(length)[part]
             span = range(chosen, chosen + 1) if isinstance(chosen, int) else chosen
@@ -243,6 +280,6 @@ def _box_of(value: Value | None, key: Any) -> list[list[int]]:
     except (IndexError, TypeError, ValueError):
         raise Error(
             f"{label_of(value)} has shape {value.shape}, and {key!r} is no slice of it. "
-            "Use integers, and ranges without a step."
+            "Use integers, ranges without a step, and one ellipsis."
         ) from None
     return box

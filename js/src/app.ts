@@ -3,10 +3,27 @@
 import { Colouring } from "./colouring";
 import { latest } from "./dom";
 import { type Palette, paletteOf } from "./palette";
-import type { Answers, Box, Command, Host, Kind, State, Structure } from "./types";
+import {
+  type Answers,
+  type Box,
+  type Command,
+  GONE,
+  type Host,
+  type Kind,
+  type State,
+  type Structure,
+} from "./types";
 
 type Topic =
-  "structure" | "state" | "selection" | "box" | "colours" | "filter" | "theme" | "status";
+  | "structure"
+  | "state"
+  | "selection"
+  | "reveal"
+  | "box"
+  | "colours"
+  | "filter"
+  | "theme"
+  | "status";
 
 export class App {
   // `start` sets these three before any pane is made.
@@ -21,8 +38,9 @@ export class App {
   /** Only the tensor is on screen, so the other tensors are not read. */
   single = false;
   matches = new Set<number>();
-  /** How many requests are unanswered, and the last failure. */
+  /** How many requests are unanswered and answered, and the last failure. */
   pending = 0;
+  answered = 0;
   problem: string | null = null;
 
   private readonly listeners = new Map<Topic, (() => void)[]>();
@@ -32,7 +50,10 @@ export class App {
 
   async start(): Promise<void> {
     await this.sync();
-    this.host.watch(() => this.attempt(this.sync));
+    this.host.watch(() => {
+      this.emit("status");
+      void this.attempt(this.sync);
+    });
     await this.sync();
   }
 
@@ -100,7 +121,7 @@ export class App {
   }
 
   report(problem: string | null): void {
-    this.problem = problem;
+    this.problem = problem === GONE ? null : problem; // the shell says that, for as long as it holds
     this.emit("status");
   }
 
@@ -111,6 +132,7 @@ export class App {
       return await this.host.request(method, args);
     } finally {
       this.pending--;
+      this.answered++;
       this.emit("status");
     }
   }

@@ -62,6 +62,8 @@ export class Colouring {
     }
     // These two warn of overflow, so ordinary values should not get the most alarming colour.
     if (this.name === "largest") [high, least] = [Math.max(high, 100), clamp(least, 0.1, 1)];
+    // And f32's own rounding is no cause for alarm, even where it is the largest error.
+    if (this.name === "error" && high > 0) high = Math.max(high, 1e-9);
     if (this.name === "headroom")
       [least, high] = [Math.min(least, 655), clamp(high, 65504, 655040)];
     this.logarithmic = low >= 0 && high > 30 * least;

@@ -124,7 +124,10 @@ export function keepingFocus(element: Element, rebuild: () => void): void {
   rebuild();
   if (!had || focused(element) === before) return;
   const controls = [...element.querySelectorAll<HTMLElement>("button, input, select, [tabindex]")];
-  controls.find((control) => name(control) === name(before))?.focus({ preventScroll: true });
+  const same = controls.find(
+    (other) => name(other) === name(before) && !other.matches(":disabled"),
+  );
+  (same ?? element.closest<HTMLElement>(".ggnb"))?.focus({ preventScroll: true });
 }
 
 /** A canvas's width and height; while it is hidden, as during a change of theme, its last ones. */

@@ -12,7 +12,7 @@ interface Contents {
   findings: (number | null)[];
   tensors: {
     details: Details;
-    tile?: { rows: Span; columns: Span; at: number; cells: number };
+    tile?: { rows: Span; columns: Span; at: number; cells: number; wide: boolean };
     histogram?: Answers["histogram"];
     located?: Record<string, number[] | null>;
   }[];
@@ -24,6 +24,7 @@ interface Arguments {
   number: number;
   target: string;
   known?: string;
+  evaluation?: number | null;
 }
 
 async function inflated(id: string): Promise<Response> {
@@ -34,6 +35,7 @@ async function inflated(id: string): Promise<Response> {
 
 class Offline implements Host {
   readonly live = false;
+  readonly gone = false;
   selection: number | null;
   box: Box | null = null;
 
@@ -55,7 +57,7 @@ class Offline implements Host {
   watch(): void {}
 
   async request(method: string, args: object): Promise<unknown> {
-    const { index, name, number, target, known } = args as Arguments;
+    const { index, name, number, target, known, evaluation } = args as Arguments;
     const { contents } = this;
     const { details, tile, histogram, located } = contents.tensors[index] ?? {};
     if (method === "view") {
@@ -71,10 +73,13 @@ class Offline implements Host {
     if (method === "describe") return details;
     if (method === "histogram" && histogram) return histogram;
     if (method === "locate" && located) return { at: located[target] ?? null };
-    if (method === "tile" && tile)
-      return { ...tile, data: this.numbers.subarray(tile.at, tile.at + tile.cells) };
+    if (method === "tile" && tile) {
+      const data = this.numbers.slice(tile.at, tile.at + tile.cells);
+      return { ...tile, data: tile.wide ? new Float64Array(data.buffer) : data };
+    }
     if (method === "colour") return this.change({ colour: name });
-    if (method === "row") return this.open(index, null);
+    const here = evaluation == null || evaluation === contents.state.evaluation?.number;
+    if (method === "row" && here) return this.open(index, null);
     if (method === "finding" && contents.findings[number] !== null)
       return this.open(contents.findings[number], number);
     throw new Error("This page does not hold that. Open the file in a notebook to see all of it.");

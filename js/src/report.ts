@@ -14,11 +14,13 @@ export function reportPane(app: App): HTMLElement {
   const draw = () => {
     const { report } = app.state;
     if (!report) return fill(element);
+    element.classList.toggle("gg-tables", !report.judges);
     const choices: [string, string][] = [
       ...(report.count ? [["findings", "Findings"] as [string, string]] : []),
-      ...(report.notes.length ? [["notes", "Notes"] as [string, string]] : []),
       ...report.tables.map((table, i): [string, string] => [`${i}`, table.title]),
     ];
+    const notesAt = report.judges ? Number(report.count > 0) : choices.length;
+    if (report.notes.length) choices.splice(notesAt, 0, ["notes", "Notes"]);
     if (!choices.some(([key]) => key === tab)) tab = choices[0]?.[0] ?? "";
     const pick = (key: string) => {
       tab = key;
@@ -40,10 +42,11 @@ export function reportPane(app: App): HTMLElement {
     const { finding, report } = app.state;
     const open = finding !== null && report?.findings[finding]?.index === app.selection;
     for (const row of rows.querySelectorAll<HTMLElement>("tr[tabindex]")) {
-      const { number, index } = row.dataset;
+      const { number, index, evaluation } = row.dataset;
+      const here = !evaluation || Number(evaluation) === app.state.evaluation?.number;
       row.setAttribute(
         "aria-selected",
-        `${number ? open && Number(number) === finding : Number(index) === app.selection}`,
+        `${number ? open && Number(number) === finding : here && Number(index) === app.selection}`,
       );
     }
   };
@@ -57,6 +60,8 @@ export function reportPane(app: App): HTMLElement {
 }
 
 function verdict(report: Report): HTMLElement {
+  if (!report.judges && report.verdict === "ok")
+    return div("gg-verdict", span("", "Time"), span("gg-muted", report.title));
   const [style, text] = {
     ok: ["gg-good", "No findings"],
     findings: ["gg-bad", plural(report.count, "finding")],
@@ -74,8 +79,14 @@ function verdict(report: Report): HTMLElement {
 const gap = ([missing, remedy]: [string, string]) =>
   h("p", { class: "gg-gap" }, h("b", {}, `Incomplete: ${missing}.`), ` ${remedy}`);
 
+/** Opens a row's node. If that is open already, it may be folded away or out of sight. */
+async function go(app: App, method: "finding" | "row", args: object): Promise<void> {
+  await app.command(method, args);
+  app.emit("selection", "reveal");
+}
+
 function row(
-  data: Record<string, number>,
+  data: Record<string, number | null>,
   open: () => unknown,
   ...cells: HTMLElement[]
 ): HTMLElement {
@@ -99,7 +110,7 @@ function findings(app: App, report: Report): HTMLElement {
   const body = report.findings.map(({ title, places, seen, built, fixes }, number) =>
     row(
       { "data-number": number },
-      () => app.command("finding", { number }),
+      () => go(app, "finding", { number }),
       h("td", { class: "gg-muted" }, `${number + 1}`),
       h(
         "td",
@@ -114,15 +125,25 @@ function findings(app: App, report: Report): HTMLElement {
   return h("table", { class: "gg-table" }, h("tbody", {}, ...body));
 }
 
-function table(app: App, { columns, rows, indices, count }: Table): (HTMLElement | false)[] {
+function table(app: App, content: Table): (HTMLElement | false)[] {
+  const { columns, numeric, rows, indices, evaluations, count } = content;
+  const style = (column: number) => ({ class: numeric[column] && "gg-number" });
   const body = rows.map((texts, i) => {
-    const cells = texts.map((text) => h("td", {}, text));
-    const index = indices[i];
+    const cells = texts.map((text, column) => h("td", style(column), text));
+    const [index, evaluation] = [indices[i], evaluations[i]];
     return index === null
       ? h("tr", {}, ...cells)
-      : row({ "data-index": index }, () => app.command("row", { index }), ...cells);
+      : row(
+          { "data-index": index, "data-evaluation": evaluation },
+          () => go(app, "row", { index, evaluation }),
+          ...cells,
+        );
   });
-  const head = h("thead", {}, h("tr", {}, ...columns.map((name) => h("th", {}, name))));
+  const head = h(
+    "thead",
+    {},
+    h("tr", {}, ...columns.map((name, column) => h("th", style(column), name))),
+  );
   return [
     h("table", { class: "gg-table" }, head, h("tbody", {}, ...body)),
     more(count, rows.length),

@@ -4,20 +4,20 @@ import { App } from "./app";
 import { button, div, fill, h, icon, iconButton } from "./dom";
 import { GraphPane } from "./graph/pane";
 import { strip } from "./graph/strip";
+import { shareKeyboard } from "./keyboard";
 import { paletteOf } from "./palette";
 import { reportPane } from "./report";
 import { Inspector } from "./tensor/inspector";
 import { toolbar } from "./toolbar";
-import type { Host } from "./types";
+import { GONE, type Host, WAITING } from "./types";
 
-const PATIENCE_MS = 2500;
-const WAITING = "Waiting for the kernel. If it has restarted, run this cell again.";
+const PATIENCE_MS = 1000;
 
 function isDark(): boolean {
   const { body, documentElement } = document;
   if (body.dataset.jpThemeLight) return body.dataset.jpThemeLight === "false";
   if (body.dataset.vscodeThemeKind) return !body.dataset.vscodeThemeKind.includes("light");
-  const declared = documentElement.getAttribute("theme");
+  const declared = body.dataset.theme ?? documentElement.getAttribute("theme"); // marimo, Colab
   return declared ? declared === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
 }
 
@@ -28,8 +28,8 @@ export function mount(
   signal: AbortSignal,
   picture = "",
 ): HTMLElement {
-  // Without the first attribute, JupyterLab takes the arrow keys and letters for itself.
-  const root = h("div", { "data-lm-suppress-shortcuts": true, class: "ggnb", "aria-busy": "true" });
+  const root = h("div", { class: "ggnb", "aria-busy": "true" });
+  shareKeyboard(root, signal);
   const app = new App(host);
   parent.append(root);
 
@@ -52,8 +52,8 @@ export function mount(
     h("img", { src: `data:image/png;base64,${picture}`, alt: "A picture of this display" });
   fill(root, div("gg-waiting", image, status));
   const timer = setTimeout(() => {
-    status.textContent = WAITING;
-  }, PATIENCE_MS);
+    status.textContent = `${WAITING} If it has restarted, run this cell again.`;
+  }, 2 * PATIENCE_MS);
   signal.addEventListener("abort", () => {
     observer.disconnect();
     app.stop();
@@ -70,6 +70,8 @@ function assemble(root: HTMLElement, app: App): void {
   const graph = new GraphPane(app);
   const inspector = new Inspector(app);
   const notes = div("gg-notes");
+  const gone = h("div", { class: "gg-gone", role: "status" });
+  const notices = h("div", { class: "gg-notices", role: "status" });
   const waiting = h("div", { class: "gg-late", role: "status" });
   const problem = h("div", { class: "gg-problem", role: "alert" });
   const body = div("gg-body", div("gg-left", graph.element, strip(app)), inspector.element);
@@ -81,9 +83,11 @@ function assemble(root: HTMLElement, app: App): void {
     root,
     div("gg-progress"),
     toolbar(app, root),
+    gone,
     notes,
     reportPane(app),
     body,
+    notices,
     waiting,
     problem,
   );
@@ -100,12 +104,18 @@ function assemble(root: HTMLElement, app: App): void {
     root.classList.toggle("gg-inspecting", app.selection !== null);
     root.classList.toggle("gg-empty", app.structure.names.length === 0);
     fill(notes, ...app.state.notes.map((note) => div("gg-note", icon("alert"), note)));
+    fill(notices, ...app.state.notices.map((notice) => div("gg-note", icon("alert"), notice)));
   });
-  let timer = 0;
+  let [timer, answered] = [0, 0];
   app.on(["status"], () => {
-    clearTimeout(timer);
-    fill(waiting);
-    if (app.pending) timer = setTimeout(() => fill(waiting, WAITING), 2 * PATIENCE_MS);
+    // A long job answers now and then, so only silence counts as waiting.
+    if (!app.pending || app.answered !== answered) {
+      clearTimeout(timer);
+      [timer, answered] = [0, app.answered];
+      fill(waiting);
+    }
+    if (app.pending) timer ||= setTimeout(() => fill(waiting, WAITING), PATIENCE_MS);
+    fill(gone, app.host.gone && div("gg-note", icon("alert"), GONE));
     root.setAttribute("aria-busy", `${app.pending > 0}`);
     if ((app.problem ?? "") === problem.textContent) return;
     const dismiss = iconButton("close", "Dismiss", () => app.report(null));

@@ -66,7 +66,8 @@ function evaluationControls(app: App): (HTMLElement | false)[] {
   if (!evaluation || evaluation.number === null) return [];
   const { number, count: total, warmup } = evaluation;
   const flag = warmup && span("gg-pill", "warm-up");
-  if (!app.host.live) return [span("gg-muted", `evaluation ${number} of ${total}`), flag];
+  const among = total > 1 && `of 0–${total - 1}`; // they are numbered as in Python
+  if (!app.host.live) return [span("gg-muted", `evaluation ${number} `, among), flag];
   const go = (to: number) => app.command("evaluation", { number: to });
   const typed = (text: string) =>
     /^\d+$/.test(text.trim())
@@ -84,7 +85,7 @@ function evaluationControls(app: App): (HTMLElement | false)[] {
     span("gg-muted", "evaluation"),
     previous,
     box,
-    span("gg-muted", `of ${total}`),
+    span("gg-muted", among || "only"),
     next,
     flag,
   ];

@@ -12,6 +12,9 @@ export const ROOT = -1;
 /** In place of an index on a hidden axis: pool over the whole axis. */
 export const EVERY = -1;
 
+export const WAITING = "Waiting for the kernel…";
+export const GONE = "The kernel has restarted or stopped. Run this cell again.";
+
 export interface Kind {
   op: string;
   type: string;
@@ -55,7 +58,9 @@ export interface Table {
   count: number;
   columns: string[];
   rows: string[][];
+  numeric: boolean[];
   indices: (number | null)[];
+  evaluations: (number | null)[];
 }
 
 export interface Report {
@@ -68,12 +73,16 @@ export interface Report {
   findings: Finding[];
   notes: string[];
   tables: Table[];
+  /** False for a profile, which looks for no faults. */
+  judges: boolean;
 }
 
 export interface State {
   revision: number;
   title: string;
   notes: string[];
+  /** On the edits, the reference and the breakpoints. */
+  notices: string[];
   single: boolean;
   selected: number | null;
   evaluation: { number: number | null; count: number; warmup: boolean } | null;
@@ -102,6 +111,8 @@ export interface Origin {
   code: string;
 }
 
+export type Stats = Record<string, Wire>;
+
 export interface Details {
   index: number;
   shape: number[];
@@ -121,10 +132,12 @@ export interface Details {
   opaque: string | null;
   seconds: number | null;
   missing: string | null;
-  stats: Record<string, Wire> | null;
+  stats: Stats | null;
   corners: { indices: number[][]; values: string[]; sum: Wire | null } | null;
   compared: boolean;
+  /** Between the two sides on display; and as a Report has it, which may be the node's own. */
   error: Wire | null;
+  reported: Wire | null;
   tokenAxis: number | null;
   python: string;
 }
@@ -154,6 +167,7 @@ export interface Answers {
   grid: { values: string[] };
   locate: { at: number[] | null };
   histogram: { low: Wire; high: Wire; counts: number[] };
+  statistics: { stats: Stats };
   block: Block;
   resume: { stopped: boolean };
 }
@@ -174,11 +188,13 @@ export type Command =
 /** Where the data comes from: a kernel, or what an offline page carries. */
 export interface Host {
   readonly live: boolean;
+  /** The kernel that made this display has ended. */
+  readonly gone: boolean;
   readonly revision: number;
   readonly selection: number | null;
   readonly box: Box | null;
   choose(selection: number | null, box: Box | null): void;
   request(method: string, args: object): Promise<unknown>;
-  /** Calls `listener` when `revision`, `selection` or `box` may have changed. */
+  /** Calls `listener` when `gone`, `revision`, `selection` or `box` may have changed. */
   watch(listener: () => void): void;
 }

@@ -1,7 +1,7 @@
 /** The entry point in a notebook: an anywidget whose data stays in the kernel. */
 
 import { mount } from "./shell";
-import type { Box, Host } from "./types";
+import { type Box, GONE, type Host } from "./types";
 
 interface Reply {
   id?: string;
@@ -20,8 +20,13 @@ interface Model {
   off(event: string, listener: (reply: Reply, buffers: DataView[]) => void): void;
 }
 
+/** A cell that is moved loses its view, and gets a new one within this time. */
+const GRACE_MS = 2000;
+
 class Kernel implements Host {
   readonly live = true;
+  gone = false;
+  private changed = () => {};
   /** Every view of a widget hears every reply, so each marks its own requests. */
   private readonly mark = Math.random().toString(36).slice(2);
   private sent = 0;
@@ -37,6 +42,12 @@ class Kernel implements Host {
       this.waiting.get(reply.id ?? "")?.(reply, buffers);
       this.waiting.delete(reply.id ?? "");
     });
+    // JupyterLab's widget manager says this when the kernel restarts.
+    this.listen("comm_live_update", () => this.tell({ event: "opened" }));
+    this.tell({ event: "opened" });
+    signal.addEventListener("abort", () =>
+      setTimeout(() => this.tell({ event: "closed" }), GRACE_MS),
+    );
   }
 
   get revision() {
@@ -54,7 +65,7 @@ class Kernel implements Host {
   choose(selection: number | null, box: Box | null): void {
     this.model.set("selection", selection);
     this.model.set("_box", box);
-    this.model.save_changes();
+    this.delivering(() => this.model.save_changes());
   }
 
   request(method: string, args: object): Promise<unknown> {
@@ -69,14 +80,33 @@ class Kernel implements Host {
           : new Uint8Array();
         resolve({ ...result, data: new (width === 8 ? Float64Array : Float32Array)(bytes.buffer) });
       });
-      this.model.send({ id, method, args });
+      this.delivering(() => this.model.send({ id, method, args }));
     });
   }
 
   watch(listener: () => void): void {
+    this.changed = listener;
     // One message sets several traits, one event after another; wait for them all.
     for (const key of ["_revision", "selection", "_box"])
       this.listen(`change:${key}`, () => queueMicrotask(listener));
+  }
+
+  /** The kernel frees what no view shows. */
+  private tell(message: object): void {
+    this.delivering(() => this.model.send({ ...message, view: this.mark }));
+  }
+
+  private delivering(send: () => void): void {
+    const before = this.gone;
+    try {
+      send();
+      this.gone = false;
+    } catch {
+      this.gone = true;
+      for (const settle of this.waiting.values()) settle({ error: GONE }, []);
+      this.waiting.clear();
+    }
+    if (this.gone !== before) this.changed();
   }
 
   private refresh(): void {

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 
@@ -9,27 +7,9 @@ from ggnb._analysis.measures import nmse
 from ggnb._widgets.handlers import answer
 from ggnb._widgets.session import Session
 from support import needs, recordings
+from support.asking import ask, numbers
 
 PLANE = {"y": 2, "x": 3, "fixed": [0, 0, 0, 0]}
-
-
-def ask(session, method, **args):
-    reply, buffers = answer(session, {"id": "a", "method": method, "args": args})
-    reply = json.loads(json.dumps(reply, allow_nan=False))
-    if "error" in reply:
-        raise gg.Error(reply["error"])
-    if buffers:
-        assert len(buffers[0]) < 256_000
-        reply["result"]["data"] = np.frombuffer(buffers[0], f"f{reply['width']}")
-    return reply["result"]
-
-
-def numbers(session, name):
-    found, start = [], 0
-    while start is not None:
-        reply = ask(session, "metric", name=name, start=start)
-        found, start = [*found, *reply["data"]], reply["next"]
-    return found
 
 
 def leaf(array, **options):

@@ -101,9 +101,9 @@ def test_a_recording_in_progress_grows_on_screen(notebook, server):
     view = notebook.show(f"live = gg.record({command!r}, out='live.ggtrace', wait=False); live")
     try:
         expect(view).to_contain_text("no evaluation yet")
-        for count in (1, 2):
-            (server.folder / f"go{count - 1}").touch()
-            expect(view.locator(".gg-evaluations")).to_contain_text(f"of {count}")
+        for number, among in enumerate(("only", "of 0–1")):
+            (server.folder / f"go{number}").touch()
+            expect(view.locator(".gg-evaluations")).to_contain_text(among)
         expect(view.locator(".gg-notes")).to_be_empty()
         box(view, "inp_tokens").click()
         view.get_by_label("Next evaluation").click()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import ggnb as gg
-from ggnb._widgets.saving import drop_live_views
+from ggnb._widgets.saving import MARK, drop_live_views
 from support import models, needs, recordings
 
 VIEW = "application/vnd.jupyter.widget-view+json"
@@ -128,14 +128,14 @@ def test_nbval_passes_elsewhere_and_fails_when_a_tensor_changes(tmp_path):
     assert "FAILED a.ipynb::Cell 3" in nbval(elsewhere)
 
 
-def test_other_notebooks_and_views_with_state_are_left_alone():
-    def notebook(source, state):
-        outputs = [{"data": {VIEW: {"model_id": "m"}}}]
+def test_other_libraries_views_and_views_with_state_are_left_alone():
+    def notebook(metadata, state):
+        outputs = [{"data": {VIEW: {"model_id": "m"}}, "metadata": dict(metadata)}]
         widgets = {"application/vnd.jupyter.widget-state+json": {"state": state}}
-        cells = [{"cell_type": "code", "source": source, "outputs": outputs}]
+        cells = [{"cell_type": "code", "source": "import ggnb", "outputs": outputs}]
         return {"cells": cells, "metadata": {"widgets": widgets}}
 
-    for arguments in (("import numpy", {}), ("import ggnb", {"m": {}})):
+    for arguments in (({}, {}), (MARK, {"m": {}})):
         saved = notebook(*arguments)
         drop_live_views(saved)
         assert saved == notebook(*arguments)

@@ -97,3 +97,14 @@ def test_the_tour_works_in_notebook_7(browser, server):
         assert not notebook.errors
     finally:
         notebook.close()
+
+
+@pytest.mark.parametrize(("number", "text"), [(1.2345, "1.2345"), (2**40 + 1, "1099511627777")])
+def test_a_page_cuts_no_number_short(offline, number, text):
+    view = offline(gg.run(ops.tensor(np.full((300, 300), number)))[0])
+    heatmap = view.get_by_label("Heatmap")
+    expect(heatmap).to_have_attribute("data-bin", "2×1")
+    heatmap.hover()
+    expect(view.locator(".gg-heatmap .gg-pointed b")).to_have_text(text)
+    cell(view, 0, 1).click()
+    expect(view.locator(".gg-readout")).to_have_text(f"[0, 1] = {text}")

@@ -49,10 +49,12 @@ export class Grid {
   show(subject: Subject): void {
     const identity = (s: Subject | null) =>
       s && `${s.details.index} ${s.details.shape} ${s.plane.y} ${s.plane.x}`;
+    const numbers = (s: Subject | null) => s && `${s.mode} ${s.plane.fixed}`;
     if (identity(subject) !== identity(this.subject)) {
       [this.expanded, this.shown] = [[[], []], null];
       fill(this.element);
-    }
+    } else if (numbers(subject) !== numbers(this.subject))
+      this.element.classList.add("gg-outdated");
     this.subject = subject;
     this.loading = this.load();
   }
@@ -119,9 +121,13 @@ export class Grid {
         : { indices, values: await this.fetch(subject, indices) };
       if (subject !== this.subject) return;
       this.shown = { subject, ...found };
+      this.element.classList.remove("gg-outdated");
       this.draw();
     } catch (error) {
-      if (subject === this.subject) fill(this.element, div("gg-muted", (error as Error).message));
+      if (subject !== this.subject) return;
+      if (this.app.host.gone && this.shown) return this.draw();
+      this.element.classList.remove("gg-outdated");
+      fill(this.element, div("gg-muted", (error as Error).message));
     }
   });
 

@@ -69,6 +69,8 @@ export class Heatmap {
       Object.assign(this.camera, { lengths, origin: [0, 0], level: 0 });
       this.whole = this.near = this.target = null;
     }
+    const numbers = (s: Subject | null) => s && JSON.stringify([s.mode, s.plane]);
+    if (numbers(subject) !== numbers(this.subject)) this.canvas.classList.add("gg-outdated");
     const longest =
       tokens && details.tokenAxis === plane.y
         ? tokens.reduce((most, text) => Math.max(most, text.length), 0)
@@ -137,6 +139,7 @@ export class Heatmap {
         false,
         new Shades(whole.data),
       ];
+      this.canvas.classList.remove("gg-outdated");
       this.paint();
       this.onShades();
     }
@@ -287,7 +290,7 @@ export class Heatmap {
       fill(
         this.pointed,
         cell && `[${sliceText(cell.box, shape)}] `,
-        cell && h("b", {}, short(cell.number, 5)),
+        cell && h("b", {}, this.subject?.details.integer ? `${cell.number}` : short(cell.number, 5)),
       );
       if (!press) return;
       const [now, { start, last }] = [this.pixelOf(event), press];

@@ -1,13 +1,17 @@
 /** The pane beside the graph: the selected tensor's header, statistics and tabs. */
 
 import type { App } from "../app";
-import { div, fill, h, iconButton, keepingFocus, latest, menu, span, tabs } from "../dom";
+import { div, fill, h, iconButton, keepingFocus, latest, menu, span, tabs, themed } from "../dom";
 import { count, opLabel, short } from "../format";
-import type { Details, Mode } from "../types";
+import { type Details, type Mode, WAITING, type Wire } from "../types";
 import { blockPanel, histogramPanel, nodePanel } from "./panels";
 import { Values } from "./values";
 
 type Tab = "values" | "histogram" | "block" | "node";
+
+/** An answer that comes within this time replaces the last without a flicker. */
+const MOMENT_MS = 200;
+const UNSEEN = "These values were in the kernel. Run the cell again to see them.";
 
 const MODES: [Mode, string][] = [
   ["value", "This run"],
@@ -20,6 +24,7 @@ export class Inspector {
   readonly actions: HTMLElement;
   private readonly heading = div("gg-heading");
   private readonly stats = div("gg-stats");
+  private readonly reason = h("div", { class: "gg-blank gg-reason", role: "status" });
   private readonly bar = div("gg-tabbar");
   private readonly panel = h("div", { class: "gg-panel", role: "tabpanel" });
   private readonly values: Values;
@@ -28,6 +33,7 @@ export class Inspector {
   private tab: Tab = "values";
   private mode: Mode = "value";
   private shown: Tab | null = null;
+  private timer = 0;
 
   constructor(private readonly app: App) {
     this.values = new Values(app);
@@ -39,12 +45,61 @@ export class Inspector {
       "section",
       { class: "gg-inspector", "aria-label": "Tensor" },
       div("gg-head", this.heading, this.actions),
+      this.reason,
       this.stats,
       this.bar,
       this.panel,
     );
-    app.on(["selection", "state"], () => void this.load());
+    app.on(["structure"], () => {
+      this.details = null; // its index now means another tensor
+    });
+    app.on(["selection", "state"], () => {
+      this.expect();
+      void this.load();
+    });
     app.on(["box"], () => this.shown === "block" && void this.drawPanel());
+    app.on(["reveal"], () => {
+      const lit = { backgroundColor: themed(this.element, "lit"), offset: 0 };
+      this.heading.parentElement?.animate([lit], 700);
+    });
+  }
+
+  /** Until another tensor arrives, the one on screen stays for a moment, under its own name. */
+  private expect(): void {
+    const index = this.app.selection;
+    clearTimeout(this.timer);
+    if (index === null) return;
+    if (index === this.details?.index) this.present(this.details);
+    else if (this.element.classList.contains("gg-stale") || !this.details) this.excuse(index, "");
+    this.element.classList.toggle("gg-leaving", index !== this.details?.index);
+    if (index !== this.details?.index)
+      this.timer = setTimeout(() => this.excuse(index, WAITING), MOMENT_MS);
+  }
+
+  /** A tensor's name, with a reason in place of its values. */
+  private excuse(index: number, reason: string): void {
+    clearTimeout(this.timer);
+    this.name(index);
+    fill(this.reason, reason);
+    this.element.classList.add("gg-stale");
+  }
+
+  private name(index: number, ...errors: (HTMLElement | false)[]): void {
+    const [kind, name] = [this.app.kind(index), this.app.structure.names[index]];
+    const facts = div(
+      "gg-line",
+      span("gg-pill gg-op", opLabel(kind)),
+      h("code", {}, `${kind.type}  ne (${kind.ne.join(", ")})`),
+      ...errors,
+    );
+    fill(this.heading, h("b", { class: "gg-tensor-name", title: name }, name), facts);
+  }
+
+  private present(details: Details): void {
+    clearTimeout(this.timer);
+    this.name(details.index, ...errorPills(details));
+    this.element.classList.remove("gg-stale", "gg-leaving");
+    this.element.dataset.index = `${details.index}`;
   }
 
   private readonly load = latest(async () => {
@@ -52,47 +107,50 @@ export class Inspector {
     const index = app.selection;
     if (index === null) return;
     const { revision } = app.state;
-    const kind = app.kind(index);
-    const name = app.structure.names[index];
-    const facts = div(
-      "gg-line",
-      span("gg-pill gg-op", opLabel(kind)),
-      h("code", {}, `${kind.type}  ne (${kind.ne.join(", ")})`),
-    );
-    fill(this.heading, h("b", { class: "gg-tensor-name", title: name }, name), facts);
-    this.element.classList.toggle("gg-stale", index !== this.details?.index);
     try {
       const details = await app.ask("describe", { index });
       if (details.tokenAxis !== null && this.tokens.revision !== revision) {
         this.tokens = { revision, ...(await app.ask("tokens").catch(() => ({ texts: null }))) };
       }
       if (index !== app.selection) return;
+      if (index !== this.details?.index && this.shown !== "values") fill(this.panel);
       this.details = details;
-      if (details.error !== null)
-        facts.append(
-          h(
-            "span",
-            { class: "gg-pill gg-error", title: "Error against the reference" },
-            `NMSE ${short(details.error, 2)}`,
-          ),
-        );
-      fill(this.stats, ...statistics(details));
+      this.present(details);
       this.draw();
     } catch (error) {
+      if (index !== app.selection) return;
+      if (app.host.gone) return void (index === this.details?.index || this.excuse(index, UNSEEN));
       this.details = null;
+      clearTimeout(this.timer);
+      this.name(index);
+      this.element.classList.remove("gg-stale", "gg-leaving");
       fill(this.stats);
       fill(this.bar);
       this.fail(error);
     }
-    this.element.classList.remove("gg-stale");
-    this.element.dataset.index = `${index}`;
   });
 
   private fail(error: unknown): void {
-    fill(
-      this.panel,
-      h("div", { class: "gg-blank gg-bad", role: "alert" }, (error as Error).message),
-    );
+    const { gone } = this.app.host;
+    const attributes = gone ? { class: "gg-blank" } : { class: "gg-blank gg-bad", role: "alert" };
+    fill(this.panel, h("div", attributes, gone ? UNSEEN : (error as Error).message));
+  }
+
+  /** Those of what the panel shows: this run, the reference or their difference. */
+  private readonly drawStats = latest(async () => {
+    const { app, details, stats } = this;
+    const mode = this.shownMode();
+    if (!details) return;
+    const caption = mode !== "value" && div("gg-stats-of", `Statistics of the ${mode}`);
+    if (mode === "value") return fill(stats, ...statistics(details));
+    const found = await app.ask("statistics", { index: details.index, mode }).catch(() => null);
+    if (found && details === this.details && mode === this.shownMode())
+      fill(stats, caption, ...statistics({ ...details, ...found }));
+  });
+
+  private shownMode(): Mode {
+    const comparable = this.shown === "values" || this.shown === "histogram";
+    return this.details?.compared && comparable ? this.mode : "value";
   }
 
   private draw(): void {
@@ -112,11 +170,13 @@ export class Inspector {
     this.shown = choices.some(([tab]) => tab === this.tab) ? this.tab : choices[0][0];
     const pickTab = (tab: Tab) => {
       this.tab = tab;
+      fill(this.panel);
       this.draw();
     };
     const pickMode = (mode: string) => {
       this.mode = mode as Mode;
-      void this.drawPanel();
+      if (this.shown !== "values") fill(this.panel);
+      this.draw();
     };
     const comparable = details.compared && (this.shown === "values" || this.shown === "histogram");
     keepingFocus(this.bar, () =>
@@ -126,6 +186,10 @@ export class Inspector {
         comparable && menu("Show", MODES, this.mode, pickMode),
       ),
     );
+    const subject = `${details.index} ${this.shownMode()}`;
+    if (this.stats.dataset.of !== subject) fill(this.stats);
+    this.stats.dataset.of = subject;
+    void this.drawStats();
     void this.drawPanel();
   }
 
@@ -144,11 +208,22 @@ export class Inspector {
           : await (shown === "block"
               ? blockPanel(app, details)
               : histogramPanel(app, details, mode));
-      keepingFocus(panel, () => fill(panel, content));
+      if (details === this.details) keepingFocus(panel, () => fill(panel, content));
     } catch (error) {
       this.fail(error);
     }
   });
+}
+
+function errorPills({ error, reported }: Details): (HTMLElement | false)[] {
+  const pill = (text: string, x: Wire, title: string) =>
+    h("span", { class: "gg-pill gg-error", title }, `${text} ${short(x, 2)}`);
+  const differs = reported !== null && (error === null || short(reported, 2) !== short(error, 2));
+  return [
+    error !== null && pill("NMSE", error, "Between this run and the reference"),
+    differs &&
+      pill("report's NMSE", reported, "As the report measured it, which colours the graph"),
+  ];
 }
 
 function statistics({ stats, corners, missing, shape }: Details): (HTMLElement | false)[] {

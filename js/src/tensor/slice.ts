@@ -24,6 +24,7 @@ export function parseSlice(text: string, shape: number[]): Box {
   const named = `(${shape.slice(first).join(", ")})`;
   const parts = text
     .replace(/^\s*\[|\]\s*$/g, "")
+    .replace(/…|Ellipsis/g, "...")
     .split(",")
     .map((part) => part.trim());
   if (parts.at(-1) === "") parts.pop();

@@ -61,8 +61,9 @@ export class Values {
     this.heatmap.element.hidden = details.missing !== null;
     this.setPlane({ ...next, plane: same ? before.plane : details.plane });
     this.drawControls();
-    if (same) void this.read();
-    else this.boxChanged();
+    if (same) return void this.read();
+    fill(this.readout);
+    this.boxChanged();
   }
 
   private setPlane(subject: Subject): void {
@@ -242,8 +243,7 @@ export class Values {
   private readonly read = latest(async () => {
     const { app, subject } = this;
     const { box } = app;
-    if (!subject || !box || subject.details.missing !== null || !app.host.live)
-      return fill(this.readout);
+    if (!subject || !box || subject.details.missing !== null) return fill(this.readout);
     const { index, shape, compared, tokenAxis } = subject.details;
     const at = box.map(([start]) => start);
     const exact = async (mode: string) => {
@@ -260,8 +260,13 @@ export class Values {
         })
       ).values[0];
     };
+    if (!app.host.live || app.host.gone) {
+      const known = isPoint(box) && (await this.grid.known(subject, at));
+      return fill(this.readout, known && `[${sliceText(box, shape)}] = ${known}`);
+    }
     const modes = isPoint(box) ? (compared ? ["value", "reference", "difference"] : ["value"]) : [];
     const [value, ...others] = await Promise.all(modes.map(exact)).catch(() => []);
+    if (subject.details.index !== this.subject?.details.index) return;
     const edit = (text: string) => app.command("edit_value", { index, box, text });
     const input = textBox("Edit the selected elements", edit, {
       value,

@@ -14,7 +14,6 @@ from ggnb._analysis.masks import hidden
 from ggnb._analysis.measures import nmse, type_noise
 from ggnb._analysis.tokens import position_leaf, token_leaf
 from ggnb._backends.run import run
-from ggnb._backends.watching import quietly
 from ggnb._core import Array, Error, Tensor, counted
 from ggnb._core.words import plural, ranges
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
@@ -168,8 +167,7 @@ def _recomputed(batch: Batch, sight: Sight, ids: Mapping[int, int | None]) -> Re
             for row, c in zip(rows, some, strict=False)
         }
         try:
-            with quietly():
-                store = run(trace.graph, _inputs(batch, tokens), until=trace[last].index).store
+            store = run(trace.graph, _inputs(batch, tokens), until=trace[last].index).store
         except Error:
             return None
         for cache in sight.pool.caches:
