@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -19,6 +19,9 @@ _ANY_NUMBER = re.compile(r"(?:(?<=[a-z]\.)|(?<=[A-Za-z_]{2}-)|(?<=_l)|(?<=node_)
 _PERIODS_TRIED = 24
 _CUTS_TRIED = 8
 
+_Layers = list[int | None]
+_Sources = Sequence[Sequence[int]]
+
 
 @per_graph
 def layers(graph: Graph) -> Sequence[int | None]:
@@ -30,13 +33,24 @@ def layers(graph: Graph) -> Sequence[int | None]:
     sources, count = source_indices(graph), len(graph.nodes)
     found = [_number(_LAYER.search(name)) for name in graph.index.names]
     if any(layer is not None for layer in found):
-        _spread(found, sources, count)
+        # ggml names a view or copy after its source, which says nothing new.
+        names = graph.index.names[: forward_nodes(graph)]
+        named = [None if " (" in name else found[index] for index, name in enumerate(names)]
+        _spread(found, named, sources, count)
     else:
         found[:count] = _repeats(graph, sources)
     for index, users in enumerate(consumer_indices(graph)[count:], count):
         if found[index] is None and len(shared := {found[user] for user in users}) == 1:
             found[index] = shared.pop()
     return found
+
+
+def forward_nodes(graph: Graph) -> int:
+    """How many nodes come before those of the gradients, which visit the layers in reverse."""
+    if not graph.index.gradients:
+        return len(graph.nodes)
+    losses = (index + 1 for index, node in enumerate(graph.nodes) if "loss" in node.flags)
+    return next(losses, len(graph.nodes))
 
 
 def layer_in(name: str) -> int | None:
@@ -61,8 +75,8 @@ def _number(match: re.Match[str] | None) -> int | None:
     return int(match[match.lastindex or 0]) if match else None
 
 
-def _spread(found: list[int | None], sources: Sequence[Sequence[int]], count: int) -> None:
-    """Give a layer to the nodes whose names have none."""
+def _spread(found: _Layers, named: _Layers, sources: _Sources, count: int) -> None:
+    """Give a layer to the nodes whose names have none: by their weights, or else by their place."""
     for index in range(count):
         if found[index] is None:
             weights = (found[s] for s in sources[index] if s >= count)
@@ -71,6 +85,9 @@ def _spread(found: list[int | None], sources: Sequence[Sequence[int]], count: in
     anchors = [index for index in range(count) if found[index] is not None]
     if not anchors:
         return
+    _correct_dips(found, named, sources)
+    _correct_anchors(found, named, sources)
+    anchored = found[: len(named)]
 
     feeds = _layers_fed(found, sources, count)
     for start, stop, layer in _gaps(found, anchors, _alive(sources, count)):
@@ -78,10 +95,97 @@ def _spread(found: list[int | None], sources: Sequence[Sequence[int]], count: in
             # What is made from inputs alone and feeds several layers, such as a mask, is in none.
             if len(feeds[index]) < 2 or any(found[s] is not None for s in sources[index]):
                 found[index] = layer
+    _follow_edges(found, anchored, sources)
+
+
+def _correct_dips(found: _Layers, named: _Layers, sources: _Sources) -> None:
+    """Where the names fall back and then leap on, as in 2, 0, 2, they count something else.
+
+    A model that runs its layers twice names some nodes by the pass, or by the weights' layer.
+    """
+    indices = (index for index, layer in enumerate(named) if layer is not None)
+    runs = [(layer or 0, list(run)) for layer, run in groupby(indices, named.__getitem__)]
+    dips = [
+        (before, own, run)
+        for (before, _), (own, run), (after, _) in zip(runs, runs[1:], runs[2:], strict=False)
+        if own < before <= after and own + 1 < after
+    ]
+    earliest = _latest_before(named, sources) if dips else []
+    for before, own, run in dips:
+        if (earliest[run[0]] or 0) > own:
+            for index in run:
+                found[index] = named[index] = before
+
+
+def _correct_anchors(found: _Layers, named: _Layers, sources: _Sources) -> None:
+    """Overrule a name or weight that the named nodes on both sides of it contradict.
+
+    A layer may run on another layer's weights, or rename a result that it takes over.
+    """
+    count = len(named)
+    earliest, latest = _latest_before(found[:count], sources), _earliest_after(named, sources)
+    for index, (own, low, high) in enumerate(zip(named, earliest, latest, strict=True)):
+        if own is None or low is None or high is None or low > high or low <= own <= high:
+            continue
+        if not any(found[s] == own for s in sources[index]):
+            found[index] = named[index] = min(max(own, low), high)
+
+    earliest, latest = _latest_before(named, sources), _earliest_after(named, sources)
+    for index, (low, high) in enumerate(zip(earliest, latest, strict=True)):
+        if named[index] is not None or (by_weight := found[index]) is None:
+            continue
+        if low is not None and high is not None and low <= high:
+            found[index] = min(max(by_weight, low), high)
+
+
+def _follow_edges(found: _Layers, anchored: _Layers, sources: _Sources) -> None:
+    """Move each node that only its place speaks for to between its sources and its consumers.
+
+    Place misleads where ggml runs a part of one layer in the midst of another.
+    """
+    count, ended = len(anchored), set[int]()  # `ended` has what comes after all layers
+    for index, high in enumerate(_earliest_after(anchored, sources)):
+        if anchored[index] is not None:
+            continue
+        layer = found[index]
+        before = (found[s] for s in sources[index] if s < count)
+        low = max((other for other in before if other is not None), default=None)
+        if high is None and not ended.isdisjoint(sources[index]):
+            ended.add(index)
+            found[index] = None
+        elif low is None:
+            found[index] = None if layer is None else high
+        elif high is None and layer is None:
+            ended.add(index)
+        elif high is None:
+            found[index] = low
+        elif low <= high:  # otherwise the numbers start again here, as a second stack's do
+            found[index] = low if layer is None else min(max(layer, low), high)
+
+
+def _latest_before(known: _Layers, sources: _Sources) -> _Layers:
+    """For each node, the highest layer of the nearest known nodes that it is computed from."""
+    found: _Layers = [None] * len(known)
+    for index in range(len(known)):
+        given = (found[s] if known[s] is None else known[s] for s in sources[index] if s < index)
+        found[index] = max((layer for layer in given if layer is not None), default=None)
+    return found
+
+
+def _earliest_after(known: _Layers, sources: _Sources) -> _Layers:
+    """For each node, the lowest layer of the nearest known nodes that are computed from it."""
+    found: _Layers = [None] * len(known)
+    for index in reversed(range(len(known))):
+        if (layer := found[index] if known[index] is None else known[index]) is None:
+            continue
+        for source in sources[index]:
+            if source < index and ((other := found[source]) is None or layer < other):
+                found[source] = layer
+    return found
 
 
 def _layers_fed(
-    found: Sequence[int | None], sources: Sequence[Sequence[int]], count: int
+    found: Sequence[int | None], sources: _Sources, count: int
 ) -> list[tuple[int, ...]]:
     """The layers that each tensor feeds, as far as needed to tell one from several."""
     feeds: list[tuple[int, ...]] = [()] * len(found)
@@ -108,7 +212,7 @@ def _gaps(
     return gaps
 
 
-def _alive(sources: Sequence[Sequence[int]], count: int) -> Array:
+def _alive(sources: _Sources, count: int) -> Array:
     """Before each node, how many earlier nodes' results are still to be used."""
     last_use = {source: index for index in range(count) for source in sources[index]}
     pairs = np.array([pair for pair in last_use.items() if pair[0] < count], int).reshape(-1, 2)
@@ -116,7 +220,7 @@ def _alive(sources: Sequence[Sequence[int]], count: int) -> Array:
     return np.cumsum(born - dead)
 
 
-def _repeats(graph: Graph, sources: Sequence[Sequence[int]]) -> list[int | None]:
+def _repeats(graph: Graph, sources: _Sources) -> list[int | None]:
     """Number the repeats in a graph that has no numbered names."""
     count = len(graph.nodes)
     found: list[int | None] = [None] * count

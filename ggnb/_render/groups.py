@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from ggnb._analysis.layers import layers
-from ggnb._analysis.topology import consumer_indices
+from ggnb._analysis.layers import forward_nodes, layers
+from ggnb._analysis.topology import consumer_indices, source_indices
 from ggnb._core import Graph, per_graph
+from ggnb._render.parts import Part, parts
 
 ROOT = -1
 _UNFOLDED = 24  # a graph of up to this many nodes has no groups
@@ -30,9 +31,13 @@ class Group:
     last: int
     parent: int
     series: int
+    title: str = ""  # of a layer's part, such as "attention", whose nodes need not be consecutive
+    function: str = ""  # which built that part
 
     @property
     def label(self) -> str:
+        if self.title:
+            return self.title
         if self.first == self.last:
             return f"{self.noun} {self.first}"
         return f"{self.noun}s {self.first}–{self.last}"
@@ -45,42 +50,73 @@ class Tree(NamedTuple):
 
 @per_graph
 def tree(graph: Graph) -> Tree:
-    """The graph's groups: its layers, ranges of very many layers, and parts of very large ones."""
+    """The graph's groups: layers and their parts, ranges of very many, and spans of large ones."""
     result = Tree([], [ROOT] * len(graph))
-    groups, parents = result
-    count = len(graph.nodes)
+    groups, count = result.groups, len(graph.nodes)
     if count <= _UNFOLDED and len(graph) <= 3 * _UNFOLDED and (count or len(graph) <= _UNFOLDED):
         return result
     consumers = consumer_indices(graph)
     placed = [index for index in range(len(graph)) if index < count or not consumers[index]]
 
     # Gradients visit the layers again in reverse; in the same groups, every edge would be a cycle.
-    losses = (index for index, node in enumerate(graph.nodes) if "loss" in node.flags)
-    forward = next(losses, count) if graph.index.gradients else count
-    layer_of = layers(graph)
+    forward, layer_of = forward_nodes(graph), layers(graph)
     members: dict[tuple[bool, int], list[int]] = {}
-    loose = []
     for index in placed:
-        if (layer := layer_of[index]) is None:
-            loose.append(index)
-        else:
-            members.setdefault((forward < index < count, layer), []).append(index)
+        if (layer := layer_of[index]) is not None:
+            members.setdefault((forward <= index < count, layer), []).append(index)
 
+    outermost = [ROOT] * len(graph)  # each node's layer, as a group
     for (backward, layer), own in sorted(members.items()):
         noun = "backward layer" if backward else "layer"
         groups.append(Group(noun, layer, layer, ROOT, int(backward)))
-        _fill(result, len(groups) - 1, own, count)
-    _fill(result, ROOT, loose, count)
+        for index in own:
+            outermost[index] = len(groups) - 1
+        _fill_layer(result, graph, own, [] if backward else parts(graph, own))
+    for own in _loose(graph, [index for index in placed if layer_of[index] is None]):
+        _fill(result, ROOT, own, count)
     _nest(groups)
-
-    shared = 0
-    for index in range(count, len(graph)):
-        if homes := [parents[user] for user in consumers[index]]:
-            parents[index] = homes[0]
-            if len(set(homes)) > 1 and layer_of[index] is None and shared < _SHARED:
-                parents[index] = ROOT
-                shared += 1
+    _place_leaves(result, graph, outermost)
     return result
+
+
+def _fill_layer(result: Tree, graph: Graph, own: Sequence[int], found: Sequence[Part]) -> None:
+    """Put tensors into the newest group: into its parts, and the others beside those."""
+    groups, count = result.groups, len(graph.nodes)
+    layer = len(groups) - 1
+    inside = {index for part in found for index in part.nodes}
+    if len(own) - len(inside) + len(found) > _LAYER:
+        found, inside = [], set()
+    _fill(result, layer, [index for index in own if index not in inside], count)
+    for title, function, nodes in found:
+        groups.append(Group("node", nodes[0], nodes[-1], layer, len(groups) + 2, title, function))
+        _fill(result, len(groups) - 1, nodes, count)
+
+
+def _loose(graph: Graph, own: list[int]) -> list[list[int]]:
+    """What comes before the layers, and what after: one group of both would make a cycle."""
+    if len(own) <= _LOOSE:
+        return [own]
+    sources, layer_of, count = source_indices(graph), layers(graph), len(graph.nodes)
+    after: set[int] = set()
+    for index in own:
+        if any(s in after or (s < count and layer_of[s] is not None) for s in sources[index]):
+            after.add(index)
+    return [[index for index in own if index not in after], sorted(after)]
+
+
+def _place_leaves(result: Tree, graph: Graph, outermost: Sequence[int]) -> None:
+    """A leaf lies with its consumers: in their one group, or outside, or in their first layer."""
+    parents, consumers, shared = result.parents, consumer_indices(graph), 0
+    for index in range(len(graph.nodes), len(graph)):
+        homes = [parents[user] for user in consumers[index]]
+        if len(set(homes)) <= 1:
+            parents[index] = homes[0] if homes else parents[index]
+        elif layers(graph)[index] is None and shared < _SHARED:
+            shared += 1
+        elif (first := min(outermost[user] for user in consumers[index])) != ROOT:
+            parents[index] = first
+        else:
+            parents[index] = next(parents[u] for u in consumers[index] if outermost[u] == ROOT)
 
 
 def _fill(result: Tree, parent: int, own: Sequence[int], count: int) -> None:

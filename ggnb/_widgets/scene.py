@@ -16,6 +16,7 @@ from ggnb._core.unchecked import by_reason
 from ggnb._diagnose.profile import Profile
 from ggnb._formats.ggtrace import Recording
 from ggnb._render.groups import tree
+from ggnb._render.labels import labels
 from ggnb._widgets import metrics
 from ggnb._widgets.reference import findings_in
 from ggnb._widgets.session import Session
@@ -43,9 +44,14 @@ def structure(graph: Graph) -> Json:
         (t.op, t.type, t.ne, _role(t), t.backend, i in gradients, i in graph.index.gradients)
         for i, t in enumerate(graph)
     )
+    functions: dict[str, int] = {}
+    builders = (tensor.origin.function if tensor.origin else "" for tensor in graph)
     found = {
         "nodes": len(graph.nodes),
         "names": [printable(name) for name in graph.index.names],
+        "labels": {index: printable(label) for index, label in labels(graph).items()},
+        "function": [functions.setdefault(name, len(functions)) for name in builders],
+        "functions": [printable(name) for name in functions],
         "kind": [kinds.setdefault(key, len(kinds)) for key in keys],
         "kinds": [
             {

@@ -20,6 +20,7 @@ from ggnb._core import Error, Graph, Report, Trace, Value, label_of, printable
 from ggnb._core.assets import asset
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.in_memory import adopted, adopted_reference
+from ggnb._render.outline import outline
 from ggnb._render.picture import picture
 from ggnb._widgets.handlers import answer
 from ggnb._widgets.lifetime import Tether
@@ -69,6 +70,10 @@ class Debugger(anywidget.AnyWidget):
             if isinstance(before, Graph):
                 watchers(before).discard(self._watcher)
             self._follow_runs()
+
+    def outline(self, layer: int | None = None) -> str:
+        """The folded graph as text; or one layer, with its parts and their nodes."""
+        return outline(self.trace.graph, layer)
 
     @property
     def evaluation(self) -> int | None:

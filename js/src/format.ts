@@ -27,8 +27,8 @@ export function duration(seconds: number): string {
 export const opLabel = (kind: Kind) => (kind.op === "NONE" ? kind.role : kind.op);
 export const typeLabel = (kind: Kind) => `${kind.type} ${kind.ne.join("×")}`;
 
-export const groupLabel = ({ noun, first, last }: Pick<Group, "noun" | "first" | "last">) =>
-  first === last ? `${noun} ${first}` : `${noun}s ${first}–${last}`;
+export const groupLabel = ({ noun, first, last, title }: Group) =>
+  title || (first === last ? `${noun} ${first}` : `${noun}s ${first}–${last}`);
 
 /** Makes a token's spaces visible. */
 export const tokenLabel = (text: string) => text.replaceAll(" ", "␣");

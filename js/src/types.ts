@@ -31,12 +31,20 @@ export interface Group {
   last: number;
   parent: number;
   series: number;
+  /** Of a layer's part, such as "attention", and what built it. Other groups have neither. */
+  title: string;
+  function: string;
 }
 
 export interface Structure {
   id: string;
   nodes: number;
   names: string[];
+  /** For the tensors whose names say nothing. */
+  labels: Record<number, string>;
+  /** What built each tensor, as a place in `functions`. */
+  function: number[];
+  functions: string[];
   kind: number[];
   kinds: Kind[];
   sources: number[][];

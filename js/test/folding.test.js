@@ -92,3 +92,38 @@ test("inner groups open and close with the outer one, and series stay apart", as
   folding.fold(0);
   expect(folding.visible().open).toEqual([]);
 });
+
+/** Two layers, each of two parts with the same title. */
+function modelWithParts() {
+  const structure = model(2);
+  for (const n of [0, 1])
+    for (const names of [[`mul-${n}`, `w-${n}`, `view-${n}`], [`out-${n}`]]) {
+      const series = structure.groups.length;
+      structure.groups.push(layer(n, { noun: "node", title: "norm", parent: n, series }));
+      for (const name of names) structure.parents[structure.names.indexOf(name)] = series;
+    }
+  return structure;
+}
+
+test("a layer opens to its parts, with its own copy of the mask", async () => {
+  const { app, folding } = await foldingOf(modelWithParts());
+  folding.unfold(1);
+  expect(drawn(app, folding).edges).toEqual([
+    "[0] > [4]",
+    "[4] > [5]",
+    "[5] > logits",
+    "embd > [0]",
+    "mask > [0]",
+    "mask' > [5]",
+    "tokens > embd",
+  ]);
+});
+
+test("a node opens its part, and a new graph keeps that part open but not its namesakes", async () => {
+  const { folding, at } = await foldingOf(modelWithParts());
+  folding.reveal(at("out-1"));
+  expect(folding.visible().open).toEqual([1, 5]);
+  folding.unfold(5);
+  folding.rebuild();
+  expect(folding.visible().open).toEqual([1, 5]);
+});

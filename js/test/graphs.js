@@ -10,6 +10,11 @@ export function structureOf(tensors, groups = []) {
     id: names.join(),
     nodes: tensors.filter(({ op }) => op).length,
     names,
+    labels: Object.fromEntries(
+      tensors.map(({ label }, i) => [i, label]).filter(([, text]) => text),
+    ),
+    function: [...tensors.keys()],
+    functions: tensors.map(({ builder = "" }) => builder),
     kind: [...tensors.keys()],
     kinds: tensors.map(({ op, role, type = "f32", backend = null }) => ({
       op: op ?? "NONE",

@@ -1,8 +1,9 @@
 import { describe, expect, test } from "vitest";
+import { arrange } from "../src/graph/cycles";
 import { Folding } from "../src/graph/folding";
-import { arrange } from "../src/graph/layered";
 import { curve, frameKey, place } from "../src/graph/layout";
 import { ROOT } from "../src/types";
+import { crossings } from "./drawing";
 import { appOf, layer, model, structureOf } from "./graphs";
 
 const SIZE = { width: 100, height: 40 };
@@ -85,6 +86,41 @@ describe.each([[[]], [[1]], [[0, 1, 3]]])("a model with layers %j open", (open) 
       expect(heights).toEqual(heights.toSorted((a, b) => a - b));
     }
   });
+});
+
+test.each([[[]], [[0]], [[1]], [[0, 1]]])(
+  "layers that feed each other have no edge behind a box, with %j open",
+  async (open) => {
+    const names = ["a", "b", "c", "d", "e", "f"];
+    const nodes = names.map((name, i) => ({
+      name,
+      op: "SQR",
+      src: names.slice(Math.max(0, i - 2), i),
+      group: i % 2,
+    }));
+    expect(await crossings(structureOf(nodes, [layer(0), layer(1)]), open)).toEqual([]);
+  },
+);
+
+test("an edge that enters or leaves a frame half way passes beside its boxes", async () => {
+  const chain = ["a", "b", "c", "d", "e"].map((name, i, names) => ({
+    name,
+    op: "SQR",
+    src: [names[i - 1] ?? "first", ...(name === "e" ? ["side"] : [])],
+    group: 0,
+  }));
+  const structure = structureOf(
+    [
+      { name: "first", op: "SQR" },
+      { name: "late", op: "SQR" },
+      { name: "side", op: "SQR", src: ["late"], group: 0 },
+      ...chain,
+      { name: "early", op: "SQR", src: ["a"], group: 0 },
+      { name: "last", op: "ADD", src: ["e", "early"] },
+    ],
+    [layer(0)],
+  );
+  expect(await crossings(structure, [0])).toEqual([]);
 });
 
 test("a model file's tensors are a list, in the order of their layers", async () => {

@@ -19,6 +19,13 @@ test.each([
   ["mask**", ["mask"]],
   ["ou?", []],
   [".*", []],
+  ["matmul", ["mul-0", "mul-1"]],
+  ["softmax -0", ["out-0"]],
+  ["embedding", ["embd"]],
+  ["#4", ["mul-1"]],
+  ["Node 4", ["mul-1"]],
+  ["1", ["mul-0", "mul-1", "view-1", "out-1", "mask", "w-1"]],
+  ["#99", []],
 ])("%j finds %j", async (query, names) => {
   expect(await found(model(2), query)).toEqual(names);
 });
@@ -33,4 +40,14 @@ test("a pattern that would stall a regular expression is matched", async () => {
   const names = ["a".repeat(60), `${"a".repeat(60)}b`];
   const structure = structureOf(names.map((name) => ({ name })));
   expect(await found(structure, `${"*a".repeat(30)}*b`)).toEqual([names[1]]);
+});
+
+test("labels match, and after them the functions that built a node", async () => {
+  const structure = structureOf([
+    { name: "kq", op: "MUL_MAT", builder: "llm_graph_context::build_attn" },
+    { name: "node_1", op: "MUL_MAT", label: "attn_output projection" },
+  ]);
+  expect(await found(structure, "attn")).toEqual(["node_1", "kq"]);
+  expect(await found(structure, "context")).toEqual([]);
+  expect(await found(structure, "context::build_attn")).toEqual(["kq"]);
 });

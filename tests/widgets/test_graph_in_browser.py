@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from support import lab, needs
+from support import lab, needs, recordings
 from support.lab import box, cell
 
 expect = needs.module("playwright.sync_api").expect
@@ -19,6 +19,9 @@ def test_open_a_layer_of_smollm2_click_a_node_and_read_the_number(notebook, smol
     expect(view.locator(".gg-chip")).to_have_count(30)
     expect(view.locator(".gg-box")).to_have_count(13)
     view.get_by_label("Open layer 3", exact=True).click()
+    parts = view.locator(".gg-part .gg-stack-head .gg-name")
+    expect(parts).to_have_text(["norm", "attention", "norm", "feed-forward"])
+    view.get_by_label("Open norm").first.click()
     node = box(view, "attn_norm-3")
     expect(node).to_contain_text("MULf32 576×5")
     node.click()
@@ -59,6 +62,71 @@ def test_search_by_name_op_and_type(notebook, smollm2):
     expect(view.locator(".gg-chip.gg-matched")).to_have_text("7")
     search.press("Enter")
     expect(view.locator(".gg-box.gg-selected")).to_contain_text(re.compile("Kcur-7.*ROPE"))
+
+
+def test_search_by_number_common_word_and_function_opens_the_nodes_part(notebook, smollm2):
+    view = notebook.show("view = gg.show(trace); view")
+    search = view.get_by_label("Search")
+    for query, count in (("matmul", 211), ("build_ffn", 120), ("node 22", 1)):
+        search.fill(query)
+        expect(view.locator(".gg-total")).to_have_text(str(count))
+    node = next(
+        v for v in smollm2 if v.op == "MUL_MAT" and v.src[0].name.startswith("blk.7.attn_o")
+    )
+    search.fill(f"#{node.index}")
+    search.press("Enter")
+    expect(view.locator(".gg-box.gg-selected")).to_be_in_viewport()
+    expect(view.get_by_label("Fold attention")).to_have_count(1)
+    expect(view.get_by_label("Open feed-forward")).to_have_count(1)
+    expect(box(view, "positions").or_(box(view, "inp_pos"))).to_have_count(1)
+    lab.eventually(lambda: notebook.value("view.selection and view.selection.index") == node.index)
+
+
+def test_a_findings_mark_and_colour_rise_to_its_part(notebook):
+    path = recordings.tiny("llama-moe").path
+    view = notebook.show(
+        f"graph = gg.load({str(path)!r}).graph\n"
+        "bad = {'ffn_moe_logits-1': np.full(graph['ffn_moe_logits-1'].shape, np.nan)}\n"
+        "gg.show(gg.check(gg.run(graph, patch=bad)), colour='nonfinite')"
+    )
+    view.get_by_label("Fold experts").dispatch_event("click")
+    flagged = view.locator(".gg-part.gg-flagged")
+    expect(flagged).to_contain_text(re.compile(r"experts.*worst"))
+    expect(flagged).to_have_attribute("style", re.compile("--gg-tint"))
+
+
+@pytest.mark.parametrize("width", [600, 1100])
+def test_an_opened_layer_or_part_comes_on_screen(notebook, width):
+    path = recordings.tiny("llama-moe").path
+    view = notebook.show(
+        f"ipywidgets.Box([gg.show(gg.load({str(path)!r}))], layout={{'width': '{width}px'}})"
+    )
+    pane = view.locator(".gg-graph").bounding_box()
+    for group, first in (("layer 1", "norm"), ("experts", "ffn_moe_logits-1")):
+        view.get_by_label(f"Open {group}", exact=True).dispatch_event("click")
+        head = view.get_by_label(f"Fold {group}", exact=True)
+        for element in (head, view.locator(".gg-name").get_by_text(first, exact=True).first):
+            at = element.bounding_box()
+            assert pane["x"] <= at["x"] <= pane["x"] + pane["width"] - at["width"]
+        assert pane["y"] <= head.bounding_box()["y"] <= pane["y"] + pane["height"] / 2
+
+
+def test_an_arrow_key_enters_a_folded_layer(notebook, smollm2):
+    view = notebook.show("trace")
+    view.get_by_label("Open layer 5", exact=True).press("ArrowDown")
+    expect(opened(view)).to_have_text("norm-5")
+    notebook.page.keyboard.press("ArrowUp")
+    expect(opened(view)).to_have_text("l_out-4")
+    expect(view.locator(".gg-box.gg-selected")).to_be_in_viewport()
+
+
+def test_an_array_and_a_dict_of_arrays_open(notebook):
+    view = notebook.show("gg.show(np.arange(6.0).reshape(2, 3))")
+    expect(cell(view, 1, 2)).to_have_text("5")
+    view = notebook.show("gg.show({'a': {'b': np.ones(2)}, 'c': np.full((2, 2), 7)})")
+    expect(view.locator(".gg-box .gg-name")).to_have_text(["a.b", "c"])
+    box(view, "c").click()
+    expect(cell(view, 1, 1)).to_have_text("7")
 
 
 def test_the_evaluation_selector_keeps_the_selection(notebook, smollm2):

@@ -13,6 +13,23 @@ const PER_ROW = 10;
 
 const mark = (kind: Kind) => (kind.role === "param" ? "θ" : kind.gradient ? "∇" : "");
 
+/** A tensor's name, or words for it if that says nothing. */
+export const labelOf = ({ structure }: App, index: number) =>
+  structure.labels[index] ?? structure.names[index];
+
+/** Both, where they differ: Python knows a tensor only by its name or number. */
+function fullName(app: App, index: number): string {
+  const [name, label] = [app.structure.names[index], labelOf(app, index)];
+  return label === name ? name : `${label} (${name.trim()})`;
+}
+
+export function nameSpan(app: App, index: number): HTMLElement {
+  return span(
+    `gg-name${index in app.structure.labels ? " gg-described" : ""}`,
+    labelOf(app, index),
+  );
+}
+
 export function sizeOf(app: App, { tensor, groups = [], stub }: Item): Vertex {
   if (tensor === undefined) {
     if (groups.length === 1) return { width: 220, height: 52 };
@@ -21,15 +38,13 @@ export function sizeOf(app: App, { tensor, groups = [], stub }: Item): Vertex {
   }
   if (stub)
     return {
-      width: Math.min(app.structure.names[tensor].length * 6 + 20, 200),
+      width: Math.min(labelOf(app, tensor).length * 6 + 20, 200),
       height: 20,
       light: true,
     };
   const kind = app.kind(tensor);
   const first =
-    app.structure.names[tensor].length * 6.9 +
-    (mark(kind) ? 18 : 0) +
-    (kind.op === "NONE" ? 40 : 46);
+    labelOf(app, tensor).length * 6.9 + (mark(kind) ? 18 : 0) + (kind.op === "NONE" ? 40 : 46);
   const second = opLabel(kind).length * 6.9 + typeLabel(kind).length * 5.9 + 8;
   return {
     width: Math.round(clamp(Math.max(first, second) + 22, 110, 260)),
@@ -45,7 +60,7 @@ function chipWidth(app: App, groups: number[]): number {
 
 export function tensorBox(app: App, index: number): HTMLElement {
   const kind = app.kind(index);
-  const name = app.structure.names[index];
+  const builder = app.structure.functions[app.structure.function[index]];
   const role = kind.role === "param" ? "parameter" : kind.gradient ? "gradient" : "";
   return h(
     "div",
@@ -53,13 +68,19 @@ export function tensorBox(app: App, index: number): HTMLElement {
       class: `gg-box gg-${kind.role}${kind.gradient ? " gg-gradient" : ""}`,
       role: "button",
       "data-index": index,
-      title: `${name}\n${opLabel(kind)} ${typeLabel(kind)}${role && ` (${role})`}`,
+      title: [
+        `#${index} ${fullName(app, index)}`,
+        `${opLabel(kind)} ${typeLabel(kind)}${role && ` (${role})`}`,
+        builder && `built by ${builder}`,
+      ]
+        .join("\n")
+        .trim(),
       onclick: () => app.select(index),
     },
     div(
       "gg-line",
       mark(kind) && h("span", { class: "gg-mark", "aria-label": role }, mark(kind)),
-      span("gg-name", name),
+      nameSpan(app, index),
       span("gg-badge"),
     ),
     div("gg-line gg-small", span("gg-op", opLabel(kind)), span("gg-type", typeLabel(kind))),
@@ -67,11 +88,11 @@ export function tensorBox(app: App, index: number): HTMLElement {
 }
 
 export function stubBox(app: App, index: number): HTMLElement {
-  const name = app.structure.names[index];
+  const title = `${fullName(app, index)}, from outside`;
   return h(
     "div",
-    { class: "gg-stub gg-name", title: `${name}, from outside`, onclick: () => app.select(index) },
-    name,
+    { class: "gg-stub gg-name", title, onclick: () => app.select(index) },
+    labelOf(app, index),
   );
 }
 
@@ -95,7 +116,12 @@ export function stackBox(app: App, groups: number[], unfold: (group: number) => 
     ),
   );
   chips.style.gridTemplateColumns = `repeat(${Math.min(groups.length, PER_ROW)}, 1fr)`;
-  return div("gg-stack", head, !single && chips, div("gg-line gg-small gg-worst"));
+  const classes = all[0].title ? "gg-stack gg-part" : "gg-stack";
+  const box = div(classes, head, !single && chips, div("gg-line gg-small gg-worst"));
+  box.onclick = ({ target }) => {
+    if (single && !(target as Element).closest("button")) unfold(groups[0]);
+  };
+  return box;
 }
 
 interface Summary {
@@ -155,7 +181,7 @@ function classes(element: Element, states: Record<string, boolean>): void {
 export function paint(app: App, boxes: Map<Item, HTMLElement>): void {
   const summaries = summarise(app);
   const { position, flagged } = app.state;
-  const { names, nodes, groups: allGroups } = app.structure;
+  const { nodes, groups: allGroups } = app.structure;
   for (const [{ tensor, groups = [], stub }, element] of boxes) {
     if (stub) continue;
     if (tensor !== undefined) {
@@ -173,17 +199,19 @@ export function paint(app: App, boxes: Map<Item, HTMLElement>): void {
     for (const chip of element.querySelectorAll<HTMLElement>("[data-group]")) {
       const group = Number(chip.dataset.group);
       const { worst, flagged, matched, reached, selected } = summaries[group];
-      tint(app, chip, worst);
+      tint(app, groups.length > 1 ? chip : element, worst);
       classes(groups.length > 1 ? chip : element, { flagged, matched, later: !reached, selected });
       chip.title =
         groupLabel(allGroups[group]) +
-        (worst < 0 ? "" : `\nworst: ${names[worst]} ${badge(app, worst)}`);
+        (allGroups[group].function ? `\nbuilt by ${allGroups[group].function}` : "") +
+        (worst < 0 ? "" : `\nworst: ${labelOf(app, worst)} ${badge(app, worst)}`);
     }
     const size = groups.reduce((sum, g) => sum + summaries[g].size, 0);
     const worst = groups.reduce((found, g) => app.colouring.worse(found, summaries[g].worst), -1);
     fill(element.querySelector(".gg-size") as Element, plural(size, nodes ? "node" : "tensor"));
     const line = element.querySelector(".gg-worst") as HTMLElement;
-    const hint = groups.length > 1 ? "Click a number to open it" : "Click to open";
+    const single = allGroups[groups[0]].function || "Click to open";
+    const hint = groups.length > 1 ? "Click a number to open it" : single;
     nameWorst(app, line, worst, hint);
     // Under the pointer or the keyboard's focus, one group's worst stands in for the stack's.
     for (const chip of element.querySelectorAll<HTMLElement>(".gg-chip")) {
@@ -198,7 +226,6 @@ function nameWorst(app: App, line: HTMLElement, worst: number, hint: string): vo
   tint(app, line, worst);
   const number = worst < 0 ? "" : badge(app, worst);
   const link =
-    number &&
-    button(app.structure.names[worst], () => app.select(worst), { class: "gg-link gg-name" });
+    number && button(labelOf(app, worst), () => app.select(worst), { class: "gg-link gg-name" });
   fill(line, span("gg-muted", number ? "worst" : hint), link, span("gg-badge", number));
 }

@@ -39,7 +39,12 @@ export class Folding {
     const kept = new Set(
       [...this.open].filter((g) => !this.borrowed.has(g)).map((g) => this.labels[g]),
     );
-    this.labels = groups.map(groupLabel);
+    const taken = new Map<string, number>(); // a layer has two norms
+    this.labels = groups.map((_, g) => {
+      const path = `${this.ancestors(g).map((a) => groupLabel(groups[a]))}`;
+      taken.set(path, (taken.get(path) ?? 0) + 1);
+      return `${path} ${taken.get(path)}`;
+    });
     this.children = new Map([ROOT, ...groups.keys()].map((g) => [g, []]));
     for (const [g, group] of groups.entries()) this.children.get(group.parent)?.push(g);
     for (const own of this.children.values()) {
@@ -75,6 +80,11 @@ export class Folding {
     for (const g of [...this.open]) if (this.ancestors(g).includes(group)) this.open.delete(g);
   }
 
+  /** The group that was opened last and still is. */
+  newest(): number {
+    return [...this.open].at(-1) ?? ROOT;
+  }
+
   closeAll(): void {
     this.open = new Set();
     this.borrowed.clear();
@@ -94,12 +104,19 @@ export class Folding {
     return true;
   }
 
+  /** The layer of a layer's part; any other group is its own. */
+  private whole(group: number): number {
+    const { groups } = this.app.structure;
+    const part = this.ancestors(group).find((g) => groups[g].title);
+    return part === undefined ? group : groups[part].parent;
+  }
+
   private stubFor(source: string, group: number, stubs: Map<string, Item>): string {
     const { parents, nodes } = this.app.structure;
+    if (source[0] !== "t" || group === ROOT) return source;
     const tensor = Number(source.slice(1));
-    if (source[0] !== "t" || group === ROOT || this.ancestors(parents[tensor]).includes(group))
-      return source;
-    const users = new Set(this.app.consumers[tensor].map((user) => parents[user]));
+    if (this.ancestors(parents[tensor]).includes(this.whole(group))) return source;
+    const users = new Set(this.app.consumers[tensor].map((user) => this.whole(parents[user])));
     if (users.size < (tensor < nodes ? 3 : 2)) return source;
     const key = `r${tensor}-${group}`;
     stubs.set(key, { key, parent: group, tensor, stub: true });
@@ -146,8 +163,10 @@ export class Folding {
       const key = stacks[parents[index]] ?? `t${index}`;
       if (key[0] === "t") items.push({ key, parent: parents[index], tensor: index });
       standing[index] = [key];
+      const folded = key[0] === "t" ? null : groups[Number(key.slice(1))];
+      const frame = folded ? (folded.title ? folded.parent : ROOT) : parents[index];
       for (const source of from) {
-        const start = key[0] === "t" ? this.stubFor(source, parents[index], stubs) : source;
+        const start = this.stubFor(source, frame, stubs);
         if (start !== key) edges.set(`${start} ${key}`, [start, key]);
       }
     }

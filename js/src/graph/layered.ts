@@ -1,6 +1,7 @@
 /**
- * Lays out one flat graph. dagre chooses the rows and the order within them. Its horizontal
- * positions zigzag and sprawl, so those are found here, by pulling linked boxes under each other.
+ * Lays out one flat graph that has no cycle. dagre chooses the rows and the order within
+ * them. Its horizontal positions zigzag and sprawl, so those are found here, by pulling linked
+ * boxes under each other.
  */
 
 import { Graph, layout } from "@dagrejs/dagre";
@@ -41,9 +42,11 @@ interface Slot extends Rect {
 }
 
 const GAP = 14;
+const ROW_GAP = 26;
+export const POINT = { width: 0, height: 0 };
 const SWEEPS = 160;
 
-export function arrange(vertices: Map<string, Vertex>, links: Link[]): Arranged {
+export function arrangeDownwards(vertices: Map<string, Vertex>, links: Link[]): Arranged {
   const graph = ranked(vertices, links);
   const rows = new Map<number, Slot[]>();
   const slot = ({ x, y }: Point, { width, height }: Size) => {
@@ -52,13 +55,28 @@ export function arrange(vertices: Map<string, Vertex>, links: Link[]): Arranged 
     return made;
   };
   const boxes = new Map([...vertices].map(([key, size]) => [key, slot(graph.node(key), size)]));
-  const chains = links.map(({ from, to, offsets }, i) => {
+  const crossings = links.map(({ from, to }, i) => {
     // dagre gives a point in each gap between rows too; those are the odd ones.
     const points: Point[] = graph.edge(from, to, `${i}`).points.slice(1, -1);
-    const crossings = points.filter((_, n) => n % 2).map((p) => slot(p, { width: 0, height: 0 }));
-    const chain = [boxes.get(from), ...crossings, boxes.get(to)] as Slot[];
+    return points.filter((_, n) => n % 2).map((point) => slot(point, POINT));
+  });
+
+  // dagre holds a pinned vertex only beyond those that it is linked to. It goes on past the others.
+  const [top, bottom] = margins(vertices, boxes, graph.graph().height ?? 0);
+  const heights = [...new Set([top, ...rows.keys(), bottom])].sort((a, b) => a - b);
+  const ends = new Map<string, Slot[]>();
+  for (const [key, own] of boxes) {
+    const { pinned } = vertices.get(key) as Vertex;
+    const beyond = heights.filter((y) => pinned && (pinned === "top" ? y < own.y : y > own.y));
+    const further = beyond.map((y) => slot({ x: own.x, y }, POINT));
+    ends.set(key, pinned === "top" ? [...further, own] : [own, ...further]);
+    if (further.length) boxes.set(key, further.at(pinned === "top" ? 0 : -1) as Slot);
+  }
+
+  const chains = links.map(({ from, to, offsets }, i) => {
+    const chain = [ends.get(from), crossings[i], ends.get(to)].flat() as Slot[];
     for (const [n, b] of chain.slice(1).entries()) {
-      const [a, first, last] = [chain[n], n === 0, n === crossings.length];
+      const [a, first, last] = [chain[n], n === 0, n === chain.length - 2];
       const offset = (last ? (offsets[1] ?? 0) : 0) - (first ? (offsets[0] ?? 0) : 0);
       const weight = first !== last || (first && vertices.get(from)?.light) ? 0.3 : 4;
       a.pulls.push({ other: b, offset, weight });
@@ -70,8 +88,10 @@ export function arrange(vertices: Map<string, Vertex>, links: Link[]): Arranged 
 
   const all = [...rows.values()].flat();
   const left = all.reduce((least, s) => Math.min(least, s.x - s.width / 2), Infinity);
-  for (const s of all) s.x -= left;
-  const tallest = new Map([...rows].map(([y, row]) => [y, Math.max(...row.map((s) => s.height))]));
+  for (const s of all) [s.x, s.y] = [s.x - left, s.y - top];
+  const tallest = new Map(
+    [...rows].map(([y, row]) => [y - top, Math.max(...row.map((s) => s.height))]),
+  );
   const rect = ({ x, y, width, height }: Slot) => ({
     x: x - width / 2,
     y: y - height / 2,
@@ -82,13 +102,27 @@ export function arrange(vertices: Map<string, Vertex>, links: Link[]): Arranged 
     rects: new Map([...boxes].map(([key, s]) => [key, rect(s)])),
     routes: chains.map((chain, i) => route(chain, links[i].offsets, tallest)),
     width: all.reduce((most, s) => Math.max(most, s.x + s.width / 2), 0),
-    height: graph.graph().height ?? 0,
+    height: bottom - top,
   };
+}
+
+/** The top and bottom of the drawing. Pinned vertices get a row there that holds no box. */
+function margins(
+  vertices: Map<string, Vertex>,
+  boxes: Map<string, Slot>,
+  height: number,
+): number[] {
+  const sides = new Set([...vertices.values()].map(({ pinned }) => pinned));
+  const solid = [...boxes.values()].filter((box) => box.height);
+  const isTopTaken = sides.has("top") && solid.some((box) => box.y - box.height / 2 < 1);
+  const isBottomTaken =
+    sides.has("bottom") && solid.some((box) => box.y + box.height / 2 > height - 1);
+  return [isTopTaken ? -ROW_GAP : 0, Math.round(height) + (isBottomTaken ? ROW_GAP : 0)];
 }
 
 function ranked(vertices: Map<string, Vertex>, links: Link[]): Graph {
   const graph = new Graph({ multigraph: true });
-  graph.setGraph({ nodesep: GAP, edgesep: GAP, ranksep: 26 });
+  graph.setGraph({ nodesep: GAP, edgesep: GAP, ranksep: ROW_GAP });
   for (const [key, { width, height }] of vertices) graph.setNode(key, { width, height });
   const pinned = (key: string) => vertices.get(key)?.pinned;
   const inner = links.filter(({ from, to }) => !pinned(from) && !pinned(to));
@@ -106,7 +140,6 @@ function depths(links: Link[], near: "from" | "to", far: "from" | "to"): (key: s
   const known = new Map<string, number>();
   const depth = (key: string): number => {
     if (!known.has(key)) {
-      known.set(key, 0); // ends a cycle
       const further = links
         .filter((link) => link[near] === key)
         .map((link) => 1 + depth(link[far]));
@@ -168,14 +201,13 @@ function settle(row: Slot[], wishes: number[][]): void {
 /** A link's points: straight through each row, so that it turns only in the gaps. */
 function route(chain: Slot[], offsets: (number | null)[], tallest: Map<number, number>): Point[] {
   const last = chain.length - 1;
-  const down = chain[last].y > chain[0].y ? 1 : -1;
   return chain.flatMap((s, n) => {
-    const half = (down * (tallest.get(s.y) ?? 0)) / 2;
+    const half = (tallest.get(s.y) ?? 0) / 2;
     if (n > 0 && n < last) return [-half, half].map((dy) => ({ x: s.x, y: s.y + dy }));
     const reach = Math.max(1, s.width / 2 - 14);
     const towards = chain[n ? last - 1 : 1].x - s.x;
     const x = s.x + (offsets[n ? 1 : 0] ?? (s.width && reach * Math.tanh(towards / (reach * 3))));
-    const own = (down * s.height) / 2;
+    const own = s.height / 2;
     return (n ? [-half, -own] : [own, half]).map((dy) => ({ x, y: s.y + dy }));
   });
 }

@@ -1,16 +1,9 @@
 /** Places boxes, frames and edges. Each open group is laid out alone, and is a box in its parent. */
 
 import { type Group, ROOT } from "../types";
+import { arrange } from "./cycles";
 import type { Item, Visible } from "./folding";
-import {
-  type Arranged,
-  arrange,
-  type Link,
-  type Point,
-  type Rect,
-  type Size,
-  type Vertex,
-} from "./layered";
+import type { Arranged, Link, Point, Rect, Size, Vertex } from "./layered";
 
 export interface Layout extends Size {
   /** By an item's key, or by `frameKey` for an open group. */

@@ -5,15 +5,20 @@ import { type D3ZoomEvent, zoom, zoomIdentity, zoomTransform } from "d3-zoom";
 import type { App } from "../app";
 import { button, div, fill, h, hasFocus, icon, iconButton, svg } from "../dom";
 import { clamp, groupLabel } from "../format";
+import { ROOT } from "../types";
 import { paint, sizeOf, stackBox, stubBox, tensorBox } from "./boxes";
 import { Folding, type Item } from "./folding";
-import { help, Walker } from "./keys";
+import { help } from "./keys";
 import type { Rect } from "./layered";
 import { curve, frameKey, type Layout, place } from "./layout";
 import { LiveControls } from "./live";
+import { Walker } from "./walker";
 
 /** Below this scale the boxes cannot be read, so only the user zooms out further. */
 const READABLE = 0.75;
+/** Down to this one, it is better to see an opened group's whole width. */
+const LEGIBLE = 0.6;
+const HEAD_INSET = 16;
 const MARGIN = 24;
 const TOP = 52;
 
@@ -31,8 +36,10 @@ export class GraphPane {
   private boxes = new Map<Item, HTMLElement>();
   private paths: SVGElement[] = [];
   private size = { width: 0, height: 0 };
-  /** Until the view is moved, it follows the pane's size. */
+  private heads = new Map<HTMLElement, Rect>();
+  /** Until the view is moved, it keeps `framed` on screen, whatever the pane's size. */
   private untouched = true;
+  private framed = ROOT;
 
   constructor(private readonly app: App) {
     this.folding = new Folding(app);
@@ -48,7 +55,7 @@ export class GraphPane {
       "+": () => this.scale(1.3),
       "=": () => this.scale(1.3),
       "-": () => this.scale(1 / 1.3),
-      f: () => this.fit(0),
+      f: () => this.fitAll(),
       x: () => this.foldAll(),
     };
     const corner = div(
@@ -64,8 +71,11 @@ export class GraphPane {
       const typing = event.target instanceof HTMLInputElement;
       if (typing || event.ctrlKey || event.metaKey || event.altKey || !keys[event.key]) return;
       event.preventDefault();
+      const { group } = (event.target as HTMLElement).dataset;
       this.surface.focus({ preventScroll: true });
-      keys[event.key]();
+      if (group && event.key.startsWith("Arrow"))
+        walker.enter(Number(group), ["ArrowUp", "ArrowLeft"].includes(event.key));
+      else keys[event.key]();
     });
     this.enableZoom();
 
@@ -73,13 +83,12 @@ export class GraphPane {
       this.folding.rebuild();
       if (app.selection !== null) this.folding.reveal(app.selection);
       this.draw();
-      if (this.untouched) this.fit(READABLE);
+      if (this.untouched) this.frame(this.framed);
       this.showSelection();
     });
     app.on(["filter"], () => {
       this.draw();
-      const frames = [...this.layout.rects].filter(([key]) => key[0] === "g");
-      this.fit(READABLE, frames.at(-1)?.[1]);
+      this.frame(this.folding.newest());
       this.showSelection();
     });
     app.on(["selection"], () => {
@@ -115,6 +124,7 @@ export class GraphPane {
         world.classList.remove("gg-gliding");
         world.style.transform = `translate(${Math.round(x)}px, ${Math.round(y)}px) scale(${k})`;
         surface.style.backgroundPosition = `${x}px ${y}px`;
+        this.slideHeads();
       });
     select<HTMLElement, unknown>(surface).call(this.zoom);
     surface.addEventListener("pointerdown", () => surface.focus({ preventScroll: true }));
@@ -150,12 +160,15 @@ export class GraphPane {
       });
       return element;
     };
+    this.heads = new Map();
     const frames = visible.open.map((group) => {
       const label = groupLabel(groups[group]);
       const fold = button(div("gg-line", icon("down"), label), () => this.toggle(group, false), {
         class: "gg-frame-head",
         "aria-label": `Fold ${label}`,
+        title: groups[group].function && `built by ${groups[group].function}`,
       });
+      this.heads.set(fold, this.layout.rects.get(frameKey(group)) as Rect);
       return placed(div("gg-frame", fold), frameKey(group));
     });
     this.boxes = new Map(
@@ -181,7 +194,15 @@ export class GraphPane {
       ...this.boxes.values(),
     );
     if (hadFocus) this.surface.focus({ preventScroll: true });
+    this.slideHeads();
     this.paint();
+  }
+
+  /** A frame's label stays in sight when the frame's left edge is not. */
+  private slideHeads(): void {
+    const { x, k } = zoomTransform(this.surface);
+    for (const [head, frame] of this.heads)
+      head.style.left = `${HEAD_INSET + clamp(-x / k - frame.x, 0, frame.width - 160)}px`;
   }
 
   private paint(): void {
@@ -195,16 +216,13 @@ export class GraphPane {
     if (open) this.folding.unfold(group);
     else this.folding.fold(group);
     this.draw();
-    const frame = this.layout.rects.get(frameKey(group));
-    this.untouched = !frame;
-    this.fit(READABLE, frame);
+    this.frame(open ? group : this.app.structure.groups[group].parent);
   }
 
   private foldAll(): void {
     this.folding.closeAll();
     this.draw();
-    this.untouched = true;
-    this.fit(READABLE);
+    this.frame(ROOT);
   }
 
   private move(x: number, y: number, k: number): void {
@@ -219,22 +237,40 @@ export class GraphPane {
     select<HTMLElement, unknown>(this.surface).call(this.zoom.scaleBy, factor);
   }
 
-  /** Shows all of a rectangle, or its top if that would take a scale below `least`. */
-  private fit(least: number, rect: Rect = { x: 0, y: 0, ...this.layout }): void {
+  private fitAll(): void {
+    this.untouched = false;
+    this.fit({ x: 0, y: 0, ...this.layout }, 0.03, 0.03);
+  }
+
+  /** Brings an open group on screen, or the whole graph, and keeps it there. */
+  private frame(group: number): void {
+    const rect = this.layout.rects.get(frameKey(group));
+    this.untouched = true;
+    this.framed = rect ? group : ROOT;
+    this.fit(rect ?? { x: 0, y: 0, ...this.layout }, LEGIBLE, READABLE);
+  }
+
+  /** Shows all of a rectangle, or its top if its width or height needs less than these scales. */
+  private fit(rect: Rect, forWidth: number, forHeight: number): void {
     const [width, height] = [this.surface.clientWidth, this.surface.clientHeight - TOP - MARGIN];
     if (!width) return;
-    const k = clamp(
-      Math.min((width - 2 * MARGIN) / rect.width, height / rect.height),
-      Math.max(least, 0.03),
+    const room = width - 2 * MARGIN;
+    const k = Math.min(
       1,
+      Math.max(forWidth, room / rect.width),
+      Math.max(forHeight, height / rect.height),
     );
     let middle = rect.x + rect.width / 2;
-    if (rect.width * k > width) {
-      // Too wide to show whole: centre on the boxes that will be in sight.
+    const half = room / k / 2;
+    if (rect.width > 2 * half) {
+      // Too wide to show whole: centre on the middle one of its boxes that will be in sight.
       const seen = [...this.boxes.keys()]
         .map(({ key }) => this.layout.rects.get(key) as Rect)
-        .filter(({ y }) => y >= rect.y && y < rect.y + height / k / 2);
-      if (seen.length) middle = seen.reduce((sum, r) => sum + r.x + r.width / 2, 0) / seen.length;
+        .filter(({ x, y }) => x >= rect.x && x < rect.x + rect.width && y >= rect.y)
+        .filter(({ y }) => y < rect.y + height / k / 2)
+        .map((box) => box.x + box.width / 2)
+        .sort((a, b) => a - b);
+      middle = clamp(seen[seen.length >> 1] ?? middle, rect.x + half, rect.x + rect.width - half);
     }
     this.move(
       width / 2 - middle * k,
@@ -290,7 +326,7 @@ export class GraphPane {
       rect &&
       seen(x + rect.x * k, rect.width, size.width) &&
       seen(y + rect.y * k, rect.height, size.height);
-    if (this.untouched || !size.width) this.fit(READABLE);
+    if (this.untouched || !size.width) this.frame(this.framed);
     else this.move(x + (width - size.width) / 2, y, k);
     if (!size.width) this.showSelection(this.layout.height * READABLE > height);
     else if (wasInSight) this.showSelection();

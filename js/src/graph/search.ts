@@ -1,10 +1,41 @@
-/** Search by name, op or type. Every word must match; `*` and `?` are wildcards in a name. */
+/** Search by name, number, op, type or function. Every word must match; `*` and `?` are wildcards in a name. */
 
 import type { App } from "../app";
 import { div, fill, h, hasFocus, icon, span } from "../dom";
 import { count, opLabel, typeLabel } from "../format";
+import type { Kind } from "../types";
+import { nameSpan } from "./boxes";
 
 const LISTED = 50;
+const SHORTEST_ALIAS = 3;
+const ALIASES = new Map(
+  Object.entries({
+    MUL_MAT: "matmul gemm gemv linear projection",
+    MUL_MAT_ID: "matmul gemm gemv moe experts",
+    OUT_PROD: "matmul outer",
+    MUL: "multiply times",
+    DIV: "divide",
+    SUB: "subtract",
+    SQR: "square",
+    NORM: "layernorm layer_norm",
+    FLASH_ATTN_EXT: "attention flashattention flash_attention sdpa",
+    ROPE: "rotary",
+    GET_ROWS: "gather lookup embedding index_select",
+    SET_ROWS: "scatter",
+    CPY: "copy cast",
+    DUP: "copy clone",
+    CONT: "contiguous copy",
+    CONCAT: "concatenate",
+    REPEAT: "broadcast tile",
+    CLAMP: "clip",
+    SILU: "swish",
+    ARGSORT: "topk top_k",
+    IM2COL: "convolution unfold",
+    SSM_CONV: "convolution mamba",
+    SSM_SCAN: "mamba",
+    UPSCALE: "interpolate resize",
+  }),
+);
 
 /** Matches a glob by moving only the last star, where a regular expression could take for ever. */
 function globMatches(glob: string, text: string): boolean {
@@ -18,22 +49,47 @@ function globMatches(glob: string, text: string): boolean {
   return /^\**$/.test(glob.slice(g));
 }
 
+/** A word finds an op with or without its underscores, or by what other libraries call it. */
+function describes(word: string, kind: Kind): boolean {
+  const op = opLabel(kind).toLowerCase();
+  const spellings = `${op} ${op.replaceAll("_", "")} ${kind.type.toLowerCase()}`;
+  const aliases = word.length < SHORTEST_ALIAS ? [] : (ALIASES.get(kind.op)?.split(" ") ?? []);
+  return spellings.includes(word) || aliases.some((alias) => alias.startsWith(word));
+}
+
+/** A tensor's number comes first, then whole names, and last what only its function matches. */
 export function find(app: App, query: string): number[] {
   const whole = query.trim().toLowerCase();
   if (!whole) return [];
-  const { names, kinds, kind } = app.structure;
-  const described = kinds.map((k) => `${opLabel(k)} ${k.type}`.toLowerCase());
-  const words = whole.split(/\s+/);
-  const [exact, partial]: number[][] = [[], []];
+  const { names, labels, kinds, kind, functions, function: builder } = app.structure;
+  const [, marked, digits] = /^(#\s*|node\s*#?)?(\d+)$/.exec(whole) ?? [];
+  const numbered = Number(digits) < names.length ? [Number(digits)] : [];
+  if (marked) return numbered;
+  const words = whole.split(/\s+/).map((word) => ({
+    word,
+    isGlob: /[*?]/.test(word),
+    ofKind: kinds.map((k) => describes(word, k)),
+    // A class's name, such as llm_graph_context, would match nearly everything.
+    ofFunction: functions.map((name) =>
+      (word.includes("::") ? name : name.replace(/.*::/, "")).toLowerCase().includes(word),
+    ),
+  }));
+  const [exact, partial, built]: number[][] = [[], [], []];
   names.forEach((original, index) => {
-    const name = original.toLowerCase();
-    const has = (word: string) =>
-      name.includes(word) ||
-      described[kind[index]].includes(word) ||
-      (/[*?]/.test(word) && globMatches(word, name));
-    if (words.every(has)) (name === whole || words.includes(name) ? exact : partial).push(index);
+    const [name, label] = [original.toLowerCase(), labels[index]?.toLowerCase()];
+    const rest = words.filter(
+      ({ word, isGlob, ofKind }) =>
+        !name.includes(word) &&
+        !label?.includes(word) &&
+        !ofKind[kind[index]] &&
+        !(isGlob && globMatches(word, name)),
+    );
+    if (index === numbered[0] || !rest.every(({ ofFunction }) => ofFunction[builder[index]]))
+      return;
+    const isWhole = name === whole || label === whole || words.some(({ word }) => word === name);
+    (rest.length ? built : isWhole ? exact : partial).push(index);
   });
-  return exact.concat(partial);
+  return numbered.concat(exact, partial, built);
 }
 
 export function search(app: App, root: HTMLElement): HTMLElement {
@@ -41,7 +97,7 @@ export function search(app: App, root: HTMLElement): HTMLElement {
     type: "text",
     role: "combobox",
     "aria-label": "Search",
-    placeholder: "Name, op or type",
+    placeholder: "Name, op, type or #",
     spellcheck: "false",
   });
   const total = span("gg-muted gg-total");
@@ -66,7 +122,8 @@ export function search(app: App, root: HTMLElement): HTMLElement {
           "aria-selected": `${first + i === active}`,
           onclick: () => go(first + i),
         },
-        span("gg-name", app.structure.names[index]),
+        nameSpan(app, index),
+        span("gg-muted gg-small", `#${index}`),
         span("gg-op", opLabel(app.kind(index))),
         span("gg-type", typeLabel(app.kind(index))),
       );
