@@ -94,10 +94,12 @@ def statements(node: Tensor, name: str, operands: Sequence[str | None], old: boo
         else:
             after.insert(0, f"in_place({name}, {src[slot]});")
     call = f"ggml_tensor * {name} = ggml_{function}({', '.join(['ctx', *arguments])});"
-    return [*_arrays(node, name, p), call, *after]
+    return [*_preparations(node, name, src, p), call, *after]
 
 
-def _arrays(node: Tensor, name: str, p: Mapping[str, str]) -> list[str]:
+def _preparations(node: Tensor, name: str, src: list[str], p: Mapping[str, str]) -> list[str]:
+    if node.op in traits.UPDATE:
+        return [f"{src[0]}->flags |= GGML_TENSOR_FLAG_PARAM;"]
     if node.op in traits.ROTATION and any(node.params["sections"]):
         return [f"int {name}_sections[4] = {{{p['sections']}}};"]
     return [f"int64_t {name}_ne[4] = {{{p['ne']}}};"] if node.op == "IM2COL_BACK" else []

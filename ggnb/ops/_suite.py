@@ -17,6 +17,7 @@ _PLAIN = {
     **dict.fromkeys(("ARGMAX", "COS", "COUNT_EQUAL", "CROSS_ENTROPY_LOSS", "CUMSUM", "DIAG"), ""),
     **dict.fromkeys(("CONT", "DUP", "LOG", "MEAN", "SIGMOID_BACK", "SILU_BACK", "SIN"), ""),
     **dict.fromkeys(("SQR", "SQRT", "SUM", "SUM_ROWS", "XIELU"), ""),
+    **dict.fromkeys(("OPT_STEP_ADAMW", "OPT_STEP_SGD"), ""),
     "ARGSORT": "order",
     "CLAMP": "min max",
     "GROUP_NORM": "n_groups eps",

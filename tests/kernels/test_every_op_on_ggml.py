@@ -15,7 +15,14 @@ from support import needs, programs, replays, zoo
 from support.draw import Draw
 from support.op_table import CASES
 
-FEW = ("rope-mrope", "set_rows-q8_0", "largest-top_k", "flash_attn_ext-f16", "mul_mat-q4_K", "pad")
+FEW = (
+    "rope-mrope",
+    "set_rows-q8_0",
+    "largest-top_k",
+    "flash_attn_ext-f16",
+    "mul_mat-q4_K",
+    "opt_step-adamw",
+)
 
 
 class Plain(Draw):

@@ -114,10 +114,9 @@ class Build:
 
     def run(self, program: Program, buffers: Buffers, *, reuse: bool, fill: int = 0) -> None:
         """Compute a program once. With `reuse`, its weights stay in the child for the next."""
-        written = {made.root for made in program.nodes if made.computes}
         keys = {}
-        for made in program.leaves if reuse else ():
-            if (leaf := made.tensor) and "weight" in leaf.flags and made not in written:
+        for made in program.unchanging() if reuse else ():
+            if (leaf := made.tensor) and "weight" in leaf.flags:
                 form = leaf.type, made.layout.ne, made in program.repacked
                 keys[made] = made.name, form, zlib.crc32(buffers(leaf).data)
         waiting = self._ask("build", program.specs(keys), self.threads, reuse)

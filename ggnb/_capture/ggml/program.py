@@ -76,6 +76,13 @@ class Program:
         self.tensors = [*self.leaves, *self.nodes]
         self.number = {made: number for number, made in enumerate(self.tensors)}
 
+    def unchanging(self) -> list[Made]:
+        """The leaves that no node may write to. An optimiser's step updates its moments too."""
+        written = {made.root for made in self.nodes if made.computes}
+        steps = (made for made in self.nodes if made.op in traits.UPDATE)
+        written |= {source.root for step in steps for source in step.src if source}
+        return [leaf for leaf in self.leaves if leaf not in written]
+
     def _leaf(self, owner: Tensor) -> Made:
         type, ne, _, _ = layout = owner.layout
         if layout != Layout.dense(type, ne) or layout.end != owner.capacity:

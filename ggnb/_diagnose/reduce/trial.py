@@ -10,6 +10,7 @@ from ggnb._capture.ggml.program import is_repacked
 from ggnb._core import Bytes, Error, Graph, Tensor
 from ggnb._diagnose.reduce.case import Case
 from ggnb._diagnose.reduce.expected import Expected, numbers_in, results_of
+from ggnb.ops import _traits as traits
 
 GARBAGE = 0xFF  # a result's memory starts as NaN, as in the C++ program
 
@@ -105,7 +106,7 @@ class Trial:
 
 def unwritten_leaves(graph: Graph) -> Sequence[Tensor]:
     written = {root(node) for node in graph.nodes if node.over}
-    read = {owner for node in graph.nodes for owner in node.reads}
+    read = {owner for node in graph.nodes if node.op not in traits.UPDATE for owner in node.reads}
     readable = (leaf for leaf in graph.leaves if not is_repacked(graph.store.place(leaf)))
     return [leaf for leaf in readable if leaf in read and leaf not in written]
 

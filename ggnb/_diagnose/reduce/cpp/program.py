@@ -138,9 +138,9 @@ class _Writer:
         yield "        set_inputs(1);"
         for name in (self.names[n] for n in self.program.nodes if n.computes and not n.view_src):
             yield f"        set_raw<uint8_t>({name}, {{0xff}});  // NaN, unless it is written"
-        written = {made.root for made in self.program.nodes if made.computes}
-        written |= self.program.repacked.keys()  # which cannot be read back
-        watched = [self.names[leaf] for leaf in self.program.leaves if leaf not in written]
+        # A repacked leaf cannot be read back.
+        readable = (leaf for leaf in self.program.unchanging() if leaf not in self.program.repacked)
+        watched = [self.names[leaf] for leaf in readable]
         watched = watched if self.checks.watches_inputs else []
         for name in watched:
             yield f"        const auto old_{name} = get_raw<uint8_t>({name});"
