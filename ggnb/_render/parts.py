@@ -119,7 +119,7 @@ def _titles(graph: Graph, built: Mapping[int, _Built]) -> dict[int, str]:
 
 def _join_consumers(graph: Graph, built: Mapping[int, _Built], titles: dict[int, str]) -> None:
     """A node joins the part that alone goes on with its result. Storing it does not count."""
-    consumers, stored = consumer_indices(graph), set()
+    consumers, stored = consumer_indices(graph), set[int]()
     for index in reversed(list(built)):
         if index in titles:
             continue
@@ -132,7 +132,7 @@ def _join_consumers(graph: Graph, built: Mapping[int, _Built], titles: dict[int,
 
 def _join_sources(graph: Graph, built: Mapping[int, _Built], titles: dict[int, str]) -> None:
     """A node joins the part that it is computed from, leaves and their views aside."""
-    sources, count, given = source_indices(graph), len(graph.nodes), set()
+    sources, count, given = source_indices(graph), len(graph.nodes), set[int]()
     for index, own in built.items():
         if index in titles or own.title == _NORM:
             continue
