@@ -41,7 +41,7 @@ class Routing(NamedTuple):
 def routings(graph: Graph) -> Sequence[Routing]:
     products: dict[Tensor, list[Tensor]] = {}
     for node in topology.working(graph):
-        if node.op in traits.ROUTING and node.op in traits.PRODUCT and (ids := node.reads[2]):
+        if node.op in traits.PRODUCT and (ids := _chosen(node)):
             products.setdefault(ids, []).append(node)
     known, found = {router.first_product: router for router in routers(graph)}, []
     for ids, some in products.items():
@@ -51,6 +51,11 @@ def routings(graph: Graph) -> Sequence[Routing]:
         places = [graph.index.of[node] for node in (*ends, *(weighing or ())[:1])]
         found.append(Routing(some[0], weighing, graph.nodes[min(places) : max(places) + 1]))
     return found
+
+
+def _chosen(node: Tensor) -> Tensor | None:
+    """The experts that a node is given. A log shows only two sources, and so not those."""
+    return node.reads[2] if node.op in traits.ROUTING and len(node.reads) > 2 else None
 
 
 def _weighing(graph: Graph, node: Tensor) -> tuple[Tensor, int] | None:
@@ -68,7 +73,7 @@ def _weighing(graph: Graph, node: Tensor) -> tuple[Tensor, int] | None:
 def routers(graph: Graph) -> Sequence[Router]:
     products: dict[Tensor, Tensor] = {}
     for node in topology.working(graph):
-        if node.op in traits.ROUTING and (ids := node.reads[2]) and ids.op in traits.SELECTION:
+        if (ids := _chosen(node)) and ids.op in traits.SELECTION:
             products.setdefault(ids, node)
     return list(filter(None, (_router(graph, *entry) for entry in products.items())))
 

@@ -342,4 +342,6 @@ def combined(title: str, reports: Mapping[str, Report]) -> Report:
     whole = ledger.report()
     each = ((tool, gap) for tool, report in reports.items() for gap in report.about.shortfalls)
     shortfalls = [gap._replace(missing=f"{tool}: {gap.missing}") for tool, gap in each]
-    return replace(whole, about=whole.about._replace(shortfalls=shortfalls))
+    others = (report.about.against for report in reports.values())
+    against = next((other for other in others if other is not None), None)
+    return replace(whole, about=whole.about._replace(shortfalls=shortfalls, against=against))

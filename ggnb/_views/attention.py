@@ -186,6 +186,8 @@ def _keys(
             for entry, text, unknown in zip(held, words, at_rows([], columns), strict=True)
         ]
     reader, slot = caches.operands(trace.graph, node)[0]
-    keys = reader.src[slot] or node
-    is_own = keys in token_rows(trace.graph) and keys.ne[1] == len(batch)
+    keys, rows = reader.reads[slot], token_rows(trace.graph)
+    while keys and keys not in rows and keys.op in traits.MOVE and not keys.over:
+        keys = keys.reads[0]  # an encoder pads them
+    is_own = keys in rows and columns == list(range(len(batch)))
     return at_rows(batch if is_own else [], columns)

@@ -19,6 +19,7 @@ def show(
     inputs: Mapping[Any, Any] | None = None,
     backend: str = "native",
     height: int | None = None,
+    panel: str | None = None,
 ) -> "Debugger":
     """The debugger for a Graph, Tensor, Trace, Recording, Value or Report, as a widget.
 
@@ -31,7 +32,9 @@ def show(
     inputs: arrays for the leaves of a Graph that is to be stepped through.
     backend: computes steps and edits.
     height: in pixels.
+    panel: "predictions", "attention", "experts" or "model", to open that in place of the graph.
     """
+    from ggnb._widgets.panels.opening import open_panel
     from ggnb._widgets.session import Session
     from ggnb._widgets.widget import Debugger
 
@@ -42,4 +45,5 @@ def show(
         session.selected = session.trace.graph.index.find(select)
     session.colour = colour
     session.set_reference(adopted_reference("show", reference))
+    open_panel(session, panel)
     return Debugger(session, height)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ggnb._analysis.tokens import token_axes
 from ggnb._core import Array, Stats, blocks, printable
 from ggnb._core.memory import Place
 from ggnb._core.progress import ipython_shell
@@ -16,6 +15,7 @@ from ggnb._core.tensor import Origin
 from ggnb._core.value import Value, stats_of, strided_of
 from ggnb._formats.vocabulary import token_texts
 from ggnb._render.field import first_plane
+from ggnb._widgets.panels.axes import axes_of
 from ggnb._widgets.scene import Json, number
 from ggnb._widgets.session import Session
 
@@ -35,7 +35,6 @@ def describe(session: Session, index: int) -> Json:
     error = reference.measure(value) if reference else None
     reported = (reference.reported or {}).get(index) if reference else None
     missing = store.why_missing(tensor) if decodable else "this ggnb cannot decode its type"
-    token_axis = token_axes(graph).get(tensor)
     shared = tensor.alias or tensor.over
     return {
         "index": index,
@@ -61,7 +60,7 @@ def describe(session: Session, index: int) -> Json:
         "compared": session.field(index, "difference") is not None,
         "error": None if error is None else number(error),
         "reported": None if reported is None else number(reported),
-        "tokenAxis": None if token_axis is None else 3 - token_axis,  # in NumPy's order
+        **axes_of(session.trace, tensor),
         "python": _expression(session, value),
     }
 

@@ -13,6 +13,7 @@ from ggnb._core.value import label_of, missing
 from ggnb._render.field import EVERY, Field, Plane
 from ggnb._widgets import colours, details, scene
 from ggnb._widgets.elements import spells_no_number
+from ggnb._widgets.panels import handlers as panels
 from ggnb._widgets.scene import Json, number
 from ggnb._widgets.session import Session
 
@@ -36,6 +37,7 @@ _HANDLERS: dict[str, Handler] = {
     "reset": Session.reset,
     "run_to": Session.run_to,
     "step": Session.step,
+    **panels.HANDLERS,
 }
 
 

@@ -20,6 +20,7 @@ from ggnb._formats.guard import replacing
 from ggnb._formats.kinds import Kind
 from ggnb._render.field import EVERY, Field, first_plane, fitting
 from ggnb._widgets import details, handlers, scene
+from ggnb._widgets.panels import handlers as panels
 from ggnb._widgets.reference import same_evaluation
 from ggnb._widgets.scene import Json
 from ggnb._widgets.session import Session
@@ -105,6 +106,7 @@ def _contents(session: Session) -> tuple[Json, Array]:
         "structure": scene.structure(trace.graph),
         "state": state,
         "tokens": details.tokens(session),
+        "held": panels.offline(session),
         "metrics": {
             name: list(map(scene.number, handlers.measure(session, name, 0, math.inf)[0]))
             for name in measured

@@ -15,6 +15,7 @@ from ggnb._render.field import Field
 from ggnb._widgets import colours, elements, metrics
 from ggnb._widgets.editing import Edited, Edits
 from ggnb._widgets.following import Given, OtherSide
+from ggnb._widgets.panels.choice import Choice
 from ggnb._widgets.reference import Reference, same_evaluation
 from ggnb._widgets.stepping import Cursor, idle
 
@@ -32,6 +33,7 @@ class Session:
         self.selected: int | None = None
         self.breakpoints: list[str] = []
         self.colours = colours.Colours()
+        self.panel = Choice()
         self.widget: object = None
         self.source = _blank()
         self._cursor = Cursor(self.source, backend)
@@ -265,6 +267,11 @@ class Session:
     @property
     def edits(self) -> Edits:
         return Edits() if self._edited is None else self._edited.edits
+
+    @property
+    def unedited(self) -> Trace | None:
+        """The replay that the edits are compared with, if there are any."""
+        return None if self._edited is None else self._edited.replay
 
     def edit(self, patch: Mapping[Any, Any]) -> None:
         self._apply(self.edits.with_patch(self.trace.graph, patch))

@@ -24,6 +24,7 @@ from ggnb._render.outline import outline
 from ggnb._render.picture import picture
 from ggnb._widgets.handlers import answer
 from ggnb._widgets.lifetime import Tether
+from ggnb._widgets.panels import opening
 from ggnb._widgets.saving import MARK
 from ggnb._widgets.session import Session
 from ggnb._widgets.stepping import idle
@@ -120,6 +121,36 @@ class Debugger(anywidget.AnyWidget):
     def reference(self, reference: Any) -> None:
         with self._changing() as session:
             session.set_reference(adopted_reference("show", reference))
+
+    @property
+    def panel(self) -> str | None:
+        """What is open in place of the graph: "predictions", "attention", "experts" or "model"."""
+        return opening.name_of(self._session)
+
+    @panel.setter
+    def panel(self, name: str | None) -> None:
+        with self._changing() as session:
+            opening.open_panel(session, name)
+
+    @property
+    def layer(self) -> int | None:
+        """The open panel's layer. For predictions, None is the model's output."""
+        return opening.layer_of(self._session)
+
+    @layer.setter
+    def layer(self, layer: int | None) -> None:
+        with self._changing() as session:
+            opening.set_layer(session, layer)
+
+    @property
+    def head(self) -> int | None:
+        """The head whose map the attention panel shows."""
+        return opening.head_of(self._session)
+
+    @head.setter
+    def head(self, head: int) -> None:
+        with self._changing() as session:
+            opening.set_head(session, head)
 
     @property
     def breakpoints(self) -> tuple[str, ...]:
@@ -244,14 +275,17 @@ class Debugger(anywidget.AnyWidget):
         obj, selection = self._session.obj, self.selection
         parts = [obj] if selection is None or isinstance(obj, Report) else [obj, selection]
         texts = map(repr, parts[-1:] if isinstance(obj, Value) else parts)
-        return "\n".join([*texts, *map(printable, self._session.notices())])
+        with self._lock:
+            panel = filter(None, [opening.text_of(self._session)])
+        return "\n".join([*texts, *panel, *map(printable, self._session.notices())])
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         with self._lock:
             session = self._session
-            png = picture(session.obj, session.trace, session.selected)
-        self._picture = data["image/png"] = base64.b64encode(png).decode()
+            if self.panel is None:  # otherwise the text tells more than a picture of the graph
+                png = picture(session.obj, session.trace, session.selected)
+                self._picture = data["image/png"] = base64.b64encode(png).decode()
         self._tether.displayed()
         return data, metadata | MARK
 

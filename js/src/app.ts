@@ -22,6 +22,7 @@ type Topic =
   | "box"
   | "colours"
   | "filter"
+  | "labels"
   | "theme"
   | "status";
 

@@ -1,5 +1,6 @@
 /** The entry point of an offline page, which carries the answers that a kernel would give. */
 
+import { type Held, heldAnswer } from "./panels/offline";
 import { mount } from "./shell";
 import type { Answers, Box, Details, Host, Span, State, Structure } from "./types";
 
@@ -8,6 +9,7 @@ interface Contents {
   structure: Structure;
   state: State;
   tokens: string[] | null;
+  held: Held;
   metrics: Record<string, (number | string | null)[]>;
   findings: (number | null)[];
   tensors: {
@@ -82,6 +84,8 @@ class Offline implements Host {
     if (method === "row" && here) return this.open(index, null);
     if (method === "finding" && contents.findings[number] !== null)
       return this.open(contents.findings[number], number);
+    const held = heldAnswer(contents.held, method, args);
+    if (held) return held;
     throw new Error("This page does not hold that. Open the file in a notebook to see all of it.");
   }
 

@@ -6,6 +6,7 @@ import { GraphPane } from "./graph/pane";
 import { strip } from "./graph/strip";
 import { shareKeyboard } from "./keyboard";
 import { paletteOf } from "./palette";
+import { Panels } from "./panels";
 import { reportPane } from "./report";
 import { Inspector } from "./tensor/inspector";
 import { toolbar } from "./toolbar";
@@ -69,16 +70,18 @@ export function mount(
 function assemble(root: HTMLElement, app: App): void {
   const graph = new GraphPane(app);
   const inspector = new Inspector(app);
+  const panels = new Panels(app, root);
   const notes = div("gg-notes");
   const gone = h("div", { class: "gg-gone", role: "status" });
   const notices = h("div", { class: "gg-notices", role: "status" });
   const waiting = h("div", { class: "gg-late", role: "status" });
   const problem = h("div", { class: "gg-problem", role: "alert" });
-  const body = div("gg-body", div("gg-left", graph.element, strip(app)), inspector.element);
+  const left = div("gg-left", graph.element, strip(app), panels.pane);
+  const body = div("gg-body", left, inspector.element);
   const unfold = button("Show in graph", () => app.showGraph(), {
     class: "gg-button gg-unfold",
   });
-  inspector.actions.prepend(unfold);
+  inspector.actions.prepend(panels.link, unfold);
   fill(
     root,
     div("gg-progress"),
@@ -86,6 +89,7 @@ function assemble(root: HTMLElement, app: App): void {
     gone,
     notes,
     reportPane(app),
+    panels.bar,
     body,
     notices,
     waiting,

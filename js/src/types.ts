@@ -1,5 +1,7 @@
 /** The shapes that ggnb/_widgets sends. Axes are in NumPy's order, except in `ne` and `nb`. */
 
+import type { PanelAnswers } from "./panels/types";
+
 /** A number, or "NaN", "Infinity" or "-Infinity". */
 export type Wire = number | string;
 /** Start and stop on each of four axes. */
@@ -147,6 +149,9 @@ export interface Details {
   error: Wire | null;
   reported: Wire | null;
   tokenAxis: number | null;
+  /** Where only the tokens that are output are left: their rows in the batch. */
+  tokenRows: number[] | null;
+  vocabularyAxis: number | null;
   python: string;
 }
 
@@ -166,7 +171,7 @@ export interface Block {
 }
 
 /** What each handler in handlers.py answers. */
-export interface Answers {
+export interface Answers extends PanelAnswers {
   view: { state: State; structure: Structure | null };
   metric: { data: Float64Array; next: number | null };
   describe: Details;

@@ -2,8 +2,6 @@
 
 import functools
 import re
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ from ggnb._views.attention import attention_sites
 from ggnb._views.experts import expert_sites
 from ggnb._views.lens import lens_of
 from support import models, needs, recordings, runs, zoo
+from support.viewed import in_zoo, recorded, small
 from support.zoo import runs as zoo_runs
 from support.zoo.table import VOCAB
 
@@ -28,18 +27,6 @@ MIXTURES += ["jamba", "qwen3_next", "qwen35_moe"]
 ONLY_LAST_LAYER = {"deepseek41", "zonos3"}  # their heads take more than the last residual
 # Their last layers go on after the node that llama.cpp calls l_out.
 GOES_ON = {*ONLY_LAST_LAYER, "hrm_text", "kimi-k3", "kimi-k31", "nemotron_h", "nemotron_h_moe"}
-
-
-@functools.cache
-def in_zoo(name, flash_attention=True):
-    folder = Path(tempfile.mkdtemp(dir=recordings.folder()))
-    return zoo_runs.recorded(zoo.gguf(name), folder, flash_attention=flash_attention)
-
-
-def recorded(command):
-    run = gg.record(command, out=Path(tempfile.mkdtemp(dir=recordings.folder()), "run.ggtrace"))
-    assert run.returncode == 0, run.stderr
-    return run
 
 
 def forward(name, **options):
@@ -94,7 +81,7 @@ def test_a_layer_predicts_as_its_hidden_state_does_in_transformers(name):
 
 
 def test_a_batch_without_output_has_no_predictions_but_its_layers_have():
-    whole, cut = (recorded(runs.completion("-n", "1", *f)).first() for f in ((), ("-ub", "3")))
+    whole, cut = small().first(), small("-ub", "3").first()
     assert cut.predictions() == []
     assert "outputs no row" in repr(cut.predictions())
     mine, right = (trace.predictions(1, layer=1) for trace in (cut, whole))
@@ -169,6 +156,12 @@ def test_attention_is_that_of_transformers_with_flash_and_without(name):
                 assert keys == np.flatnonzero(right[:, queries].any(axis=(0, 1))).tolist()
                 assert nmse(found.probabilities, right[:, queries][:, :, keys]) < F16_CACHE
     assert ("sink" in repr(found)) == (name == "gpt_oss")
+
+
+def test_an_encoder_attends_to_its_own_tokens():
+    found = in_zoo("bert")[0].attention(1)
+    assert found.keys == found.queries
+    assert [token.id for token in found.keys] == zoo_runs.SHORT[:5]
 
 
 @pytest.mark.parametrize("flags", [("-kvu", "-fa", "off"), ("-fa", "on")])

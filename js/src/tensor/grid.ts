@@ -43,7 +43,7 @@ export class Grid {
     private readonly app: App,
     private readonly shades: () => Shades | null,
   ) {
-    app.on(["theme"], () => this.draw());
+    app.on(["theme", "labels"], () => this.draw());
   }
 
   show(subject: Subject): void {

@@ -55,7 +55,7 @@ export class Heatmap {
       div("gg-line gg-under", this.legend, this.pointed, tools),
     );
     this.listen();
-    app.on(["theme", "box"], () => this.paint());
+    app.on(["theme", "box", "labels"], () => this.paint());
     app.onResize(this.canvas, () => this.moved());
   }
 
@@ -74,7 +74,9 @@ export class Heatmap {
     const longest =
       tokens && details.tokenAxis === plane.y
         ? tokens.reduce((most, text) => Math.max(most, text.length), 0)
-        : `${lengths[0]}`.length;
+        : details.vocabularyAxis === plane.y
+          ? Infinity
+          : `${lengths[0]}`.length;
     this.gutter = [16, Math.min(longest, 11) * 6.5 + 10];
     this.element.style.maxHeight = `${lengths[0] * 27.5 + 16 + 30}px`;
     this.element.style.minHeight = `${Math.min(lengths[0] * 22 + 46, 170)}px`;
@@ -290,7 +292,8 @@ export class Heatmap {
       fill(
         this.pointed,
         cell && `[${sliceText(cell.box, shape)}] `,
-        cell && h("b", {}, this.subject?.details.integer ? `${cell.number}` : short(cell.number, 5)),
+        cell &&
+          h("b", {}, this.subject?.details.integer ? `${cell.number}` : short(cell.number, 5)),
       );
       if (!press) return;
       const [now, { start, last }] = [this.pixelOf(event), press];

@@ -3,6 +3,7 @@
 import type { App } from "../app";
 import { div, fill, h, iconButton, keepingFocus, latest, menu, span, tabs, themed } from "../dom";
 import { count, opLabel, short } from "../format";
+import { Words } from "../panels/words";
 import { type Details, type Mode, WAITING, type Wire } from "../types";
 import { blockPanel, histogramPanel, nodePanel } from "./panels";
 import { Values } from "./values";
@@ -30,6 +31,7 @@ export class Inspector {
   private readonly values: Values;
   private details: Details | null = null;
   private tokens: { revision: number; texts: string[] | null } = { revision: -1, texts: null };
+  private readonly words: Words;
   private tab: Tab = "values";
   private mode: Mode = "value";
   private shown: Tab | null = null;
@@ -37,6 +39,7 @@ export class Inspector {
 
   constructor(private readonly app: App) {
     this.values = new Values(app);
+    this.words = new Words(app);
     this.actions = div(
       "gg-line",
       iconButton("close", "Close the tensor", () => app.select(null), "Esc"),
@@ -199,7 +202,7 @@ export class Inspector {
     const mode = details.compared ? this.mode : "value";
     if (shown === "values") {
       if (panel.firstChild !== values.element) fill(panel, values.element);
-      return values.show({ details, mode, tokens: this.tokens.texts });
+      return values.show({ details, mode, tokens: this.tokens.texts, words: this.words });
     }
     try {
       const content =

@@ -1,6 +1,7 @@
 /** The tensor being looked at, and how: what the heatmap and the grid have in common. */
 
 import { tokenLabel } from "../format";
+import type { Words } from "../panels/words";
 import type { Details, Mode, Plane } from "../types";
 
 export interface Subject {
@@ -8,6 +9,7 @@ export interface Subject {
   mode: Mode;
   plane: Plane;
   tokens: string[] | null;
+  words: Words;
 }
 
 export const requestFor = ({ details, mode, plane }: Subject) => ({
@@ -16,12 +18,14 @@ export const requestFor = ({ details, mode, plane }: Subject) => ({
   plane,
 });
 
-export function tokenAt({ details, tokens }: Subject, axis: number, index: number): string | null {
-  const text =
-    axis === details.tokenAxis && tokens?.length === details.shape[axis]
-      ? tokens[index]
-      : undefined;
-  return text === undefined ? null : tokenLabel(text);
+/** The text of a token of the batch, or of the vocabulary, if the axis goes by those. */
+export function tokenAt(subject: Subject, axis: number, index: number): string | null {
+  const { details, tokens, words } = subject;
+  const { tokenAxis, tokenRows, vocabularyAxis, shape } = details;
+  const isBatch = axis === tokenAxis && (tokenRows ?? tokens)?.length === shape[axis];
+  const own = isBatch ? tokens?.[tokenRows?.[index] ?? index] : null;
+  const text = axis === vocabularyAxis ? words.text(index) : own;
+  return text == null ? null : tokenLabel(text);
 }
 
 /** The four indices of an element of the plane. */

@@ -50,6 +50,7 @@ export class Values {
       this.readout,
       this.grid.element,
     );
+    app.on(["labels"], () => void this.read());
     app.on(["box"], () => this.subject?.details.index === app.selection && this.boxChanged());
   }
 
@@ -244,7 +245,7 @@ export class Values {
     const { app, subject } = this;
     const { box } = app;
     if (!subject || !box || subject.details.missing !== null) return fill(this.readout);
-    const { index, shape, compared, tokenAxis } = subject.details;
+    const { index, shape, compared, tokenAxis, vocabularyAxis } = subject.details;
     const at = box.map(([start]) => start);
     const exact = async (mode: string) => {
       const known = mode === subject.mode ? await this.grid.known(subject, at) : undefined;
@@ -273,12 +274,16 @@ export class Values {
       placeholder: "set all to…",
       title: "Type a number and press Enter to see what changes",
     });
-    const token = tokenAxis !== null && isPoint(box) && tokenAt(subject, tokenAxis, at[tokenAxis]);
+    const [token, word] = [tokenAxis, vocabularyAxis].map(
+      (axis) => axis !== null && isPoint(box) && tokenAt(subject, axis, at[axis]),
+    );
     const beside = others.map((text, i) => span("", span("gg-muted", i ? "Δ " : "ref "), text));
     keepingFocus(this.readout, () =>
       fill(
         this.readout,
         span("", `[${sliceText(box, shape)}]`),
+        word && span("gg-token", word),
+        token && vocabularyAxis !== null && span("gg-muted", "after"),
         token && span("gg-token", token),
         "=",
         input,
