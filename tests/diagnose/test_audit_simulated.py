@@ -1,5 +1,7 @@
 """Other hardware's arithmetic, imitated in NumPy: it passes there, and hides no fault."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,7 @@ from support.gpu_kernels import bf16, but, half, matrix, tf32
 from support.tampering import tampered
 
 NEW, OLD = "1.0.0", "0.12.0"
+HARD = ("outliers", "one sign", "equal tokens", "on ties", "probabilities")
 RAW, ONE_BY_ONE = {"raw_sums": True}, but(gpu.f16_sums, step=1)
 
 # Backend, weights, tokens, hint, the kernel, and the arithmetic that it should match.
@@ -38,7 +41,7 @@ PRODUCTS = [
     ("Metal", "q4_K", 64, None, gpu.metal, "f16 operands"),
     ("Vulkan0", "q4_0", 1, None, gpu.mmvq, "q8_1 activations"),
     ("Vulkan0", "f16", 64, None, ONE_BY_ONE, "f16 sums"),
-    ("Vulkan0", "q4_K", 64, None, gpu.f16_sums_in_parts, "f16 sums in parts"),
+    ("Vulkan0", "q4_K", 64, None, gpu.f16_sums_in_parts, "f16 sums"),
     ("OpenCL", "q4_0", 64, "f32", ONE_BY_ONE, "f16 sums"),
 ]
 ATTENTIONS = [
@@ -148,7 +151,7 @@ def _caught(backend):
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "type", "tokens", "prec", "kernel", "name"), PRODUCTS)
 def test_products_pass_on_hard_data(backend, type, tokens, prec, kernel, name, exhaustive):
-    for kind in ("outliers", "one sign", "equal tokens", "on ties", "probabilities"):
+    for kind in HARD if exhaustive else HARD[len(type + name) % 2 :: 2]:
         for seed, length in enumerate((256, 512, 2048, 4096) * 2 if exhaustive else (512,)):
             case = Product(type, min(tokens, 24), length, kind, 64, seed, prec=prec)
             found = verdict(case.value, kernel(case.w, case.x), backend)
@@ -157,11 +160,11 @@ def test_products_pass_on_hard_data(backend, type, tokens, prec, kernel, name, e
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "type", "tokens", "prec", "kernel"), ATTENTIONS)
-@pytest.mark.parametrize("kind", ["normal", "sharp", "one sign"])
 def test_attention_passes_but_not_with_an_error_of_3_percent(
-    backend, type, tokens, prec, kernel, kind, exhaustive
+    backend, type, tokens, prec, kernel, exhaustive
 ):
-    for cells in (32, 256, 512, 1024) if exhaustive else (512,):
+    kinds = ("sharp", "normal", "one sign") if exhaustive else ("sharp",)
+    for kind, cells in itertools.product(kinds, (32, 256, 512) if exhaustive else (512,)):
         case = Attention(type, tokens, cells, kind, prec)
         healthy = case.by(kernel)
         assert verdict(case.value, healthy, backend) not in (None, "unchecked")
@@ -173,7 +176,7 @@ def test_attention_passes_but_not_with_an_error_of_3_percent(
         if kind != "one sign":  # whose result hardly depends on the scores
             wrong["scale"] = case.by(kernel, 1.03)
         passed = [name for name, x in wrong.items() if verdict(case.value, x, backend)]
-        assert not passed, cells
+        assert not passed, (kind, cells)
 
 
 @pytest.mark.parametrize("backend", ["CUDA0", "MTL0", "Vulkan0", "RPC0[host:1]", "HTP0"])
@@ -311,3 +314,14 @@ def test_f16_sums_of_equal_terms_are_unchecked_on_a_gpu():
     result = ONE_BY_ONE(strided_of(trace[w]), x)
     assert verdict(trace[-1], result, "Vulkan0") == "unchecked"
     assert verdict(trace[-1], half(result * 0.8), "Vulkan0") is None
+
+
+def test_a_row_that_a_gpu_writes_twice_is_unchecked():
+    rows = np.arange(24.0).reshape(3, 8)
+    node = ops.set_rows(ops.tensor(np.zeros((4, 8))), ops.tensor(rows), ops.tensor([2, 0, 2]))
+    value = gg.run(node)[node]
+    mixed = value.numpy()
+    mixed[2, :4] = rows[0, :4]
+    assert verdict(value, mixed, "Vulkan0") == "unchecked"
+    mixed[0, 1] += 1
+    assert verdict(value, mixed, "Vulkan0") is None

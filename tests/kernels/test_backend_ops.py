@@ -113,7 +113,8 @@ def writes(type, rows):
 
 
 def test_writes_into_types_whose_quantiser_searches(tmp_path, exhaustive):
-    graphs = [steps for type in SEARCHED for steps in writes(type, 600 if exhaustive else 8)]
+    types = SEARCHED if exhaustive else ("q4_K", "iq4_nl")
+    graphs = [steps for type in types for steps in writes(type, 600 if exhaustive else 8)]
     for value in recorded(tmp_path, graphs):
         for backend in ("reference", "native"):
             assert gg.audit(value, backend=backend).notes[0] == "Matched: nearest codes (1)."

@@ -121,9 +121,9 @@ class _Terms(np.ndarray[Any, Any]):
 
     xp: _Summing
 
-    def sum(self, axis: Any = None, *more: Any, keepdims: bool = False, **options: Any) -> Any:
+    def sum(self, axis: Any = None, *more: Any, **options: Any) -> Any:
         terms = np.asarray(self)
-        exact = terms.sum(axis, *more, keepdims=keepdims, **options)
+        exact = terms.sum(axis, *more, **options)
         if terms.dtype.kind != "f" or axis not in (None, -1, terms.ndim - 1):
             return exact
         sums = self.xp.add_up(terms.reshape(-1) if axis is None else terms)

@@ -40,7 +40,7 @@ def nearness(type: ElementType, source: Array, actual: Array, stored: Strided | 
     largest = np.abs(source).max(axis=-1, keepdims=True)
     typical = quantiser.error * largest + _UNDERFLOW
     is_near = np.square(actual - source).mean(axis=-1, keepdims=True) <= typical**2
-    limit = np.where(is_near, typical * type.block**0.5, typical) + np.zeros_like(source)
+    limit: Array = np.where(is_near, typical * type.block**0.5, typical) + np.zeros_like(source)
     if stored:
         limit = np.minimum(limit, _of_best_codes(stored, source, largest))
     return limit.reshape(shape)

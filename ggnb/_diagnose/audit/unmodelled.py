@@ -21,9 +21,11 @@ from ggnb._diagnose.audit.arithmetic.cpu import in_f16_lanes
 from ggnb._diagnose.audit.arithmetic.gpu import batch
 from ggnb._diagnose.audit.imitation import Online, Order
 from ggnb._diagnose.audit.judge import fit
+from ggnb._diagnose.audit.measured import measured
 from ggnb._diagnose.audit.precision import reproduced
 from ggnb._diagnose.audit.texture import Errors
 from ggnb._diagnose.isolate import Isolated, dense
+from ggnb._diagnose.pieces import pieces
 from ggnb.ops import _traits as traits
 
 _CLOSED = (Family.UNKNOWN, Family.SYCL, Family.OPENCL, Family.CANN)
@@ -36,6 +38,8 @@ _FP4, _FP8 = 2.0**-2, 2.0**-4  # unit roundoffs; FP4's scales also clip the larg
 def unmodelled(node: Isolated, result: Strided, setting: Setting, backend: str) -> str | None:
     """Why a result that no legitimate arithmetic gives may still be healthy; else None."""
     type = result.layout.type
+    if node.op in traits.SCATTER and setting.gpu and _only_raced_rows_differ(node, result, backend):
+        return "it writes some rows twice, and a GPU may keep any part of either"
     if type.integer or type.quantised:
         return None
     errors = Errors(node, result, backend)
@@ -94,6 +98,17 @@ def _has_plainer_cause(errors: Errors, setting: Setting) -> bool:
     """Whether a rounding that no x86 CPU has reproduces the result."""
     is_x86 = setting.family is Family.CPU and not setting.arm
     return is_x86 and reproduced(errors, _FEWER_LANES) is not None
+
+
+def _only_raced_rows_differ(node: Isolated, result: Strided, backend: str) -> bool:
+    if np.diff(np.sort(node[1].numpy())).all():
+        return False
+    (piece,) = pieces(node, result)
+    indices, (_, rows, *matrices) = piece.node[1].numpy()[0], piece.result.layout.ne
+    raced = (indices[..., None] == np.arange(rows)).sum(axis=-2) > 1
+    raced = np.tile(raced, (matrices[1] // len(raced), matrices[0] // raced.shape[1], 1))
+    exact = legitimate(node, Setting("CPU", gpu=False, old=False, arm=False))[0]
+    return not measured(piece, exact, backend).wrong[~raced].any()
 
 
 def _are_small(errors: Errors) -> bool:

@@ -35,13 +35,14 @@ def _products(node: Isolated, setting: Setting) -> Iterator[Arithmetic]:
         whole = replace(gpu.f16_sums(node, stored=True), shrink=2 * F16)
         yield whole
         if length >= _SPLIT_LENGTH or not setting.old:  # the parts' sums are added in f32
-            yield replace(whole, name="f16 sums in parts", stored=None)
+            yield replace(whole, stored=None)
 
 
 def _attention(node: Isolated) -> Iterator[Arithmetic]:
     f16_scores = int(gpu.allows_f16_sums(node))
-    for queries in (*gpu.QUERIES, ScaledQueries("f16", truncate=True)):
+    for queries in gpu.QUERIES:
         yield gpu.attention(queries, f16_sums=1, f16_scores=f16_scores)
+    yield gpu.attention(ScaledQueries("f16", truncate=True), f16_sums=1, f16_scores=f16_scores)
     if node[1].layout.type.name == "bf16":
         yield gpu.attention(ScaledQueries("bf16"), "bf16", f16_sums=1)
     for f16_scales in (True, False):
