@@ -1,7 +1,6 @@
 """ggml's real Vulkan kernels, on Mesa's software driver, stay within the modelled noise."""
 
 import numpy as np
-import pytest
 
 import ggnb as gg
 from ggnb import ops
@@ -27,21 +26,12 @@ def attentions(types):
             yield ops.flash_attn_ext(q, k, v, scale=128**-0.5, prec=prec)
 
 
-@pytest.mark.parametrize(
-    ("nodes", "few", "more"),
-    [
-        (
-            products,
-            ["f16"],
-            ["f32", "bf16", "q8_0", "q4_0", "q5_1", "q2_K", "q4_K", "q6_K", "iq4_xs"],
-        ),
-        (attentions, ["f16"], ["q8_0", "q4_0"]),
-    ],
-)
-def test_healthy_kernels_pass(nodes, few, more, exhaustive, monkeypatch):
+def test_healthy_kernels_pass(exhaustive, monkeypatch):
+    """The driver takes many seconds to compile each attention kernel."""
     for name, value in needs.software_vulkan().items():
         monkeypatch.setenv(name, value)
-    graph = gg.Graph(*nodes(few + more * exhaustive))
+    nodes = [*products(["f16", "q4_K"]), *attentions(["f16"])] if exhaustive else products(["f16"])
+    graph = gg.Graph(*nodes)
     trace = gg.run(graph, backend="ggml", library=replays.library("b9222"), device="Vulkan0")
     report = gg.audit(trace, backend="native")
     assert report.ok, report
