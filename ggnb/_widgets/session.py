@@ -90,6 +90,7 @@ class Session:
         """Show new values, to which the edits do not apply."""
         lost = len(self.edits) + sum(len(edits) for _, edits in self._shelved)
         self._edited, self._shelved = None, []
+        self._given = self._given and self._given._replace(source=trace)
         self.load(trace)
         if lost:
             self._said = f"These are new values, without the earlier {counted(lost, 'edit')}."
