@@ -91,8 +91,9 @@ def test_a_comparison_follows_the_evaluation_and_labels_no_difference_0(notebook
         expect(view.get_by_label("Colour by")).to_have_value("error")
 
 
-def test_a_row_opens_its_evaluation(notebook, runs):
-    view = notebook.show("view = gg.show(gg.check(run)); view")
+def test_a_row_opens_its_evaluation(notebook):
+    path = str(recordings.tiny("qwen2-dense").path)  # each evaluation has some of the largest values
+    view = notebook.show(f"view = gg.show(gg.check({path!r})); view")
     view.get_by_role("tab", name="Nearest to f16").click()
     for number in ("1", "0"):
         row = view.locator(f'.gg-report tr[data-evaluation="{number}"]').first
@@ -112,11 +113,12 @@ def test_the_selected_finding_brings_its_node_back(notebook):
     )
     finding = view.locator(".gg-report tbody tr")
     expect(finding).to_contain_text("spreads to 2 nodes")
-    expect(box(view, "out-2")).to_be_visible()
-    view.get_by_label("Fold all").click()
-    expect(box(view, "out-2")).to_have_count(0)
+    expect(box(view, "out-2")).to_be_in_viewport()
+    view.get_by_label("Graph", exact=True).click(position={"x": 10, "y": 100})
+    notebook.page.mouse.wheel(0, 3000)
+    expect(box(view, "out-2")).not_to_be_in_viewport()
     finding.click()
-    expect(box(view, "out-2")).to_be_visible()
+    expect(box(view, "out-2")).to_be_in_viewport()
 
 
 def test_a_displayed_graph_ignores_a_patched_run(notebook):

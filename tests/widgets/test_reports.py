@@ -56,7 +56,7 @@ def test_a_comparisons_rows_open_their_own_evaluation(comparison):
 
 @pytest.mark.parametrize("tool", [gg.check, gg.audit])
 def test_rows_open_their_own_evaluation(tool):
-    assert opens_each_rows_tensor(tool(recordings.tiny("llama-dense")))
+    assert opens_each_rows_tensor(tool(recordings.tiny("qwen2-dense")))
 
 
 def test_the_spread_is_counted_in_one_evaluation():
