@@ -96,7 +96,7 @@ def test_jupyterlab_in_firefox(server):
             act('.ggnb [aria-label="Search"]', lambda field: field.send_keys("giv"))
             act('.gg-results [role="option"]', lambda option: option.click())
             act(last, lambda number: number.click(), "6")
-            typed = keys.CONTROL, "a", keys.NULL, "10", keys.ENTER
+            typed = keys.BACKSPACE * len("6.0"), "10", keys.ENTER
             act(f'[aria-label="{EDIT}"]', lambda field: field.send_keys(*typed))
             act(last, text="10")
             act(".gg-box .gg-name", lambda name: name.click(), "doubled")
