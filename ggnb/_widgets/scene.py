@@ -152,6 +152,8 @@ def _table(table: Table, report: Report) -> Json:
     rows = [_with_errors(row, report) for row in table.rows[:_ROWS]]
     filled = (key for row in rows for key, content in row.items() if content is not None)
     wanted = set(filled) - {"index"}
+    if len({row.get("evaluation") for row in rows}) == 1:
+        wanted.discard("evaluation")
     columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key in wanted]
     return {
         "title": printable(table.title),

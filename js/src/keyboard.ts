@@ -1,8 +1,8 @@
 /** Which keys are the debugger's, and which the notebook's. */
 
-import { focused } from "./dom";
+import { focused, hasFocus } from "./dom";
 
-/** JupyterLab runs no shortcut for a key that is pressed within an element that has this. */
+/** Jupyter runs no shortcut for a key on an element with this. An ancestor's would come too late. */
 const SUPPRESS = "data-lm-suppress-shortcuts";
 /** With Ctrl, these edit text here, but would select, move or change cells there. */
 const EDITING = /^([acvxyz]|Arrow.*|Backspace|Delete|Home|End)$/i;
@@ -17,14 +17,13 @@ export function isNotebooks({ key, ctrlKey, metaKey, shiftKey }: Keys, typing: b
 export function shareKeyboard(root: HTMLElement, signal: AbortSignal): void {
   // Otherwise a click on anything that cannot take the focus gives it to the cell, where X cuts.
   root.tabIndex = -1;
-  root.toggleAttribute(SUPPRESS, true);
   const passes = (event: KeyboardEvent) =>
     isNotebooks(event, focused(root) instanceof HTMLInputElement);
-  // JupyterLab listens on the document, so only the window hears a key before it does.
-  window.addEventListener("keydown", (event) => root.toggleAttribute(SUPPRESS, !passes(event)), {
-    capture: true,
-    signal,
-  });
+  // Notebook 7 captures keys on the document, so only the window hears a key before it does.
+  const mark = (event: KeyboardEvent) => {
+    if (hasFocus(root)) focused(root)?.toggleAttribute(SUPPRESS, !passes(event));
+  };
+  window.addEventListener("keydown", mark, { capture: true, signal });
   root.addEventListener("keydown", (event) => passes(event) || event.stopPropagation());
   root.addEventListener("click", ({ target }) => {
     const graph = (target as Element)

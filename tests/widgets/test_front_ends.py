@@ -29,6 +29,7 @@ def main_path(page):
     expect(view.get_by_label(EDIT)).to_be_focused()
     box(view, "doubled").click()
     expect(cell(view, 1, 2)).to_have_text("20")
+    page.keyboard.press("x")  # folds, and must not cut the cell
     page.keyboard.press("ArrowUp")
     expect(view.locator(".gg-tensor-name")).to_have_text("given")
 
