@@ -21,11 +21,14 @@ stamp_says() { [ "$(cat "$1" 2>/dev/null)" = "$2" ]; }
 
 # install_requirements EXTRA: ggnb's dependencies and the extra's, without ggnb.
 install_requirements() {
-    local stamp="$VIRTUAL_ENV/.ggnb-requirements-$1" requirements
+    local stamp="$VIRTUAL_ENV/.ggnb-requirements-$1" requirements flags=""
     requirements="$(python scripts/requirements.py "$1")"
     stamp_says "$stamp" "$requirements" && return
-    # The option is for llama-cpp-python, the tests' oracle, which is compiled for this CPU.
-    CMAKE_ARGS="${CMAKE_ARGS:-} -DLLAVA_BUILD=OFF" python -m pip install -r /dev/stdin <<<"$requirements"
+    # The options are for llama-cpp-python, the tests' oracle, which is compiled for this CPU.
+    # Built by GCC 12, its AMX kernels crash in a quantised product of two or more tokens.
+    grep -qs amx_tile /proc/cpuinfo && flags="-mno-amx-tile -mno-amx-int8 -mno-amx-bf16"
+    CMAKE_ARGS="${CMAKE_ARGS:-} -DLLAVA_BUILD=OFF" CFLAGS="${CFLAGS:-} $flags" \
+        CXXFLAGS="${CXXFLAGS:-} $flags" python -m pip install -r /dev/stdin <<<"$requirements"
     echo "$requirements" >"$stamp"
 }
 

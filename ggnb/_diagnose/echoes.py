@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ggnb._analysis import topology
 from ggnb._core import Finding, Report, listed
+from ggnb._diagnose.audit import Audit
 from ggnb._diagnose.kinds import CheckKind, CompareKind
 from ggnb.ops import _traits as traits
 
@@ -28,13 +29,21 @@ _WITHOUT_KERNEL = {CheckKind.NOT_FINITE, CheckKind.UNDEFINED_RESULT, CheckKind.O
 
 def without_symptoms(checked: Report, audited: Report) -> Report:
     """check seeks the cause of a NaN in a node's inputs. audit knows when it is not there."""
-    wrong = {(finding.about.trace, finding.index) for finding in audited.findings}
+    ops = {finding.op for finding in audited.findings}
     findings = [
         finding
         for finding in checked.findings
-        if finding.kind not in _WITHOUT_KERNEL or (finding.about.trace, finding.index) not in wrong
+        if not (finding.kind in _WITHOUT_KERNEL and finding.op in ops and _is_wrong(finding))
     ]
     return replace(checked, findings=findings)
+
+
+def _is_wrong(finding: Finding) -> bool:
+    if (trace := finding.about.trace) is None:
+        return False
+    audit = Audit("", trace[finding.index], search=False, rerun=False)
+    audit.feed(trace)
+    return bool(audit.ledger.faults)
 
 
 def without_echoes(compared: Report, checked: Report) -> Report:

@@ -128,7 +128,8 @@ class Fault:
         elif self.trace.evaluation and self.culprits:
             where.append(f"evaluation {self.trace.evaluation}")
         title = self.title or title_of(self.kind)
-        is_recorded = self.culprits and self.culprits[0].backend
+        origin = self.culprits[0].origin if self.culprits else None
+        is_recorded = origin is not None and origin.callers
         built = (self._source() or "") if is_recorded else ""
         return Caption(title, list(filter(None, where)), self.seen(), self.fixes(), built)
 

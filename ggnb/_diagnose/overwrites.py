@@ -45,6 +45,21 @@ def caught_writers(trace: Trace) -> set[Role]:
     return {_role(writer, name) for writer in writers for name in _names(writer)}
 
 
+def with_own_strays(trace: Trace, node: Tensor, result: Strided) -> Strided | None:
+    """A wrong node's result with what else it wrote in that buffer; None if there is nothing."""
+    changes = (c for c in trace.store.stray_writes() if c.author is not Author.PROGRAM)
+    if not (own := [c for c in changes if node in c.suspects and _is_own(node, c)]):
+        return None
+    buffer = result.buffer.copy()
+    for change in own:
+        lay_over(buffer, change.excerpt)
+    return Strided(buffer, result.layout)
+
+
+def _is_own(node: Tensor, change: Change) -> bool:
+    return root(node) is root(change.victim)
+
+
 def overwrites(
     trace: Trace, wrong: Collection[Tensor] = (), caught: Iterable[Role] = ()
 ) -> Iterator[Overwrite]:
@@ -56,7 +71,7 @@ def overwrites(
     for count, change in enumerate(changes):
         if change.author is Author.PROGRAM or not change.suspects:
             continue
-        if any(node in wrong and root(node) is root(change.victim) for node in change.suspects):
+        if any(node in wrong and _is_own(node, change) for node in change.suspects):
             continue
         if not (damage := _damage(trace, change, changes[:count])):
             continue

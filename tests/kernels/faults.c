@@ -74,6 +74,16 @@ void ggml_compute_forward_get_rows(const struct params* params, struct ggml_tens
   for (int64_t i = 0; adds && i < dst->ne[0]; i++) ((float*)dst->data)[i] += old[i];
 }
 
+// Rows are written from cell 0 on, whatever the indices say.
+void ggml_compute_forward_set_rows(const struct params* params, struct ggml_tensor* dst) {
+  struct ggml_tensor node = *dst, indices = *dst->src[1];
+  int64_t counted[indices.ne[0] + 1];
+  for (int64_t i = 0; i < indices.ne[0]; i++) counted[i] = i;
+  if (is("no indices")) indices.data = counted;
+  node.src[1] = &indices;
+  REAL(ggml_compute_forward_set_rows)(params, &node);
+}
+
 // A product's threads do not wait for each other's share of the rounded activations.
 static _Thread_local bool skips;
 

@@ -66,11 +66,6 @@ def rope(positions=range(250, 262), **wrong):
     return node(np.arange(250, 262)), node(np.array(positions), **wrong)
 
 
-def softmax(scores):
-    powers = np.exp(scores - scores.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
 K = np.arange(576)
 
 
@@ -125,6 +120,12 @@ def tail_in_the_last_rows_only():
     return node, np.concatenate([values(node)[:5], values(wrong)[5:]])
 
 
+@mistake("terms dropped", "the last 64 of the 576 terms")
+def tail_of_a_product_that_is_sampled():
+    w, x = leaf(random(1000, 576), "q8_0"), random(31, 576)
+    return ops.mul_mat(w, leaf(x)), ops.mul_mat(w, leaf(x * (K < 512)))
+
+
 @mistake("terms dropped", "the last 64 of the 320 terms")
 def tail_of_a_routed_product():
     ids = ops.tensor(np.array([[0, 2], [3, 1], [2, 3]]))
@@ -140,7 +141,7 @@ def rounded_up():
     return ops.mul_mat(leaf(w), leaf(x)), x @ w.T + x_on @ w_on.T
 
 
-@mistake("terms dropped", "the last 5 of the 101 terms", "each row's sum")
+@mistake("terms dropped", "the last 5 of the 101 terms", "each row's mean")
 def tail_of_a_norm():
     x = random(6, 101)
     wrong = x / np.sqrt(np.square(x[:, :96]).sum(-1, keepdims=True) / 101 + 1e-5)
@@ -200,7 +201,7 @@ def mask_row_wraps():
     return attention(lambda mask, **x: x | {"mask": mask[K[:12] % 8]})
 
 
-@mistake("wrong index", "head 0 of v for every head")
+@mistake("wrong index", "head 0 of v in place of the other heads")
 def first_head_of_v():
     return attention(lambda v, **x: x | {"v": v[[0, 0]]})
 
@@ -284,7 +285,7 @@ def rope_mode():
     return rope(mode="neox")
 
 
-@mistake("wrong parameter", "freq_base = 12500, not 10000")
+@mistake("wrong parameter", "freq_base = 12500 would, not 10000")
 def rope_base():
     return rope(freq_base=12500.0)
 
@@ -299,7 +300,7 @@ def scale_twice():
     return attention(lambda **x: x | {"scale": 0.04})
 
 
-@mistake("wrong parameter", "eps = 0.001, not 1e-05")
+@mistake("wrong parameter", "eps = 0.001 would, not 1e-05")
 def epsilon():
     x = leaf(random(6, 64) * np.arange(1, 7)[:, None] / 10)
     return ops.rms_norm(x, eps=1e-5), ops.rms_norm(x, eps=1e-3)
@@ -339,6 +340,84 @@ def garbage_times_zero():
     return node, wrong
 
 
+@mistake("operand ignored", "the minimum of each q4_1 block")
+def minimum_in_a_product():
+    w, x = leaf(random(16, 64), "q4_1"), random(3, 64)
+    blocks = decoded(w).reshape(-1, 32)
+    codes = decoded(leaf(x, "q8_0"))
+    return ops.mul_mat(w, leaf(x)), codes @ (blocks - blocks.min(-1)[:, None]).reshape(16, 64).T
+
+
+@mistake("low precision", "truncates its activations")
+def truncating_quantiser():
+    w, x = leaf(random(16, 64), "q8_0"), random(3, 2, 32)
+    scale = np.abs(x).max(-1, keepdims=True) / np.float32(127)
+    codes = np.trunc(x * (1 / scale)) * scale.astype(np.float16).astype(float)
+    return ops.mul_mat(w, leaf(x.reshape(3, 64))), codes.reshape(3, 64) @ decoded(w).T
+
+
+@mistake("low precision", "rounds its angles to f16")
+def angles_in_f16():
+    angles = np.float16(np.arange(250, 262)[:, None, None] * 1e4 ** (-np.arange(16) / 16))
+    turned = random(12, 4, 32).view(np.complex64) * np.exp(1j * angles.astype(float))
+    return rope()[0], turned.view(float)
+
+
+@mistake("wrong parameter", "by 63, which is n - 1")
+def sample_variance():
+    x = random(5, 64)
+    wrong = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True, ddof=1) + 1e-5)
+    return ops.norm(leaf(x), eps=1e-5), wrong
+
+
+@mistake("wrong parameter", "adds eps to the square root")
+def epsilon_outside():
+    x = random(6, 64) / 50
+    return ops.rms_norm(leaf(x), eps=1e-5), x / (np.sqrt((x * x).mean(-1, keepdims=True)) + 1e-5)
+
+
+@mistake("wrong result", "does not rescale its sum of values")
+def no_rescaling():
+    q, k, v = random(1, 6, 16), random(1, 20, 16), random(1, 20, 16, seed=1)
+    scores = q @ k.mT
+    stale = np.exp(scores - np.maximum.accumulate(scores, -1))
+    wrong = stale @ v / np.exp(scores - scores.max(-1, keepdims=True)).sum(-1, keepdims=True)
+    return ops.flash_attn_ext(leaf(q), leaf(k), leaf(v), scale=1), wrong.swapaxes(0, 1)
+
+
+@mistake("wrong index", "the slope of the head before")
+def alibi_off_by_one():
+    scores, mask = leaf(random(4, 5, 8)), -np.abs(random(5, 8))
+    return (ops.soft_max(scores, leaf(mask * by), max_bias=8) for by in (1, 4))
+
+
+@mistake("wrong index", "other rows of table", "41 for 17")
+def lookup_of_any_row():
+    table = leaf(random(50, 64), "q8_0", "table")
+    return (ops.get_rows(table, ops.tensor(np.array([3, row, 8]))) for row in (17, 41))
+
+
+@mistake("operand ignored", "ignores pos", "or is not applied at all")
+def position_zero():
+    return rope([0] * 12)
+
+
+@mistake("wrong index", "keeps only 7 bits of cells")
+def write_that_wraps():
+    cache, rows = leaf(random(200, 32), "f16"), leaf(random(1, 32))
+    return (ops.set_rows(cache, rows, ops.tensor(np.array([n]), name="cells")) for n in (133, 5))
+
+
+@mistake("wrong index", "Those rows go to expert 2, with 2 rows")
+def second_row_of_an_expert():
+    ids, w, x = (
+        ops.tensor(np.array([[2], [0], [2], [1]])),
+        leaf(random(4, 16, 32)),
+        random(4, 1, 32),
+    )
+    return ops.mul_mat_id(w, leaf(x), ids), ops.mul_mat_id(w, leaf(x[[0, 1, 0, 3]]), ids)
+
+
 @mistake("scaled result", "head 4", "There it is -1 times")
 def one_head_negated():
     node, _ = attention()
@@ -361,7 +440,7 @@ def test_an_error_that_no_mistake_gives_has_no_cause(make, where):
     wrong[where] += 0.3 * wrong.std() * random(*wrong.shape, seed=9)[where]
     finding = finding_of(node, wrong)
     assert finding.kind in ("wrong result", "wrong elements")
-    assert "No mistake that ggnb knows reproduces it" in finding.message
+    assert finding.message.endswith("No mistake that ggnb knows reproduces it.")
 
 
 @pytest.mark.parametrize(

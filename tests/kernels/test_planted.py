@@ -3,7 +3,7 @@
 import pytest
 
 import ggnb as gg
-from support import needs, programs, runs, zoo
+from support import models, needs, programs, recordings, runs, zoo
 
 
 def planted(fault, release="b9222"):
@@ -97,3 +97,18 @@ def test_what_earlier_nodes_left_in_the_memory_is_recognised(record):
     finding = gg.audit(record(runs.completion("-n", "1"), planted("accumulates"))).findings[0]
     assert (finding.kind, finding.op) == ("terms added", "GET_ROWS")
     assert "left in that memory" in finding.message
+
+
+def test_a_write_into_the_wrong_cell_is_judged_with_that_cell(record):
+    command = runs.completion("-n", "2", "-fa", "on")
+    finding = only_finding(gg.audit(record(command, planted("no indices"))))
+    assert (finding.kind, finding.op) == ("operand ignored", "SET_ROWS")
+    assert "rows 0 and 5" in finding.message
+
+
+def test_a_dropped_tail_in_every_product_of_a_real_model(record):
+    command = recordings.completion_command(models.smollm2_gguf("Q8_0"))
+    run = record(command, runs.planted("tail dropped", source="kernels"))
+    finding = only_finding(gg.audit(run, backend="native"))
+    assert (finding.kind, finding.node, finding.count) == ("terms dropped", "Qcur-0", 211)
+    assert "the last 96 of the 576 terms" in finding.message

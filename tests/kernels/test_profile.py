@@ -116,7 +116,8 @@ def test_a_real_run_on_two_backends(tmp_path, capsys):
     (total,) = report.tables["total"].rows
     for table in ("op", "layer", "source", "backend", "node"):
         assert sum(row["ms"] for row in report.tables[table].rows) == pytest.approx(total["ms"])
-    assert total["undisturbed ms"] > 0 and total["stepping adds %"] > -100
+    assert total["undisturbed ms"] > 0
+    assert total["stepping adds %"] > -100
     assert {"CPU", "CUDA0"} <= rows(report, "backend").keys()
     assert any("build_ffn" in source for source in rows(report, "source"))
     assert ("CUDA0", "CUDA1") in [(row["from"], row["to"]) for row in report.tables["copies"].rows]

@@ -414,7 +414,7 @@ def test_a_kernel_that_goes_wrong_only_in_a_late_shift(monkeypatch):
     command = runs.completion(*runs.SHIFTING, "-n", "10", prompt=runs.LONG * 2, release="b6191")
     plant(monkeypatch, "shift kernel", "b6191")
     first = gg.diagnose(command).findings[0]
-    assert (first.kind, first.op, first.layer) == ("wrong elements", "ROPE", 0)
+    assert (first.kind, first.op, first.layer) == ("not written", "ROPE", 0)
     assert first.evaluation > 8
     assert caches.shifts(first.about.trace.graph)
 

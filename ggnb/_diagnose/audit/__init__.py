@@ -23,6 +23,7 @@ from ggnb._diagnose.audit.quantisers import SEARCHED
 from ggnb._diagnose.audit.unmodelled import unmodelled
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.isolate import Isolated, isolate, isolate_searched
+from ggnb._diagnose.overwrites import with_own_strays
 from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
@@ -133,6 +134,11 @@ class Audit:
             alone, result = _isolated(trace, node), trace.store.result(node)
             setting = Setting.of(evaluation.provenance, node)
             best = self._best(alone, result, setting, screen=self._is_screened(evaluation))
+            if not best.ok and node.over and (whole := with_own_strays(trace, node, result)):
+                result = whole
+                best = fit(
+                    pieces(attended(alone), result), best.arithmetic, self.backend, whole=True
+                )
         except Error as error:
             self.ledger.skip(trace, node, str(error), by_choice=_is_left_out(trace, node))
             return

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ggnb._core import TYPES, Four, Layout, Tensor, counted, listed, printable
+from ggnb.ops import _traits as traits
 from ggnb.ops._params import HINTS
 
 _STEPS = (2, 4, 8, 16, 32, 64, 128, 256)  # of which a length may have to be a multiple
+_EXCEPTIONS = 0.1  # for each node that fails, those like it that may pass by luck
 _MOST = 3  # properties that are named, where several would each do
 
 
@@ -62,12 +64,15 @@ def contrast(failing: Mapping[Signature, int], passing: Mapping[Signature, int])
     same += " passes" if twins == 1 else " pass"
     if not passing:
         return f"No {ops} node passes." if count > 1 else ""
-    if twins >= count or not (found := _separating(failing, others, count)):
+    if (
+        count == 1
+        or twins > _EXCEPTIONS * count
+        or not (found := _separating(failing, others, count))
+    ):
         return f"{same}." if twins else ""
-    subject = "It has" if count == 1 else "Those that fail have"
     lack = f"the {counted(others.total(), f'{ops} node')} that"
     lack += " passes does not" if others.total() == 1 else " pass do not"
-    return f"{subject} {found}; {lack}." + (f" Yet {same}." if twins else "")
+    return f"Those that fail have {found}; {lack}." + (f" Yet {same}." if twins else "")
 
 
 def _separating(failing: Mapping[Signature, int], others: Counter[Signature], count: int) -> str:
@@ -82,7 +87,8 @@ def _separating(failing: Mapping[Signature, int], others: Counter[Signature], co
         return ""
     if alone := [p for p, bits in having.items() if not bits]:
         plain = [p for p in alone if not p.is_size]
-        return listed(dict.fromkeys(p.words for p in (plain or alone)[:_MOST]))
+        size = [p for p in alone if p.is_size][:1]
+        return listed(p.words for p in (*plain[: _MOST - len(size)], *size))
     pairs = itertools.combinations(having, 2)
     return next(
         (f"both {a.words} and {b.words}" for a, b in pairs if not having[a] & having[b]), ""
@@ -102,7 +108,7 @@ def _properties(failing: list[Signature]) -> Iterator[Property]:
     for pair in first.params:
         if pair[0] not in HINTS or pair[0] == "prec":
             yield Property("{} = {}".format(*pair), functools.partial(_has_param, pair))
-    for axis in (2, 3, 1):
+    for axis in (2, 3) if first.op in traits.PRODUCT | traits.ATTENTION | traits.BINARY else ():
         words = f"sources of unequal ne[{axis}], so that one is shared"
         yield Property(words, functools.partial(_is_broadcast, axis))
     for slot, axis in itertools.product(slots, range(4)):
@@ -115,7 +121,6 @@ def _of_tensor(failing: list[Signature], slot: int) -> Iterator[Property]:
     kinds = " or ".join(sorted(types))
     yield Property(f"a {name} of type {kinds}", _with(slot, lambda x: x.type in types))
     yield Property(f"a {name} that is not contiguous", _with(slot, _is_strided))
-    yield Property(f"a {name} that is contiguous", _with(slot, lambda x: not _is_strided(x)))
     yield Property(f"a {name} that is a view at an offset", _with(slot, lambda x: x.has_offset))
 
 

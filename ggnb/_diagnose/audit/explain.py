@@ -4,12 +4,14 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ggnb._core import counted
-from ggnb._diagnose.audit.causes import Cause, cause_of
+from ggnb._core import counted, listed
+from ggnb._core.words import plural
+from ggnb._diagnose.audit.causes import Cause, cause_of, is_cut_short
 from ggnb._diagnose.audit.causes.results import BOUNDS, UNWRITTEN
 from ggnb._diagnose.audit.memory import overlap
 from ggnb._diagnose.audit.miss import RECOGNISED, SEARCHED, Miss
@@ -66,9 +68,25 @@ def where(miss: Miss) -> str:
         return f"has one wrong element ({example})."
     if pattern.extent is Extent.PART:
         detail = f" That is {pattern.detail}." if pattern.detail else ""
-        return f"is wrong in {pattern.region} ({example}).{detail}"
+        return f"is wrong in {pattern.region} ({example}).{detail}{_experts(miss)}"
     share = f"{pattern.wrong or pattern.size:,} of {counted(pattern.size, 'element')}"
     return f"is not what its inputs give, in {share} ({example})."
+
+
+def _experts(miss: Miss) -> str:
+    """Kernels gather the rows of each expert, so a fault may follow the experts and their loads."""
+    ids, rows = miss.node.get(2), miss.pattern.rows
+    if miss.node.op not in traits.ROUTING or ids is None or not rows:
+        return ""
+    chosen = ids.numpy().reshape(-1)
+    if not len(rows) < len(chosen) or max(rows) >= len(chosen):
+        return ""
+    experts = np.unique(chosen[list(rows)])
+    loads = sorted({int((chosen == expert).sum()) for expert in experts})
+    each = " or ".join(map(str, loads))
+    return (
+        f" Those rows go to {plural('expert', len(experts))} {listed(experts)}, with {each} rows."
+    )
 
 
 def _overlapping(miss: Miss) -> Explanation | None:
@@ -89,9 +107,11 @@ def _caused(miss: Miss, cause: Cause) -> Explanation:
     if cause.is_complete or pattern.extent is Extent.ALL:
         text = f"{mistake.text} ({_example(miss)})."
         if is_confined and (region := pattern.detail or pattern.region):
-            text += f" That shows in {region}."
+            text += f" That shows in {region}.{_experts(miss)}"
     else:
         text = f"{where(miss)} There it {mistake.text}."
+        if mistake.kind is Kind.WRONG_INDEX:  # its advice is for an index that is always wrong
+            mistake = replace(mistake, fix=None)
 
     def holds(other: Miss) -> Lazy | None:
         for size in (RECOGNISED, SEARCHED):
@@ -196,6 +216,10 @@ def _unexplained(miss: Miss, searched: bool) -> Explanation:
         text = f"Its inputs are finite{masks}, and cannot explain that {number(worst.actual)}."
         return Explanation(Kind.UNEXPLAINED_NAN, f"{where(miss)} {text}", _FOREIGN)
     verdict = "No mistake that ggnb knows reproduces it." if searched else "No cause was sought."
+    if searched and is_cut_short(miss.suspect()):
+        verdict = "The node is too large for every mistake to be tried, and none that was fits."
+    if searched and (mishaps := miss.suspect().mishaps):
+        verdict += f" Trying some of them failed, which is a fault in ggnb: {mishaps[0]!r}."
     is_confined = pattern.extent in (Extent.ELEMENT, Extent.PART)
     kind = Kind.WRONG_ELEMENTS if is_confined else Kind.WRONG_RESULT
     return Explanation(kind, f"{where(miss)}{_by_rows(miss)} {verdict}")

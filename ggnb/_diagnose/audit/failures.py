@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ggnb._analysis.identity import Key, keys
+from ggnb._analysis.layers import layers
 from ggnb._core import Array, Table, Tensor, trimmed
 from ggnb._diagnose.audit.contrast import Signature, contrast
 from ggnb._diagnose.audit.explain import Explanation, explain, where
@@ -50,6 +52,7 @@ class _Failure:
     fault: Fault
     again: Again = Again.UNKNOWN
     searches: int = 1
+    nodes: set[Key | None] = field(default_factory=set)  # of a model, that have it
     signatures: Counter[Signature] = field(default_factory=Counter)
     examples: dict[Signature, dict[str, Any]] = field(default_factory=dict)
 
@@ -61,7 +64,9 @@ class _Failure:
 
     def resembles(self, miss: Miss) -> bool:
         """For a fault without a cause. A race spoils another part each time."""
-        return self.is_race or (not self.explanation.holds and _looks(self.first) == _looks(miss))
+        if self.is_race or self.explanation.holds:
+            return self.is_race
+        return _identity(miss) in self.nodes or _looks(self.first) == _looks(miss)
 
 
 class Failures:
@@ -85,6 +90,8 @@ class Failures:
         failure = self._failure(miss, fault)
         self.has_nan |= miss.nearest.not_finite > 0
         self.ledger.add(failure, fault)
+        if len(failure.nodes) < _MOST_SIGNATURES and (key := _identity(miss)):
+            failure.nodes.add(key)
         if _count(failure.signatures, signature := Signature.of(node)):
             first = trace[node]
             place = {"index": first.index, "node": first.name, "evaluation": trace.evaluation}
@@ -170,11 +177,17 @@ class Failures:
         fault.text = " ".join(filter(None, sentences))
 
 
+def _identity(miss: Miss) -> Key | None:
+    """The graphs of a test suite have no layers, and the same names for other nodes."""
+    graph = miss.trace.graph
+    return keys(graph)[miss.tensor] if any(n is not None for n in layers(graph)) else None
+
+
 def _looks(miss: Miss) -> Hashable:
     """What is left to tell faults apart by, without their causes."""
     signature, extent = Signature.of(miss.tensor), miss.pattern.extent
     modes = tuple(pair for pair in signature.params if isinstance(pair[1], str | bool))
-    is_spread = extent in (Extent.ALL, Extent.SCATTERED)
+    is_spread = extent in (Extent.ALL, Extent.SCATTERED) or signature.op in traits.SELECTION
     return signature.op, signature.types, modes, is_spread, miss.nearest.not_finite > 0
 
 

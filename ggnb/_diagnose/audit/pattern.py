@@ -1,7 +1,7 @@
 """Where in a result the wrong elements lie: which rows, heads, blocks and lanes."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ _CHANCE = 1e-3  # the most that a pattern may have of being an accident
 _LONGEST_PERIOD = 512
 _STEPS = (256, 128, 64, 32, 16, 8, 4)  # of kernels' loops and tiles
 _LISTED = 6  # runs of indices
+_MOST_ROWS = 256
 _MOST_PLACES = 2**22  # of wrong elements that are kept
 
 
@@ -36,6 +37,7 @@ class Pattern(NamedTuple):
     region: str = ""  # completes "is wrong in", for a PART
     detail: str = ""  # says the same in a kernel's terms: "the last 16 columns"
     shape: Hashable = None  # is equal for the same part of results of other sizes
+    rows: Sequence[int] = ()  # that have a wrong element, counted through all axes, if few do
 
 
 class _Along(NamedTuple):
@@ -45,7 +47,7 @@ class _Along(NamedTuple):
 
 def pattern_of(op: str, layout: Layout, masks: Iterable[tuple[Piece, Array]]) -> Pattern:
     """`masks` has the wrong elements of each piece of the result."""
-    shape, size = layout.ne[::-1], layout.size
+    shape = layout.ne[::-1]
     hit, kept, wrong = [np.zeros(n, bool) for n in shape], [], 0
     for piece, mask in masks:
         found = [at + start for at, start in zip(np.nonzero(mask), piece.start[::-1], strict=True)]
@@ -56,6 +58,13 @@ def pattern_of(op: str, layout: Layout, masks: Iterable[tuple[Piece, Array]]) ->
         wrong += len(found[0])
         if wrong <= _MOST_PLACES:
             kept.append(np.ravel_multi_index(tuple(found), shape))
+    flat = np.sort(np.concatenate(kept)) if wrong <= _MOST_PLACES else None
+    rows = [] if flat is None else np.unique(flat // layout.ne[0]).tolist()
+    return _pattern(op, layout, hit, wrong, flat)._replace(rows=rows * (len(rows) <= _MOST_ROWS))
+
+
+def _pattern(op: str, layout: Layout, hit: list[Array], wrong: int, flat: Array | None) -> Pattern:
+    shape, size = layout.ne[::-1], layout.size
     if wrong == 1 < size:
         return Pattern(Extent.ELEMENT, wrong, size)
     # In a few places of a long axis, the error is within the limit by chance.
@@ -67,7 +76,6 @@ def pattern_of(op: str, layout: Layout, masks: Iterable[tuple[Piece, Array]]) ->
     told = {axis: along for axis, along in sorted(alongs.items()) if along}
     if wrong > _DENSE * box and box < size and told:
         return _part(layout, sets, wrong, told)
-    flat = np.sort(np.concatenate(kept)) if wrong <= _MOST_PLACES else None
     if flat is not None and (along := _in_order(flat, layout)):
         return Pattern(Extent.PART, wrong, size, along.words, shape=along.shape)
     if told:

@@ -57,13 +57,15 @@ def _alone(miss: Miss) -> Again:
     if (build := _build(miss.trace, miss.tensor.backend)) is None:
         return Again.UNKNOWN
     with build:
+        if on_gpu(miss.tensor):
+            return _judged(miss, build)
+        # One thread comes first: what is wrong with it is no race, whatever more threads add.
+        threads, build.threads = max(build.threads, 2), 1
+        if (alone := _judged(miss, build)) is not Again.RIGHT:
+            return alone
+        build.threads = threads
         several = _judged(miss, build)
-        if several is Again.RIGHT or on_gpu(miss.tensor):
-            return several
-        build.threads = 1
-        if _judged(miss, build) is not Again.RIGHT:
-            return several
-    return Again.RACE if several is Again.VARIES else Again.THREADS
+    return {Again.VARIES: Again.RACE, Again.WRONG: Again.THREADS}.get(several, several)
 
 
 def _judged(miss: Miss, build: "Build") -> Again:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggnb._backends.reference import NumPy, evaluate
-from ggnb._core import TYPES, Array, Tensor, blocks
+from ggnb._core import TYPES, Array, ElementType, Tensor, blocks
 from ggnb._diagnose.isolate import Isolated
 from ggnb.ops._namespace import Packed
 
@@ -24,6 +24,7 @@ class Over(StrEnum):
     DOT = "each dot product"
     WEIGHTED = "each weighted sum"
     SUM = "each row's sum"
+    MEAN = "each row's mean"
     MAXIMUM = "each row's maximum"
 
 
@@ -38,6 +39,10 @@ class Slips:
     counts: Mapping[Sum, Array] = field(default_factory=dict)  # how often each term is taken
     overruns: Mapping[Sum, int] = field(default_factory=dict)  # terms taken from the next row
     decode: Callable[[Packed], Array] | None = None  # of quantised blocks
+    minima: float = 1  # how often the term of q8_1's block sums is taken
+    quantise: Callable[[Array, ElementType], Array] | None = None  # rounds the activations
+    divisors: Mapping[Sum, float] = field(default_factory=dict)  # of a mean
+    functions: Mapping[str, Callable[..., Array]] = field(default_factory=dict)  # for NumPy's
     no_maximum: bool = False  # every row's maximum is taken for 0
     float: Any = np.float64
 
@@ -48,11 +53,17 @@ def computed(node: Isolated, rounding: str, slips: Slips) -> Array:
     return _stored(tensor, np.asarray(evaluate(tensor, node.operands, xp)))
 
 
-def sums_of(node: Isolated) -> list[Sum]:
-    """Those of more than one term, in the formula's order."""
+class Steps(NamedTuple):
+    """What a formula does, in its order."""
+
+    sums: list[Sum]  # of more than one term
+    functions: list[str]
+
+
+def steps_of(node: Isolated) -> Steps:
     xp = _Slipping("none", Slips())
     evaluate(node.graph()[-1], node.operands, xp)
-    return [found for found in xp.seen if found.length > 1]
+    return Steps([found for found in xp.seen if found.length > 1], list(xp.called))
 
 
 def _stored(tensor: Tensor, values: Array) -> Array:
@@ -67,11 +78,13 @@ class _Slipping(NumPy):
         super().__init__(rounding, slips.float)
         self.slips, self.plain = slips, NumPy(rounding, slips.float)
         self.seen: dict[Sum, None] = {}
+        self.called: dict[str, None] = {}  # NumPy's functions
         methods = {name: functools.partialmethod(_reduced, name) for name in ("sum", "mean", "max")}
         self.array_type = type("Watched", (np.ndarray,), {**methods, "xp": self})
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(np, name)
+        self.called[name] = None
+        member = self.slips.functions.get(name) or getattr(np, name)
         if not callable(member) or isinstance(member, type):
             return member
         return lambda *arguments, **options: self.watched(member(*arguments, **options))
@@ -107,6 +120,9 @@ class _Slipping(NumPy):
         block = TYPES[weights.type.dot].block
         if counts is not None and (counts == counts[::block].repeat(block)).all():
             x, counts = x * counts, None  # so that q8_1's block sums go with their blocks
+        if self.slips.quantise and weights.type.quantised:
+            coded = self.slips.quantise(x, TYPES[weights.type.dot])
+            return self.watched(self.plain.project(coded, weights))
         product = self.plain.weigh(x, weights)
         if counts is None and not overrun and not self.slips.decode:
             return self.watched(product)
@@ -114,7 +130,10 @@ class _Slipping(NumPy):
         if overrun:
             product = product + _following(rounded, overrun) @ _following(right, overrun).mT
         elif counts is None:
-            product = product + rounded @ (np.asarray(self.decode(weights)) - right).mT
+            of_block_sums = product - rounded @ right.mT
+            product = (
+                rounded @ np.asarray(self.decode(weights)).mT + self.slips.minima * of_block_sums
+            )
         else:
             product = product + (rounded * (counts - 1)) @ right.mT
         return self.watched(product)
@@ -128,14 +147,16 @@ def _reduced(watched: Any, method: str, axis: Any = None, *more: Any, **options:
         return xp.watched(getattr(terms, method)(axis, *more, **options))
     frame, length = inspect.currentframe(), terms.shape[-1]
     line = (frame.f_back.f_code, frame.f_back.f_lineno) if frame and frame.f_back else None
-    counts, overrun = xp.meet(Over.MAXIMUM if method == "max" else Over.SUM, length, line)
+    what = {"max": Over.MAXIMUM, "mean": Over.MEAN, "sum": Over.SUM}[method]
+    counts, overrun = xp.meet(what, length, line)
     if overrun:
         terms = np.concatenate([terms, _following(terms, overrun)], -1)
     if method == "max":
         terms = terms if counts is None else np.where(counts == 0, -np.inf, terms)
         return xp.watched(terms.max(-1, *more, **options) * (not xp.slips.no_maximum))
     total = (terms if counts is None else terms * counts).sum(-1, *more, **options)
-    return xp.watched(total / length if method == "mean" else total)
+    divisor = xp.slips.divisors.get(Sum(what, length, line), length) if method == "mean" else 1
+    return xp.watched(total / divisor)
 
 
 def _following(rows: Array, count: int) -> Array:

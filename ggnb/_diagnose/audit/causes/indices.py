@@ -11,10 +11,12 @@ from ggnb._diagnose.audit.causes.suspect import Mistake, Suspect, tolerance_for
 from ggnb._diagnose.audit.measured import agrees
 from ggnb._diagnose.isolate import dense
 from ggnb._diagnose.kinds import AuditKind as Kind
+from ggnb.ops import _traits as traits
 
 _POWERS = tuple(2**n for n in range(11))
 _LARGEST = 2**25  # bytes of an operand that is worth rearranging
 _LEARNED = 64  # places on an axis, each of which is tried
+_KEY = 32  # leading values by which a table's row is known
 _PROMISING = 0.1  # of an element's error, which the right place leaves at most
 
 
@@ -45,13 +47,19 @@ def sharing(suspect: Suspect) -> Iterator[Mistake]:
                 yield _taking(suspect, axis, slots, places, text, "divisor")
 
 
+def stuck(suspect: Suspect) -> Iterator[Mistake]:
+    for axis, slots, n in _axes(suspect):
+        name = _noun(suspect, axis, slots)
+        text = f"reads {name} 0 of {suspect.named(slots)} in place of the other {name}s"
+        fix = f"Check that the stride of axis {axis} is applied."
+        yield _taking(suspect, axis, slots, np.zeros(n, int), text, "first", fix)
+
+
 def maps(suspect: Suspect) -> Iterator[Mistake]:
-    """An index that stands still, is off by one, wraps around, or has a bit flipped."""
+    """An index that is off by one, wraps around, or has a bit flipped."""
     for axis, slots, n in _axes(suspect):
         name, index = _noun(suspect, axis, slots), np.arange(n)
         whose = f"of {suspect.named(slots)}"
-        text = f"reads {name} 0 {whose} for every {name}, as if the stride of axis {axis} were 0"
-        yield _taking(suspect, axis, slots, 0 * index, text, "first")
         for by, sign in ((1, "+"), (-1, "-")):
             text = f"is off by one: it reads {name} i {sign} 1 {whose} for {name} i"
             yield from _shifted(suspect, axis, slots, by, text)
@@ -78,14 +86,14 @@ def learned(suspect: Suspect) -> Iterator[Mistake]:
     for axis, slots, n in _axes(suspect):
         if n > _LEARNED or not axis:
             continue
-        stuck = [_taking(suspect, axis, slots, np.full(n, j), "", j) for j in range(n)]
-        nearest = np.min([np.abs(suspect.errors(mistake)) for mistake in stuck], axis=0)
+        each = [_taking(suspect, axis, slots, np.full(n, j), "", j) for j in range(n)]
+        nearest = np.min([np.abs(suspect.errors(mistake)) for mistake in each], axis=0)
         if (
             not nearest.size
             or not np.quantile(nearest, 1 - _PROMISING, method="lower") < _PROMISING
         ):
             continue
-        tried = [values for values in map(suspect.values, stuck) if values is not None]
+        tried = [values for values in map(suspect.values, each) if values is not None]
         fits = np.array([agrees(seen.actual, x, tolerance_for(x, seen)) for x in tried])
         for along in (a for a in range(1, 4) if whole[a] % n == 0 and len(tried) == n):
             others = tuple(4 - a for a in range(4) if a != along)
@@ -93,6 +101,24 @@ def learned(suspect: Suspect) -> Iterator[Mistake]:
             if chosen.shape[1] == whole[along] and chosen.any(axis=0).all():
                 wrong = np.asarray(seen.wrong.any(axis=tuple(a - 1 for a in others)))
                 yield _listing(suspect, axis, slots, chosen.argmax(axis=0), wrong)
+
+
+def looked_up(suspect: Suspect) -> Iterator[Mistake]:
+    """A lookup's wrong rows are other rows of its table."""
+    node, seen = suspect.node, suspect.seen
+    if node.op not in traits.LOOKUP or node[0].layout.ne[2:] != (1, 1):
+        return
+    length, rows = node[0].layout.ne[:2]
+    zero, columns = np.zeros(1, int), np.arange(min(length, _KEY))
+    keys = node[0].take([zero, zero, np.arange(rows), columns])[0, 0]
+    indices, pairs = node[1].numpy().copy(), {}
+    for row in np.flatnonzero(seen.wrong[0, 0].any(-1))[:_LEARNED]:
+        place = 0, 0, 0, suspect.sample.start[1] + row
+        for other in np.flatnonzero((keys == seen.actual[0, 0, row, columns]).all(-1))[:1]:
+            pairs[f"{other} for {indices[place]}"], indices[place] = None, other
+    text = f"reads other rows of {suspect.names[0]} than it should: {listed(pairs)}"
+    changed = node.with_operands({1: indices})
+    yield Mistake(Kind.WRONG_INDEX, text, rules=["other rows"], node=changed, fitted=len(pairs))
 
 
 def _listing(
@@ -111,10 +137,10 @@ def _axes(suspect: Suspect) -> Iterator[tuple[int, Sequence[int], int]]:
     for axis in (2, 1, 3, 0):
         for n in dict.fromkeys(layout.blocks[axis] for layout in small.values()):
             slots = [slot for slot, layout in small.items() if layout.blocks[axis] == n]
-            if n > 1 and len(slots) > 1:
-                yield axis, slots, n
-            if n > 1:
-                yield from ((axis, [slot], n) for slot in slots)
+            # Such as keys and values, whose rows may differ in length.
+            twins = [tuple(s for s in slots if small[s].ne[1:] == small[o].ne[1:]) for o in slots]
+            groups = dict.fromkeys([tuple(slots), *twins, *((slot,) for slot in slots)])
+            yield from ((axis, group, n) for group in groups if n > 1)
 
 
 def _noun(suspect: Suspect, axis: int, slots: Sequence[int]) -> str:

@@ -8,13 +8,14 @@ import numpy as np
 
 from ggnb._core import TYPES, Array, Strided
 from ggnb._diagnose.audit.causes.suspect import Mistake, Suspect
+from ggnb._diagnose.isolate import Isolated
 from ggnb._diagnose.kinds import AuditKind as Kind
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
 
 _LARGEST = 2**23  # elements of an operand that is worth replacing
 _SAME_SIZE = {"f16": "bf16", "bf16": "f16"}
-_BITS = (8, 16)  # of the integers that an index may be narrowed to
+_BITS = (8, 16, 15, 7, 12, 10, 24)  # that an index may be narrowed to
 
 
 def ignored(suspect: Suspect) -> Iterator[Mistake]:
@@ -72,12 +73,13 @@ def numbers(suspect: Suspect) -> Iterator[Mistake]:
             continue
         options: Iterator[tuple[Kind, str, Array]] = iter(())
         if operand.layout.type.integer:
-            options = _indices(operand.numpy())
+            options = _indices(operand.numpy().astype(np.int64))
         elif role == "mask" and node.op in traits.ATTENTION:
-            options = _masks(operand.numpy())
+            options = itertools.chain(_masks(operand.numpy()), _slopes(node, operand.numpy()))
+        dtype = operand.layout.type.dtype if operand.layout.type.integer else np.dtype(np.float32)
         for kind, words, values in options:
             if not np.array_equal(values, operand.numpy()):
-                changed = node.with_operands({slot: values.astype(operand.layout.type.dtype)})
+                changed = node.with_operands({slot: values.astype(dtype)})
                 text = words.format(suspect.names[slot])
                 yield Mistake(kind, text, rules=[(words, slot)], node=changed)
 
@@ -97,10 +99,20 @@ def _indices(values: Array) -> Iterator[tuple[Kind, str, Array]]:
     yield Kind.WRONG_INDEX, "drops the sign of {}", np.abs(values)
     for bits in _BITS:
         yield Kind.WRONG_INDEX, f"keeps only {bits} bits of {{}}", values % 2**bits
-        yield Kind.WRONG_INDEX, f"keeps only {bits} bits of {{}}", values.astype(f"i{bits // 8}")
+        signed = (values + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+        yield Kind.WRONG_INDEX, f"keeps only {bits} bits of {{}}", signed
     for type in ("f16", "bf16"):
         rounded = values.astype(np.float32).astype(TYPES[type].dtype).astype(np.float64)
         yield Kind.LOW_PRECISION, f"rounds {{}} to {type}", np.nan_to_num(rounded)
+
+
+def _slopes(node: Isolated, mask: Array) -> Iterator[tuple[Kind, str, Array]]:
+    """ALiBi's slopes fall by one factor from head to head."""
+    if (bias := node.params.get("max_bias", 0)) > 0:
+        step = 2 ** (bias / 2 ** (node[0].layout.ne[2].bit_length() - 1))
+        for which, factor in (("before", step), ("after", 1 / step)):
+            words = f"is off by one in ALiBi: it scales {{}} by the slope of the head {which}"
+            yield Kind.WRONG_INDEX, words, mask.astype(np.float32) * np.float32(factor)
 
 
 def _masks(mask: Array) -> Iterator[tuple[Kind, str, Array]]:

@@ -54,7 +54,7 @@ def overflows(suspect: Suspect) -> Iterator[Mistake]:
     """Intermediate values that leave the range of their type."""
     if np.isfinite(suspect.seen.actual[suspect.seen.wrong]).all():
         return
-    has_maximum = any(found.what is Over.MAXIMUM for found in suspect.sums)
+    has_maximum = any(found.what is Over.MAXIMUM for found in suspect.steps.sums)
     if suspect.node.op in traits.ATTENTION and has_maximum:
         text = "takes exp of the scores without subtracting each row's maximum, which overflows"
         slips = Slips(no_maximum=True, float=np.float32)
@@ -91,6 +91,8 @@ def _params(suspect: Suspect) -> list[Param]:
 def _valued(suspect: Suspect, param: Param, new: Any, fitted: int = 0) -> Mistake:
     old = suspect.node.params[param.name]
     text = f"computes with {param.name} = {_told(new)}, not {_told(old)}"
+    if fitted:  # another mistake may amount to the same, for these values
+        text = f"gives what {param.name} = {_told(new)} would, not {_told(old)}"
     return replace(_setting(suspect, param, new, text, new), fitted=fitted)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ggnb._core import Array, ElementType, blocks
-from ggnb._diagnose.audit.causes.formula import Slips
+from ggnb._diagnose.audit.causes.formula import Over, Slips
 from ggnb._diagnose.audit.causes.suspect import Mistake, Suspect
 from ggnb._diagnose.kinds import AuditKind as Kind
 from ggnb.ops._namespace import Packed
@@ -14,6 +14,7 @@ from ggnb.ops._namespace import Packed
 Parts = blocks.Unpacked
 Change = Callable[[Parts], Parts]
 
+_LARGEST_CODE = 127
 _BYTE = 8
 _NIBBLE = 4
 
@@ -23,8 +24,41 @@ def decodings(suspect: Suspect) -> Iterator[Mistake]:
     for type in (type for type in types if type.quantised):
         parts = blocks.unpack(np, type, types[type].elements()[:1, :1, :_BYTE])
         for kind, words, change in (*_of_scales(parts), *_of_codes(type, parts)):
-            slips = Slips(decode=functools.partial(_decoded, type, change))
+            decode = functools.partial(_decoded, type, change)
+            slips = Slips(decode=decode, minima=_minima(parts, change))
             yield Mistake(kind, words.format(type.name), rules=[words], slips=slips)
+
+
+def quantisers(suspect: Suspect) -> Iterator[Mistake]:
+    """The activations' own 8-bit codes are made wrongly."""
+    has_blocks = any(x.layout.type.quantised for x in suspect.node.operands if x)
+    if not has_blocks or not any(found.what is Over.DOT for found in suspect.steps.sums):
+        return
+    for verb, whole in (("truncates", np.trunc), ("rounds down", np.floor)):
+        for by_reciprocal in (True, False):
+            slips = Slips(quantise=functools.partial(_quantised, whole, by_reciprocal))
+            text, fix = f"{verb} its activations when it quantises them", "Round to the nearest."
+            yield Mistake(Kind.LOW_PRECISION, text, fix, rules=[verb], slips=slips)
+
+
+def _quantised(
+    whole: Callable[[Array], Array], by_reciprocal: bool, values: Array, type: ElementType
+) -> Array:
+    rows = values.astype(np.float32).reshape(-1, type.block)
+    top = np.abs(rows).max(-1, keepdims=True)
+    scale = top / _LARGEST_CODE
+    codes = np.nan_to_num(whole(rows * (1 / scale if by_reciprocal else _LARGEST_CODE / top)))
+    stored = scale if type.name == "q8_K" else scale.astype(np.float16)
+    coded: Array = (codes * stored.astype(np.float64)).reshape(values.shape)
+    return coded
+
+
+def _minima(parts: Parts, change: Change) -> float:
+    """The factor by which a mistake changes every block's minimum."""
+    if parts.offsets is None:
+        return 1
+    changed = change(parts).offsets
+    return 0 if changed is None else -1 if np.array_equal(changed, -parts.offsets) else 1
 
 
 def _of_scales(parts: Parts) -> Iterator[tuple[Kind, str, Change]]:
@@ -89,12 +123,20 @@ def _of_codes(type: ElementType, parts: Parts) -> Iterator[tuple[Kind, str, Chan
     if bits < _BYTE:
         for bit in range(bits):
             words = f"loses bit {bit} of each {{}} code"
-            yield Kind.WRONG_RESULT, words, codes(functools.partial(_without, 2**bit, zero))
+            yield Kind.WRONG_RESULT, words, codes(functools.partial(_with_bit, 2**bit, zero, None))
+        half = type.block // 2
+        sources = {f"i % {half}": index % half, f"i ^ {half}": index ^ half, "i ^ 1": index ^ 1}
+        for source, places in sources.items():
+            words = f"takes the high bit of each {{}} code i from code {source}"
+            high = functools.partial(_with_bit, 2 ** (bits - 1), zero, places)
+            yield Kind.WRONG_INDEX, words, codes(high)
 
 
-def _without(bit: int, zero: int, codes: Array) -> Array:
-    left: Array = ((codes + zero) & ~bit) - zero
-    return left
+def _with_bit(bit: int, zero: int, places: Array | None, codes: Array) -> Array:
+    """The codes with one bit from other places, or from none."""
+    stored = codes + zero
+    changed: Array = (stored & ~bit | (0 if places is None else stored[..., places] & bit)) - zero
+    return changed
 
 
 def _decoded(type: ElementType, change: Change, packed: Packed) -> Array:

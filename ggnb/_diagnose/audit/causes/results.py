@@ -23,17 +23,23 @@ def stale(suspect: Suspect) -> Iterator[Mistake]:
         make = functools.partial(Mistake, reads_outside=not before.is_whole)
         text = f"was never written: it still holds what {before.whose} left in that memory"
         gives = _changed(suspect, functools.partial(_instead, old))
-        yield make(Kind.NOT_WRITTEN, text, BOUNDS, rules=[UNWRITTEN], gives=gives)
+        # In place, that is its operand, of which more is said below.
+        if not any(np.array_equal(old, same) for _, same in _like_the_result(suspect)):
+            yield make(Kind.NOT_WRITTEN, text, BOUNDS, rules=[UNWRITTEN], gives=gives)
         text = f"adds its result to what {before.whose} left in that memory"
         gives = _changed(suspect, functools.partial(np.add, old))
         fix = "Zero the destination first, or store instead of adding."
         yield make(Kind.TERMS_ADDED, text, fix, rules=["accumulates"], gives=gives)
+    for slot, same in _like_the_result(suspect):
+        text = f"is {suspect.names[slot]} unchanged"
+        gives = _changed(suspect, functools.partial(_instead, same))
+        yield Mistake(Kind.NOT_WRITTEN, text, BOUNDS, rules=[UNWRITTEN], gives=gives, is_vague=True)
+
+
+def _like_the_result(suspect: Suspect) -> Iterator[tuple[int, Array]]:
     for slot, operand in enumerate(suspect.node.operands):
         if operand and operand.layout.ne == suspect.result.layout.ne:
-            same = suspect.cut(operand.numpy()).astype(np.float64)
-            text = f"is {suspect.names[slot]} unchanged, as if the op had not been applied"
-            gives = _changed(suspect, functools.partial(_instead, same))
-            yield Mistake(Kind.NOT_WRITTEN, text, BOUNDS, rules=[UNWRITTEN], gives=gives)
+            yield slot, suspect.cut(operand.numpy()).astype(np.float64)
 
 
 def altered(suspect: Suspect) -> Iterator[Mistake]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ggnb._core import Array, Error, Layout, Strided, listed
 from ggnb._diagnose.audit.arithmetic import F32, Arithmetic
-from ggnb._diagnose.audit.causes.formula import Slips, Sum, computed, sums_of
+from ggnb._diagnose.audit.causes.formula import Slips, Steps, computed, steps_of
 from ggnb._diagnose.audit.causes.leftovers import UNKNOWN, Leftovers
 from ggnb._diagnose.audit.measured import Measured, agrees, measured
 from ggnb._diagnose.isolate import Isolated
@@ -24,6 +24,7 @@ _LEFT = 0.1  # of the error's energy, which a cause leaves at most
 _NOISE = 1 / 16  # of its limit: a healthy element's typical error
 _MOST_NATS = 12.0  # that one value can speak for a cause: all the digits that an f32 shares
 _INTEGER_NATS = 2.0
+_TIES = 0.03  # of the wrong elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,8 @@ class Mistake:
     gives: Callable[[Arithmetic], Array] | None = None  # the sample's values, in place of all those
     reads_outside: bool = False  # if so, a NaN in its result stands for any value
     fitted: float = 0.0  # how many of its numbers were chosen to fit
+    is_rough: bool = False  # it rounds, and a few values may fall on the other side of a tie
+    is_vague: bool = False  # other mistakes give the same, and one of those is named beside it
     is_literal: bool = False  # it only says what the values are, so each speaks for it
 
 
@@ -62,6 +65,9 @@ class Suspect:
     worst: tuple[int, ...]
     budget: int
     before: Callable[[], Leftovers | None] = lambda: None
+    work: float = 0  # elements that trying mistakes has gone through
+    mishaps: list[Exception] = field(default_factory=list)  # of ggnb's own, in trying them
+    _rows: Array | None = None  # of a cache, to which `result` and the destination are cut down
     _measured: dict[Arithmetic, Measured] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -70,8 +76,10 @@ class Suspect:
             if piece.rows is not None:
                 row = int(np.searchsorted(piece.rows, self.worst[2]))
                 self.worst = (*self.worst[:2], row, self.worst[3])
-                self.node, self.result, self.before = piece.node, piece.result, lambda: None
-        self.sample, self._probe = self._around(self.budget), self._around(_PROBE)
+                self.node = piece.node.with_operands({1: self.node[1]})
+                self.result, self.before, self._rows = piece.result, lambda: None, piece.rows
+        self.sample = self._around(self.budget)
+        self._probe = self._inside_the_sample(self._around(_PROBE))
 
     @property
     def seen(self) -> Measured:
@@ -79,8 +87,8 @@ class Suspect:
         return self.measured(self.arithmetics[0])
 
     @functools.cached_property
-    def sums(self) -> list[Sum]:
-        return sums_of(self._probe.node)
+    def steps(self) -> Steps:
+        return steps_of(self._probe.node)
 
     def named(self, slots: Collection[int]) -> str:
         return listed(dict.fromkeys(self.names[slot] for slot in slots))
@@ -104,7 +112,7 @@ class Suspect:
 
     def errors(self, mistake: Mistake) -> Array:
         """At a few wrong elements, what the mistake leaves of each one's error, as a share."""
-        piece, at = self._probe, self._probed
+        piece, at = self._probe, _box(self._probe, self.sample)
         if mistake.gives or mistake.written:
             piece, at = self.sample, np.s_[:, :, :, :]
         values = self._values(mistake, self.arithmetics[0], piece)
@@ -142,6 +150,8 @@ class Suspect:
         tolerance = tolerance_for(values, seen)
         unknown = np.isnan(values) & mistake.reads_outside
         fits = agrees(actual, values, tolerance) | unknown
+        if mistake.is_rough and (~fits).sum() <= _TIES * wrong.sum():
+            unknown, fits = unknown | ~fits, np.ones_like(fits)
         judged = wrong & ~unknown
         if not fits[wrong].all() or 2 * judged.sum() < wrong.sum() or not judged.any():
             return None
@@ -163,18 +173,27 @@ class Suspect:
     def _values(self, mistake: Mistake, arithmetic: Arithmetic, piece: Piece) -> Array | None:
         if mistake.gives:
             return mistake.gives(arithmetic)
-        node = mistake.node or self.node
         try:
+            node = self._renumbered(mistake.node or self.node)
             if node.graph()[-1].ne != self.result.layout.ne:
                 return None
             if mistake.written:
                 values = computed(arithmetic.prepare(node), arithmetic.rounding, mistake.slips)
                 return self._stored(values, mistake.written)[_box(piece)]
             part = within(node, self.result, piece.start, piece.result.layout.ne)
+            self.work += _work(part)
             values = computed(arithmetic.prepare(part.node), arithmetic.rounding, mistake.slips)
         except Error:  # such as a misread index that is out of range
             return None
         return values[_box(piece, part)]
+
+    def _renumbered(self, node: Isolated) -> Isolated:
+        if self._rows is None:
+            return node
+        indices = node[1].elements()
+        if not np.isin(indices, self._rows).all():
+            raise Error("It would have changed other rows.")
+        return node.with_operands({1: np.searchsorted(self._rows, indices).astype(indices.dtype)})
 
     def _stored(self, values: Array, written: Layout) -> Array:
         """The result as it reads after `values` went through another layout."""
@@ -189,16 +208,22 @@ class Suspect:
         def has_worst(piece: Piece) -> bool:
             return all(s.start <= i < s.stop for s, i in zip(_box(piece), self.worst, strict=True))
 
-        return next(filter(has_worst, pieces(self.node, self.result, budget)))
+        return next(filter(has_worst, pieces(self._renumbered(self.node), self.result, budget)))
 
-    @functools.cached_property
-    def _probed(self) -> tuple[slice, ...]:
-        """The probe's place in the sample, once it is cut down to lie there."""
-        spans = zip(_box(self._probe), _box(self.sample), strict=True)
+    def _inside_the_sample(self, piece: Piece) -> Piece:
+        spans = zip(_box(piece), _box(self.sample), strict=True)
         box = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans][::-1]
         starts, ne = [a for a, _ in box], [b - a for a, b in box]
-        self._probe = within(self.node, self.result, starts, ne)
-        return _box(self._probe, self.sample)
+        return within(self._renumbered(self.node), self.result, starts, ne)
+
+
+def _work(piece: Piece) -> int:
+    sizes = {slot: x.layout.size for slot, x in enumerate(piece.node.operands) if x}
+    if piece.node.op in traits.LOOKUP:
+        del sizes[0]
+    if piece.node.op in traits.RECURRENCE:  # each token goes through the state
+        return piece.result.layout.size * max(x.layout.ne[2] for x in piece.node.operands[1:2] if x)
+    return piece.result.layout.size + sum(sizes.values())
 
 
 def tolerance_for(values: Array, seen: Measured) -> Array:

@@ -77,7 +77,7 @@ def overruns(suspect: Suspect) -> Iterator[Mistake]:
 
 def solved(suspect: Suspect) -> Iterator[Mistake]:
     """A product's error is linear in how often each term was taken, so that can be solved for."""
-    if suspect.node.op not in traits.PRODUCT or not (found := suspect.sums):
+    if suspect.node.op not in traits.PRODUCT or not (found := suspect.steps.sums):
         return
     terms, error = _terms(suspect)
     if not (np.isfinite(terms).all() and np.isfinite(error).all()):
@@ -120,8 +120,8 @@ def _terms(suspect: Suspect) -> tuple[Array, Array]:
 
 def _groups(suspect: Suspect) -> Iterator[Sequence[Sum]]:
     """The sums that one loop may take together, and then each alone."""
-    for length in dict.fromkeys(found.length for found in suspect.sums):
-        alike = [found for found in suspect.sums if found.length == length]
+    for length in dict.fromkeys(found.length for found in suspect.steps.sums):
+        alike = [found for found in suspect.steps.sums if found.length == length]
         # Attention's dot products run over channels, and its other sums over cells.
         together = [found for found in alike if found.what is not Over.DOT]
         if len(together) > 1:
@@ -202,9 +202,8 @@ def _described(
         steps.sort(key=lambda step: step not in _WIDTHS)
         fix = f"Check the loop's end: it stops after {length - n:,}."
         if steps and n > 1:
-            fix = (
-                f"Add the remainder: a loop in steps of {steps[0]} {name}s would leave just these."
-            )
+            sizes = " or ".join(map(str, steps[:1] if steps[0] in _WIDTHS else steps[:2]))
+            fix += f" A loop in steps of {sizes} would leave just this remainder."
         rules: list[Hashable] = [("last", n), ("up to", length - n), ("share", n / length)]
         words = f"the tail, the last {n:,} of {all_terms}{blocks},"
         return words, fix, [*rules, *(("step", step) for step in steps)]
