@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -182,8 +183,9 @@ class Audit:
         _refuse_non_finite(node, misses)
         if reason := unmodelled(attended(node), result, setting, self.backend):
             raise Error(reason)
-        fits = [fit(parts(), miss.arithmetic, self.backend, whole=True) for miss in misses]
-        return min(fits, key=_distance)
+        if len(list(itertools.islice(parts(), 2))) > 1:  # the misses stopped at a wrong piece
+            misses = [fit(parts(), miss.arithmetic, self.backend, whole=True) for miss in misses]
+        return min(misses, key=_distance)
 
     def report(self) -> Report:
         if self.shown is None:

@@ -53,11 +53,17 @@ def explain(miss: Miss, *, search: bool = True) -> Explanation:
     # A wrong sum or parameter, or a sum in f16, changes a normalised row by one factor.
     if not search or (uniform and miss.node.op not in traits.NORM | traits.ATTENTION):
         return uniform or _unexplained(miss, searched=False)
+    # Attention's long sums in f16 are the commonest cause. Only one that is reproduced has a fix.
+    precision = functools.cache(lambda: next(_precisions(miss), None))
+    if miss.node.op in traits.FLASH_ATTENTION and (loss := precision()) and loss[1]:
+        return _imprecise(miss, *loss)
     cause = cause_of(miss.suspect())
-    if cause and not (uniform and cause.mistake.is_literal):
-        return _caused(miss, cause)
-    if precision := next(_precisions(miss), None):
-        return _imprecise(miss, *precision)
+    # The few largest of many small errors may seem to share a factor.
+    is_slight = uniform or miss.pattern.extent is Extent.SCATTERED
+    if cause and not (is_slight and cause.mistake.is_literal and not cause.is_complete):
+        return uniform if uniform and cause.mistake.is_literal else _caused(miss, cause)
+    if loss := precision():
+        return _imprecise(miss, *loss)
     return uniform or _unexplained(miss, searched=True)
 
 

@@ -66,7 +66,10 @@ class Cause(NamedTuple):
 
     def in_another(self, other: Suspect) -> "Cause | None":
         """The same mistake in another node. Being expected, it needs no evidence."""
-        for mistake, match in _matches(other, self.family, set(self.mistake.rules)):
+        own = self.mistake
+        if own.slips.counts and (match := other.match(own)):  # a sum of the same length
+            return Cause(own, self.family, match.is_complete)
+        for mistake, match in _matches(other, self.family, set(own.rules)):
             return Cause(mistake, self.family, match.is_complete)
         return None
 

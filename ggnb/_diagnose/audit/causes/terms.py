@@ -32,6 +32,7 @@ def ends(suspect: Suspect) -> Iterator[Mistake]:
         block = _block(suspect, sums)
         sizes = {1, block, length // 2, *(length % width for width in _WIDTHS), *_WIDTHS[:5]}
         sizes |= {length - width for width in _WIDTHS}
+        sizes |= {n * block for n in range(2, _LANES) if block > 1}
         for count in (0, 2):
             for place in (_tail, _head):
                 make = functools.partial(_end, suspect, sums, count, place)
