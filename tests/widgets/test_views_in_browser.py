@@ -88,6 +88,8 @@ def test_the_strip_opens_evaluations_and_marks_findings_and_partings(notebook):
     expect(tokens.nth(13)).to_have_class("gg-open")
     view.locator(".gg-tokens").press("ArrowRight")
     expect(view.get_by_label("Evaluation", exact=True)).to_have_value("3")
+    view.get_by_text("Where they part").click()
+    expect(view.get_by_label("Evaluation", exact=True)).to_have_value("0")
 
 
 def test_a_vocabulary_is_searched_and_stays_text(notebook, tmp_path):

@@ -13,8 +13,6 @@ const CELL = [56, 68];
 const LABEL = 14;
 /** The last key's label slants to the right of the map. */
 const OVERHANG = 24;
-/** How many queries and keys a click zooms to. */
-const WINDOW = [20, 32];
 
 /** Most probabilities are small, so the colour follows their square root. */
 const shade = (share: number, palette: Palette): Rgb =>
@@ -135,11 +133,13 @@ export class AttentionPanel {
     };
     canvas.onpointerleave = () => fill(this.pointed);
     canvas.onclick = (event) => {
+      // A click zooms to as many tokens as have room for their labels.
+      const fit = room.map((size) => Math.max(1, Math.floor(size / LABEL)));
       const around = (at: number, axis: number) => {
         const [start, , step] = maps.spans[axis];
-        const last = Math.max(0, maps.lengths[axis] - WINDOW[axis]);
-        const first = clamp(start + at * step - WINDOW[axis] / 2, 0, last);
-        return [first, first + WINDOW[axis]];
+        const last = Math.max(0, maps.lengths[axis] - fit[axis]);
+        const first = clamp(start + at * step - (fit[axis] >> 1), 0, last);
+        return [first, first + fit[axis]];
       };
       if (zoomable) this.zoom(under(event).map(around));
     };

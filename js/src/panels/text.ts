@@ -45,8 +45,14 @@ export class RunText {
       done = answer.done;
       const text = `${plural(answer.unread, "more evaluation")}…`;
       const rest = this.app.host.live && !whole && done;
+      const parting = this.tokens[answer.parted[0]?.place]?.element;
+      const go = () => {
+        this.reveal(parting);
+        this.open(parting);
+      };
       fill(
         this.more,
+        parting && button("Where they part", go, { class: "gg-link" }),
         answer.unread > 0 &&
           (rest
             ? button(text, () => this.readAll(), { class: "gg-link" })
@@ -121,12 +127,13 @@ export class RunText {
         "gg-parted",
         `The runs part here: the reference has ${rival}`,
       );
-    if (open.at(-1) !== this.revealed) this.reveal(open.at(-1));
+    if (open.at(-1) === this.revealed) return;
+    this.revealed = open.at(-1);
+    this.reveal(open.find((element) => element.matches(".gg-parted")) ?? this.revealed);
   }
 
   /** Scrolls the strip alone, and never the notebook. */
   private reveal(element: HTMLElement | undefined): void {
-    this.revealed = element;
     if (!element) return;
     const [own, box] = [element, this.lines].map((one) => one.getBoundingClientRect());
     if (own.top < box.top || own.bottom > box.bottom) this.lines.scrollTop += own.top - box.top;
