@@ -1,7 +1,8 @@
-"""An edit of single elements: from what was typed, to what the tensor's type makes of it."""
+"""Choosing and editing elements: from what was typed, to what the tensor's type makes of it."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,30 @@ _NOT_FINITE = ("inf", "infinity", "nan")
 def spells_no_number(text: str) -> bool:
     """Whether an infinity or NaN was asked for by name, and is no overflow."""
     return text.strip().lstrip("+-").lower() in _NOT_FINITE
+
+
+def box_of(value: Value | None, key: Any) -> list[list[int]]:
+    """The elements that a NumPy index chooses, as a start and a stop on each of four axes."""
+    if value is None:
+        raise Error("Select a tensor before choosing a slice of it.")
+    parts = key if isinstance(key, tuple) else (key,)
+    box = [[0, 1]] * (4 - len(value.shape))
+    dots = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
+    head, tail = parts[:dots], parts[dots + 1 :]
+    try:
+        padded = (*head, *(slice(None),) * (len(value.shape) - len(head) - len(tail)), *tail)
+        for length, part in zip(value.shape, padded, strict=True):
+            chosen = range(length)[part]
+            span = range(chosen, chosen + 1) if isinstance(chosen, int) else chosen
+            if span.step != 1 or not span:
+                raise ValueError
+            box.append([span.start, span.stop])
+    except (IndexError, TypeError, ValueError):
+        raise Error(
+            f"{label_of(value)} has shape {value.shape}, and {key!r} is no slice of it. "
+            "Use integers, ranges without a step, and one ellipsis."
+        ) from None
+    return box
 
 
 def overlay_of(value: Value, box: Sequence[Sequence[int]], text: str) -> Overlay:

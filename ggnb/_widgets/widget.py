@@ -16,12 +16,13 @@ import traitlets
 
 from ggnb._analysis.identity import index_in
 from ggnb._backends.watching import watchers
-from ggnb._core import Error, Graph, Report, Trace, Value, label_of, printable
+from ggnb._core import Error, Graph, Report, Trace, Value, printable
 from ggnb._core.assets import asset
 from ggnb._formats.ggtrace import Recording
 from ggnb._formats.in_memory import adopted, adopted_reference
 from ggnb._render.outline import outline
 from ggnb._render.picture import picture
+from ggnb._widgets.elements import box_of
 from ggnb._widgets.handlers import answer
 from ggnb._widgets.lifetime import Tether
 from ggnb._widgets.panels import opening
@@ -99,7 +100,7 @@ class Debugger(anywidget.AnyWidget):
 
     @slice.setter
     def slice(self, key: Any) -> None:
-        self._box = None if key is None else _box_of(self.selection, key)
+        self._box = None if key is None else box_of(self.selection, key)
 
     @property
     def colour(self) -> Any:
@@ -299,26 +300,3 @@ def _poll(recording: Recording, tell: Callable[[], Callable[..., bool] | None]) 
             return
         before, method = now, None
         time.sleep(_POLL)
-
-
-def _box_of(value: Value | None, key: Any) -> list[list[int]]:
-    if value is None:
-        raise Error("Select a tensor before choosing a slice of it.")
-    parts = key if isinstance(key, tuple) else (key,)
-    box = [[0, 1]] * (4 - len(value.shape))
-    dots = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
-    head, tail = parts[:dots], parts[dots + 1 :]
-    try:
-        padded = (*head, *(slice(None),) * (len(value.shape) - len(head) - len(tail)), *tail)
-        for length, part in zip(value.shape, padded, strict=True):
-            chosen = range(length)[part]
-            span = range(chosen, chosen + 1) if isinstance(chosen, int) else chosen
-            if span.step != 1 or not span:
-                raise ValueError
-            box.append([span.start, span.stop])
-    except (IndexError, TypeError, ValueError):
-        raise Error(
-            f"{label_of(value)} has shape {value.shape}, and {key!r} is no slice of it. "
-            "Use integers, ranges without a step, and one ellipsis."
-        ) from None
-    return box
