@@ -20,8 +20,11 @@ export function shareKeyboard(root: HTMLElement, signal: AbortSignal): void {
   const passes = (event: KeyboardEvent) =>
     isNotebooks(event, focused(root) instanceof HTMLInputElement);
   // Notebook 7 captures keys on the document, so only the window hears a key before it does.
+  let marked: Element | null = null;
   const mark = (event: KeyboardEvent) => {
-    if (hasFocus(root)) focused(root)?.toggleAttribute(SUPPRESS, !passes(event));
+    marked?.removeAttribute(SUPPRESS);
+    marked = hasFocus(root) && !passes(event) ? focused(root) : null;
+    marked?.setAttribute(SUPPRESS, "");
   };
   window.addEventListener("keydown", mark, { capture: true, signal });
   root.addEventListener("keydown", (event) => passes(event) || event.stopPropagation());
