@@ -164,7 +164,8 @@ def _recomputed(trace: Trace, node: Tensor) -> tuple[Array, Array]:
 def _shares(node: Isolated) -> Array:
     """audit's, with NaN in each row whose query, or any key that it sees, is not finite."""
     sums = terms.Attention.of(node)
-    spoilt = ~np.isfinite(node[0].numpy()).all(axis=-1) | np.isnan(sums.scores).any(axis=-1)
+    spoilt = np.asarray(~np.isfinite(node[0].numpy()).all(axis=-1))
+    spoilt |= np.isnan(sums.scores).any(axis=-1)
     if not node.get(5):
         keys = np.asarray(~np.isfinite(node[1].numpy()).all(axis=-1))
         for axis in (0, 1):
