@@ -34,6 +34,7 @@ _ANSWER = f"""(type) => {{ {_UNTIL}
     }});
 }}"""
 _TEN_TIMES = r"""
+from ggnb._core.graph import edited, graph_of
 def ten_times(graph):
     "Ten copies of a graph, with their layers numbered on from one another."
     layer = re.compile(r"(?<=-)\d+|(?<=blk\.)\d+|(?<=_l)\d+")
