@@ -92,9 +92,7 @@ def test_a_comparison_follows_the_evaluation_and_labels_no_difference_0(notebook
 
 
 def test_a_row_opens_its_evaluation(notebook):
-    path = str(
-        recordings.tiny("qwen2-dense").path
-    )  # both evaluations have large values
+    path = str(recordings.tiny("qwen2-dense").path)  # both evaluations have large values
     view = notebook.show(f"view = gg.show(gg.check({path!r})); view")
     view.get_by_role("tab", name="Nearest to f16").click()
     for number in ("1", "0"):
