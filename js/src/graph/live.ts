@@ -42,7 +42,7 @@ export class LiveControls {
       target.disabled = app.selection === null || app.selection >= nodes;
       reset.disabled = position === null && !edits;
       const place =
-        position !== null && (position < 0 ? "at the start" : `node ${position} of ${nodes}`);
+        position !== null && (position < 0 ? "at the start" : `node ${position} of 0–${nodes - 1}`);
       status.textContent = [place, edits && plural(edits, "edit")].filter(Boolean).join(" · ");
     });
   }
