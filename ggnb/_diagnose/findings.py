@@ -340,7 +340,8 @@ def combined(title: str, reports: Mapping[str, Report]) -> Report:
             tools = [name for name, other in reports.items() if gap in other.about.gaps]
             whose = "" if len(tools) == len(reports) > 1 else f"{listed(tools)}: "
             ledger.incomplete(whose + gap.missing, gap.remedy)
-    whole = ledger.report()
+    shown = (report.about.trace for report in reports.values())
+    whole = ledger.report(next((trace for trace in shown if trace is not None), None))
     each = ((tool, gap) for tool, report in reports.items() for gap in report.about.shortfalls)
     shortfalls = [gap._replace(missing=f"{tool}: {gap.missing}") for tool, gap in each]
     others = (report.about.against for report in reports.values())

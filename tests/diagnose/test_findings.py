@@ -105,3 +105,8 @@ def test_two_findings_on_one_node_both_stay_when_reports_are_combined():
     reports = {"check": gg.check(trace), "audit": gg.audit(trace), "again": gg.audit(trace)}
     findings = combined("diagnosis", reports).findings
     assert [(f.node, f.kind) for f in findings] == [("y", "not finite"), ("y", "unexplained NaN")]
+
+
+def test_a_diagnosis_without_findings_still_has_a_trace_to_show():
+    trace = gg.run(ops.sqrt(ops.tensor([1.0, 4.0])))
+    assert gg.diagnose(trace).about.trace is trace
