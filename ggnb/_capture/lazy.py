@@ -45,6 +45,7 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
         stored: Callable[[], Array] | None = None,
     ) -> None:
         self.make, self.parents, self.is_view, self.stored = make, parents, is_view, stored
+        self._is_mapped: bool | None = None
         self.holders = 0  # the running modules that own it
         self.kept: Any = None  # its values, while it has holders
         self.pinned: Any = None  # its values, once they have been written to
@@ -79,6 +80,15 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
             yield self
         for parent in self.parents:
             yield from parent.roots()
+
+    def is_in_its_file(self) -> bool:
+        """Whether its values are a checkpoint's own bytes, which go if that is overwritten."""
+        if self.is_view:
+            return self.parents[0].is_in_its_file()
+        if self._is_mapped is None:
+            array = self.stored() if self.stored else None
+            self._is_mapped = array is not None and array.dtype == np.float32 and is_mapped(array)
+        return self._is_mapped
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.dense().detach().numpy()

@@ -12,7 +12,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from ggnb._core import TYPES, Array, Bytes, Layout, Provenance, Store, Trace, as
 from ggnb._core.errors import Error, require
 from ggnb._core.spool import Spool
 from ggnb._core.tensor import LEAF, Flag, Tensor
+
+if TYPE_CHECKING:
+    from ggnb._capture.lazy import Lazy
 
 FUNCTION = "nn.functional"  # the op of an activation that is no module
 
@@ -141,9 +144,7 @@ def _run(
 class _Tensors(Store):
     """makers: of the weights that are converted when they are asked for. The last few are kept."""
 
-    def __init__(
-        self, buffers: Mapping[Tensor, Bytes], makers: Mapping[Tensor, Callable[[], Array]]
-    ) -> None:
+    def __init__(self, buffers: Mapping[Tensor, Bytes], makers: Mapping[Tensor, "Lazy"]) -> None:
         super().__init__(buffers)
         self._makers = makers
         self._recent: dict[Tensor, Bytes] = {}
@@ -154,11 +155,13 @@ class _Tensors(Store):
     def buffer(self, owner: Tensor) -> Bytes:
         if owner not in self._makers:
             return self.buffers[owner]
+        if self._makers[owner].is_in_its_file():  # each reading checks that the file is unchanged
+            return as_bytes(self._makers[owner].numpy())
         if (made := self._recent.get(owner)) is None:
             self._recent = dict(list(self._recent.items())[1 - _RECENT :])
             if sum(buffer.nbytes for buffer in self._recent.values()) > _RECENT_BYTES:
                 self._recent.clear()
-            made = self._recent[owner] = as_bytes(self._makers[owner]())
+            made = self._recent[owner] = as_bytes(self._makers[owner].numpy())
         return made
 
 
@@ -172,7 +175,7 @@ class _Tape:
         self.hooks: list[Any] = []
         self.tensors: list[Tensor] = []
         self.buffers: dict[Tensor, Bytes] = {}
-        self.makers: dict[Tensor, Callable[[], Array]] = {}  # of lazy weights
+        self.makers: dict[Tensor, Lazy] = {}  # of lazy weights
         self.missed: dict[str, None] = {}  # the missing weights that were used
         self.calls: list[dict[str, Any]] = []  # in the order in which they returned
         self._open: list[dict[str, Any]] = []
@@ -210,7 +213,7 @@ class _Tape:
         )
         self.tensors.append(tensor)
         if lazy:
-            self.makers[tensor] = value.numpy
+            self.makers[tensor] = value
         else:
             self.buffers[tensor] = as_bytes(array)
         self._kept[value], self._sources[value] = (version, tensor), (tensor,)
