@@ -82,12 +82,14 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
             yield from parent.roots()
 
     def is_in_its_file(self) -> bool:
-        """Whether its values are a checkpoint's own bytes, which go if that is overwritten."""
+        """Whether its values may be a checkpoint's own bytes, which go if that is overwritten."""
         if self.is_view:
             return self.parents[0].is_in_its_file()
+        if self.stored is None:  # see `spool_once`
+            return not self.parents
         if self._is_mapped is None:
-            array = self.stored() if self.stored else None
-            self._is_mapped = array is not None and array.dtype == np.float32 and is_mapped(array)
+            array = self.stored()
+            self._is_mapped = array.dtype == np.float32 and is_mapped(array)
         return self._is_mapped
 
     def numpy(self, *, force: bool = False) -> Any:

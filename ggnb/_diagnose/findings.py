@@ -129,7 +129,7 @@ class Fault:
             where.append(f"evaluation {self.trace.evaluation}")
         title = self.title or title_of(self.kind)
         origin = self.culprits[0].origin if self.culprits else None
-        is_recorded = origin is not None and origin.callers
+        is_recorded = origin is not None and origin.callers and not self.culprits[0].is_leaf
         built = (self._source() or "") if is_recorded else ""
         return Caption(title, list(filter(None, where)), self.seen(), self.fixes(), built)
 
