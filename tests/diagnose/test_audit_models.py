@@ -127,6 +127,7 @@ def test_a_kernel_of_llama_cpp_that_is_slightly_off(kind, name, op, tmp_path):
     (finding,) = gg.audit(recording, backend="native").findings
     assert (finding.node, finding.op, finding.evaluation) == (name, op, 0)
     assert "on CPU is 1.001 times what its inputs give" in finding.message
+    assert "eval callback has changed what the kernel gave" in finding.message
 
 
 def test_a_factor_is_told_from_the_noise_of_attention_that_sums_in_f16():

@@ -136,13 +136,15 @@ def test_a_result_that_is_placed_on_a_live_tensor(record, scenario):
     assert "placed in that memory" in report.findings[0].message
 
 
-def test_the_edits_of_a_callback_are_no_fault(record, tmp_path):
+def test_the_edits_of_a_callback_are_laid_to_it(record, tmp_path):
     trace = record("callback").first()
     assert trace["second"].stats.min > 0
     gg.save(trace, tmp_path / "saved.ggtrace")
     for run in (trace, tmp_path / "saved.ggtrace"):
         report = gg.audit(run)
-        assert (report.verdict, report.checked) == ("ok", 3)
+        assert report.checked == 3
+        assert report.findings
+        assert all("eval callback has changed" in finding.message for finding in report.findings)
 
 
 @pytest.mark.parametrize("scenario", ["norm", "interleaved"])

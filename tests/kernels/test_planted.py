@@ -108,7 +108,9 @@ def test_a_write_into_the_wrong_cell_is_judged_with_that_cell(record):
 
 def test_a_dropped_tail_in_every_product_of_a_real_model(record):
     command = recordings.completion_command(models.smollm2_gguf("Q8_0"))
-    run = record(command, runs.planted("tail dropped", source="kernels"), layers=[0, 1])
+    run = record(
+        command, runs.planted("tail dropped", source="kernels"), layers=[0, 1]
+    )  # and the head
     finding = only_finding(gg.audit(run, backend="native"))
-    assert (finding.kind, finding.node, finding.count) == ("terms dropped", "Qcur-0", 2 * 7)
+    assert (finding.kind, finding.node, finding.count) == ("terms dropped", "Qcur-0", 2 * 7 + 1)
     assert "the last 96 of the 576 terms" in finding.message

@@ -132,7 +132,7 @@ class Audit:
         try:
             if not trace.store.has(node):
                 raise Error(node.opaque or f"it has no values: {trace.store.why_missing(node)}")
-            alone, result = _isolated(trace, node), trace.store.result(node)
+            alone, result = _isolated(trace, node), trace.store.strided(node)
             setting = Setting.of(evaluation.provenance, node)
             best = self._best(alone, result, setting, screen=self._is_screened(evaluation))
             if not best.ok and node.over and (whole := with_own_strays(trace, node, result)):

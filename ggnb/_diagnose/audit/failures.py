@@ -39,6 +39,8 @@ _RACES = {
     "or reads memory that is not its own.",
 }
 _BARRIER = "Look for a missing barrier, or for scratch memory that threads share."
+_EDITED = "The program's eval callback has changed what the kernel gave."
+_CALLBACK = "Run without that callback, to judge the kernel alone."
 _MAY_RACE = "As it strikes only some of the nodes that are alike, it may be a race."
 _REPLAY = "To have the node run again, use `ggnb replay` with that build, or `ggnb diagnose`."
 
@@ -135,7 +137,8 @@ class Failures:
         if earlier := self._explained_too(known, found):
             return earlier
         failure = _Failure(miss, found, fault)
-        if self.reruns and found.kind is not Kind.OVERLAP:  # alone, it has memory of its own
+        # Alone, it would have memory of its own, and no callback.
+        if self.reruns and found.kind is not Kind.OVERLAP and not miss.is_edited:
             self.reruns -= 1
             failure.again = run_again(miss)
         if failure.is_race and alike:  # whose own race may not have shown
@@ -166,13 +169,16 @@ class Failures:
         for op in {signature.op for signature in failure.signatures}:
             passing.update(self.passing[op])
         is_recorded = miss.tensor.backend is not None
-        if again is Again.UNKNOWN and is_recorded and not failure.explanation.holds:
+        if miss.is_edited:
+            fault.fix = _CALLBACK
+        elif again is Again.UNKNOWN and is_recorded and not failure.explanation.holds:
             has_twins = any(signature in passing for signature in failure.signatures)
             doubt = _MAY_RACE if has_twins else ""
             fault.fix = " ".join(filter(None, (fault.fix, doubt, _REPLAY)))
         place = f" on {miss.tensor.backend}" if is_recorded else ""
         sentences = [f"{miss.trace.graph.index.label(miss.tensor)}{place} {text}"]
         sentences.append((_RACES if again in _RACES else _FIXED).get(again, ""))
+        sentences.append(_EDITED * miss.is_edited)
         sentences.append(contrast(failure.signatures, passing))
         fault.text = " ".join(filter(None, sentences))
 

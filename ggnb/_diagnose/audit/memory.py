@@ -7,7 +7,7 @@ import numpy as np
 
 from ggnb._analysis.topology import read_slots, working
 from ggnb._core import Array, Error, Layout, Tensor, Trace
-from ggnb._core.memory import bytes_of
+from ggnb._core.memory import Author, bytes_of
 from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.kinds import AuditKind, CheckKind
@@ -54,6 +54,10 @@ class Memory:
 
     def _visit_overwrites(self, trace: Trace, wrong: Collection[Tensor]) -> None:
         try:
+            changes = (c for c in trace.store.stray_writes() if c.author is Author.PROGRAM)
+            if any(change.readers and not change.victim.is_leaf for change in changes):
+                missing = "the program's eval callback changed a tensor that was still needed"
+                self.ledger.incomplete(missing, "Run without that callback.")
             if new := caught_writers(trace) - self._caught:
                 self._caught |= new
                 self._solve_earlier()

@@ -35,6 +35,10 @@ class Miss:
         assert self.nearest.worst is not None
         return self.nearest.worst
 
+    @property
+    def is_edited(self) -> bool:
+        return self.trace.store.is_edited(self.tensor)
+
     @functools.cached_property
     def pattern(self) -> Pattern:
         parts, arithmetic = pieces(attended(self.node), self.result), self.nearest.arithmetic
