@@ -73,7 +73,7 @@ def test_damaged_recordings_are_read_and_run_in_bounds(tmp_path):
     chosen.append(f"--basetemp={tmp_path}")  # or pytest would clear out older runs' folders
     done = under_sanitizers("sanitized.py", "pytest", "-sq", "-p", "no:cacheprovider", *chosen)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-    assert "6 passed" in done.stdout  # two tests, each on three files
+    assert "8 passed" in done.stdout  # two tests, each on four files
 
 
 def test_the_pool_has_no_race(tmp_path, exhaustive):

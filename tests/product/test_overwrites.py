@@ -289,15 +289,19 @@ WRITES = re.compile(
 # These write to what the guard gave them, to memory, or to a temporary folder.
 HARMLESS = {
     "_capture/follow.py": ["rmtree(self._folder", "self.recording.path.open('r+b')"],
+    "_capture/ggml/child/serving.py": ["open(replies"],
+    "_capture/ggml/process.py": ["os.open(pipes[0]"],
     "_capture/launch.py": ["symlink_to(path)"],
     "_capture/pace.py": ["path.open('xb'", "self.path.unlink(", "mark.unlink("],
     "_capture/record.py": ["draft.path.replace(", "file.truncate("],
     "_cli/__init__.py": ["os.devnull"],
-    "_core/spool.py": ["open(self._descriptor"],
+    "_core/spool.py": ["open(self._descriptor", "file.truncate(size)"],
     "_diagnose/snapshot.py": ["savez_compressed(file"],
     "_formats/arrays.py": ["ZipFile(file", "archive.open("],
     "_formats/ggtrace/space.py": ["self._recording.path.open('r+b')"],
     "_render/canvas.py": ["save(out"],
+    "_widgets/session.py": ["self.replace(trace)"],
+    "_widgets/widget.py": ["session.replace(trace)"],
 }
 
 
@@ -309,4 +313,4 @@ def test_no_module_writes_a_file_except_through_the_guard():
         for call in filter(WRITES.search, map(ast.unparse, calls)):
             if not any(part in call for part in HARMLESS.get(name, ())):
                 found.add((name, call))
-    assert {name for name, _ in found if not name.startswith("_course/")} == {"_formats/guard.py"}
+    assert {name for name, _ in found if not name.startswith("_course/")} == {"_formats/guard.py"}, found
