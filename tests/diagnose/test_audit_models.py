@@ -130,10 +130,10 @@ def test_a_kernel_of_llama_cpp_that_is_slightly_off(kind, name, op, tmp_path):
     assert "eval callback has changed what the kernel gave" in finding.message
 
 
-def test_a_factor_is_told_from_the_noise_of_attention_that_sums_in_f16():
+def test_a_factor_is_told_from_the_noise_of_attention_that_sums_in_f16(exhaustive):
     layers = recordings.smollm2().first().find(op="FLASH_ATTN_EXT")
     assert len(layers) == 30
-    for value in layers:
+    for value in layers if exhaustive else layers[::14]:
         assert "f16 sums" in gg.audit(value).notes[0]
         (finding,) = gg.audit(tampered(value, value.numpy() * 1.001)).findings
         assert finding.kind == "scaled result"

@@ -136,7 +136,7 @@ def test_architectures_in_other_batches(tmp_path, exhaustive):
 def test_a_result_that_depends_on_the_batch_size():
     wide, narrow = run(fault="mask row wraps"), run("-ub", "4", fault="mask row wraps")
     report = gg.compare(wide, narrow)
-    finding = only_finding(report, "__fattn__-0", "[8:12, :, :]")
+    finding = only_finding(report, "__fattn__-0", "row i % 8", "the last 4 tokens")
     assert (finding.op, finding.layer, finding.count) == ("FLASH_ATTN_EXT", 0, 4)
     assert "begins at __fattn__-0" in parting(report)
     assert not any("agree to f32" in note for note in report.notes)
