@@ -313,4 +313,4 @@ def test_no_module_writes_a_file_except_through_the_guard():
         for call in filter(WRITES.search, map(ast.unparse, calls)):
             if not any(part in call for part in HARMLESS.get(name, ())):
                 found.add((name, call))
-    assert {name for name, _ in found if not name.startswith("_course/")} == {"_formats/guard.py"}, found
+    assert {name for name, _ in found if not name.startswith("_course/")} == {"_formats/guard.py"}

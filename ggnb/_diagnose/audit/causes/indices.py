@@ -111,7 +111,7 @@ def looked_up(suspect: Suspect) -> Iterator[Mistake]:
     length, rows = node[0].layout.ne[:2]
     zero, columns = np.zeros(1, int), np.arange(min(length, _KEY))
     keys = node[0].take([zero, zero, np.arange(rows), columns])[0, 0]
-    indices, pairs = node[1].numpy().copy(), {}
+    indices, pairs = node[1].numpy().copy(), dict[str, None]()
     for row in np.flatnonzero(seen.wrong[0, 0].any(-1))[:_LEARNED]:
         place = 0, 0, 0, suspect.sample.start[1] + row
         for other in np.flatnonzero((keys == seen.actual[0, 0, row, columns]).all(-1))[:1]:
