@@ -82,6 +82,7 @@ def test_the_tour_works_in_notebook_7(browser, server):
     tour = json.loads((source / "01-tour.ipynb").read_text())
     cells = [cell for cell in tour["cells"] if cell["cell_type"] == "code"]
     displays = sum("image/png" in out.get("data", {}) for c in cells for out in c["outputs"])
+    displays += sum("panel=" in "".join(code["source"]) for code in cells)  # which have no picture
     for code in cells:
         code.update(outputs=[], execution_count=None)
     (server.folder / "tour.ipynb").write_text(json.dumps(tour))
@@ -91,7 +92,7 @@ def test_the_tour_works_in_notebook_7(browser, server):
         page = notebook.page
         expect(page.locator('[data-mime-type="application/vnd.jupyter.error"]')).to_have_count(0)
         expect(page.locator(".ggnb.gg-ready")).to_have_count(displays)
-        view = page.locator(".ggnb:not(.gg-single)", has=page.locator(".gg-chip")).last
+        view = page.locator(".ggnb:not(.gg-single)", has=page.locator(".gg-chip:visible")).last
         enter(view.get_by_label("Search"), "result_norm")
         expect(view.locator(".gg-tensor-name")).to_have_text("result_norm")
         assert not notebook.errors
