@@ -137,8 +137,9 @@ class Failures:
         if earlier := self._explained_too(known, found):
             return earlier
         failure = _Failure(miss, found, fault)
-        # Alone, it would have memory of its own, and no callback.
-        if self.reruns and found.kind is not Kind.OVERLAP and not miss.is_edited:
+        # Alone, it would have memory of its own, and no callback. Rounding is no race.
+        is_settled = found.kind is Kind.OVERLAP or (found.kind is Kind.LOW_PRECISION and found.fix)
+        if self.reruns and not is_settled and not miss.is_edited:
             self.reruns -= 1
             failure.again = run_again(miss)
         if failure.is_race and alike:  # whose own race may not have shown

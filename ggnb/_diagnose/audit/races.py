@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from ggnb._capture.ggml import Build
 
 _RUNS = 32
-_LARGE = 2**24  # elements in an operand, from which a node is run only a few times
-_FEW = 4
+_FEWEST = 2
+_WORK = 2**30  # multiplications in all the runs together: seconds, for a build without vectors
 
 
 class Again(Enum):
@@ -89,8 +89,10 @@ def _results(miss: Miss, build: "Build") -> Iterator[Strided]:
             ours.named(theirs.name)
     if node.src and (first := node.src[0]) and _is_in_place(miss.tensor):
         node = dataclasses.replace(node, layout=first.layout, over=first)
-    is_large = any(x.layout.size > _LARGE for x in miss.node.operands if x)
-    for buffers in build.runs(Graph(node), [node], _FEW if is_large else _RUNS):
+    longest = max((n for x in miss.node.operands if x for n in x.layout.ne[:2]), default=1)
+    is_sum = node.op in traits.PRODUCT | traits.FLASH_ATTENTION | traits.RECURRENCE
+    runs = min(max(_WORK // (node.layout.size * (longest if is_sum else 1)), _FEWEST), _RUNS)
+    for buffers in build.runs(Graph(node), [node], runs):
         yield Strided(buffers[0], node.layout)
 
 
