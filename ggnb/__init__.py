@@ -8,20 +8,18 @@ from typing import TYPE_CHECKING, Any
 # installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from ggnb import ops
-from ggnb._core.errors import Error
-from ggnb._core.graph import Graph
-from ggnb._core.report import Finding, Report
-from ggnb._core.tensor import Tensor
-from ggnb._core.trace import Trace
-from ggnb._core.value import Value
-from ggnb._run import run
+from ggnb._base.errors import Error
 
 if TYPE_CHECKING:
-    from ggnb import models
+    from ggnb import models, ops
     from ggnb._capture.record import record
     from ggnb._capture.torch import from_torch
     from ggnb._capture.transformers import from_transformers
+    from ggnb._core.graph import Graph
+    from ggnb._core.report import Finding, Report
+    from ggnb._core.tensor import Tensor
+    from ggnb._core.trace import Trace
+    from ggnb._core.value import Value
     from ggnb._diagnose.audit import audit
     from ggnb._diagnose.check import check
     from ggnb._diagnose.compare import compare
@@ -29,17 +27,24 @@ if TYPE_CHECKING:
     from ggnb._diagnose.profile import profile
     from ggnb._diagnose.reduce import reduce
     from ggnb._diagnose.snapshot import assert_snapshot
-    from ggnb._formats.ggtrace import Recording
+    from ggnb._formats.ggtrace.recording import Recording
     from ggnb._formats.load import load
     from ggnb._formats.log_writer import to_log
     from ggnb._render.dot import to_dot
+    from ggnb._run import run
     from ggnb._save import save
     from ggnb._widgets import show
     from ggnb.ops._backward import backward
 
-# These load on first use, to keep `import ggnb` quick.
+# These load on first use, so that `import ggnb` needs only the standard library.
 _LAZY = {
-    "Recording": "_formats.ggtrace",
+    "Finding": "_core",
+    "Graph": "_core",
+    "Recording": "_formats.ggtrace.recording",
+    "Report": "_core",
+    "Tensor": "_core",
+    "Trace": "_core",
+    "Value": "_core",
     "assert_snapshot": "_diagnose.snapshot",
     "audit": "_diagnose.audit",
     "backward": "ops._backward",
@@ -53,6 +58,7 @@ _LAZY = {
     "profile": "_diagnose.profile",
     "record": "_capture.record",
     "reduce": "_diagnose.reduce",
+    "run": "_run",
     "save": "_save",
     "show": "_widgets",
     "to_dot": "_render.dot",
@@ -92,12 +98,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "models":
-        return importlib.import_module("ggnb.models")
+    if name in ("models", "ops"):
+        return importlib.import_module(f"ggnb.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("ggnb")
     if name not in _LAZY:
         raise AttributeError(f"module 'ggnb' has no attribute {name!r}")
+    if name != "record":  # which starts its program first
+        importlib.import_module("ggnb.ops")  # it gives tensors their operators
     globals()[name] = getattr(importlib.import_module(f"ggnb.{_LAZY[name]}"), name)
     return globals()[name]
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ggnb._backends import run as own
+from ggnb._backends import BACKENDS, run as own
 from ggnb._backends.changes import apply_changes
 from ggnb._backends.plan import Options
 from ggnb._backends.watching import announce
@@ -44,7 +44,7 @@ def run(
     options = Options(rounding, threads, device)
     if backend == "ggml":
         trace = _on_ggml(own.graph_to_run(graph), inputs, patch, keep, until, options, library)
-    elif backend not in own.BACKENDS:
+    elif backend not in BACKENDS:
         raise Error(
             "run: backend is 'native', 'jax' or 'reference', or 'ggml' for a build of your own, "
             f"but got {backend!r}."

@@ -9,7 +9,8 @@ from typing import Any
 from ggnb._core import Error, Finding, Value
 from ggnb._core.coerce import trace_of
 from ggnb._formats.arrays import write_arrays
-from ggnb._formats.ggtrace import Recording, write_trace
+from ggnb._formats.ggtrace.recording import Recording
+from ggnb._formats.ggtrace.writer import write_trace
 from ggnb._formats.guard import replacing
 from ggnb._formats.kinds import Kind, kind_to_save
 from ggnb._render.dot import picture

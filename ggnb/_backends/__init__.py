@@ -1,1 +1,3 @@
 """Runs graphs. Each backend is a module with an `execute(plan, buffers, options) -> Store`."""
+
+BACKENDS = ("native", "jax", "reference")

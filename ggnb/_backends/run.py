@@ -10,7 +10,6 @@ from ggnb._backends.plan import Options, Plan
 from ggnb._core import Array, Bytes, Error, Stats, Store, Tensor, Trace, per_graph, suggestion
 from ggnb._core.graph import Graph, detached
 
-BACKENDS = ("native", "jax", "reference")
 _PLANS_KEPT = 8
 
 

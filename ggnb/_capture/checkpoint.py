@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggnb._base.errors import Error, printable
 from ggnb._capture.torch import working_copy
 from ggnb._core import Array, counted, listed
-from ggnb._core.errors import Error, printable
 from ggnb._core.spool import Spool
 from ggnb._formats.folder import indexed_files
 from ggnb._formats.leaves import Leaves, StoredArray

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from ggnb._base.assets import built
+from ggnb._base.errors import Error, printable
 from ggnb._capture.record_options import PREFIX
-from ggnb._core import Error, printable
-from ggnb._core.assets import built
 
 OUTPUTS = ("capture", "inherit", "stderr")
 # A Ctrl-C has usually reached the whole process group, and programs take a second one to mean "at
@@ -32,6 +32,12 @@ def library() -> Path:
     if sys.platform != "linux":
         raise Error("record: recording works on Linux only.")
     return built(_LIBRARY, "Reinstall it with a C++17 compiler at hand.")
+
+
+class NothingRecorded(Error):
+    """`returncode` is the program's own."""
+
+    returncode: int | None
 
 
 class Program:
@@ -109,6 +115,11 @@ class Program:
             self.process.send_signal(number)
             if self.ended.wait(_PATIENCE):
                 return
+
+    def abandon(self) -> None:
+        """Kill a program that nobody follows yet."""
+        self.process.kill()
+        self._end(lambda code: None)
 
     def kill(self) -> None:
         self.asked = True

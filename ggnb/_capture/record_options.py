@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from ggnb._core import Error
-from ggnb._core.words import runs
+from ggnb._base.errors import Error
+from ggnb._base.words import runs
 
 PREFIX = "GGNB_RECORD_"
 MODES = ("full", "structure", "flight")

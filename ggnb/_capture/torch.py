@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggnb._base.errors import Error, require
 from ggnb._capture.feeding import DECODER_IDS
 from ggnb._core import TYPES, Array, Bytes, Layout, Provenance, Store, Trace, as_bytes, graph_of
-from ggnb._core.errors import Error, require
 from ggnb._core.spool import Spool
 from ggnb._core.tensor import LEAF, Flag, Tensor
 

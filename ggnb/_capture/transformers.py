@@ -17,6 +17,7 @@ from ggnb._analysis.chats import Chat
 from ggnb._analysis.lines import Lines, passages
 from ggnb._analysis.stages import FrontInput
 from ggnb._analysis.tokens import Passage, Step, history, nearest, token_ids, without_warmups
+from ggnb._base.errors import Error, require
 from ggnb._capture.chat import judge_chat
 from ggnb._capture.chat_options import chat_options
 from ggnb._capture.checkpoint import Source, load_model
@@ -32,7 +33,6 @@ from ggnb._capture.feeding import (
 from ggnb._capture.prompt import one_of, prompt_of, readings, retokenised
 from ggnb._capture.torch import capture, visit
 from ggnb._core import Array, Provenance, Trace
-from ggnb._core.errors import Error, require
 from ggnb._core.spool import Spool
 from ggnb._formats.load import load
 

@@ -8,9 +8,10 @@ import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 
+from ggnb._base.errors import Error
+from ggnb._capture.launch import NothingRecorded
 from ggnb._cli import commands
 from ggnb._cli.arguments import build_parser, parse
-from ggnb._core import Error
 
 _OK, _FINDINGS, _UNUSABLE, _OUR_FAULT = range(4)
 
@@ -51,8 +52,6 @@ def _run(args: Namespace) -> int:
 
 def _record(args: Namespace) -> int:
     """Exits as the program did."""
-    from ggnb._capture.record import NothingRecorded
-
     try:
         recording = commands.run(args)
         message, code = repr(recording), recording.returncode or 0

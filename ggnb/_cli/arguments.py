@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ggnb._backends.run import BACKENDS
+from ggnb._backends import BACKENDS
 from ggnb._capture.record_options import MODES
 from ggnb._cli import commands
 

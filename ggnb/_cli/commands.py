@@ -1,5 +1,7 @@
 """What each command does. Results go to stdout, and everything else to stderr."""
 
+from __future__ import annotations  # naming a class of ggnb's would import it
+
 import contextlib
 import json
 import os
@@ -11,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import ggnb as gg
+from ggnb._base.assets import built
+from ggnb._base.errors import require
 from ggnb._capture.record_options import named_files
-from ggnb._core.assets import built
-from ggnb._core.errors import require
-from ggnb._core.evaluations import Evaluations
 from ggnb._formats.guard import check_output, replacing
 from ggnb._formats.kinds import Kind, kind_of, kind_to_save
 
@@ -38,7 +39,7 @@ def run(args: Namespace) -> Any:
             check_output(path.with_suffix(".ipynb"), Kind.NOTEBOOK, inputs)
 
     result = args.run(args)
-    if not isinstance(result, gg.Report):
+    if result is None or not isinstance(result, gg.Report):
         return result
     if not args.notebook:
         print(json.dumps(result.to_dict()) if args.json else result)
@@ -81,7 +82,7 @@ def show(args: Namespace) -> Any:
     return gg.show(_shown(_subject(args)), select=select, colour=args.colour, reference=reference)
 
 
-def record(args: Namespace) -> "gg.Recording":
+def record(args: Namespace) -> gg.Recording:
     same = ("out", "keep", "evaluations", "max_size", "mode", "embed_weights", "fused", "wait")
     options = {name: vars(args)[name] for name in same}
     output = "capture" if args.notebook else "inherit"
@@ -181,7 +182,7 @@ def diagnose(args: Namespace) -> gg.Report:
         return diagnosis.of_command(args.program, args.out, args.evaluations, output)
 
 
-def _recorded(args: Namespace, **options: Any) -> "gg.Recording":
+def _recorded(args: Namespace, **options: Any) -> gg.Recording:
     """The program's text stays apart from the command's result."""
     return gg.record(args.program, output="capture" if args.notebook else "stderr", **options)
 
@@ -217,6 +218,8 @@ def _opened(source: Any, weights: str | None = None) -> Any:
 
 def _shown(source: Any) -> Any:
     """Of a log, a widget starts from one evaluation."""
+    from ggnb._core.evaluations import Evaluations
+
     if isinstance(source, Evaluations) and not isinstance(source, gg.Recording):
         return source.first()
     return source

@@ -1,6 +1,7 @@
 """What every other package speaks in: tensors, graphs, traces, reports and errors."""
 
-from ggnb._core.errors import Error as Error, printable as printable, suggestion as suggestion
+from ggnb._base.errors import Error as Error, printable as printable, suggestion as suggestion
+from ggnb._base.words import counted as counted, listed as listed
 from ggnb._core.graph import Graph as Graph, graph_of as graph_of, in_order as in_order
 from ggnb._core.index import per_graph as per_graph
 from ggnb._core.layout import Four as Four, Layout as Layout, four as four, trimmed as trimmed
@@ -18,4 +19,3 @@ from ggnb._core.types import (
     ElementType as ElementType,
 )
 from ggnb._core.value import Value as Value, label_of as label_of
-from ggnb._core.words import counted as counted, listed as listed

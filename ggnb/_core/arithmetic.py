@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.foreign import is_array, to_numpy, widened
 from ggnb._core.types import Array
 

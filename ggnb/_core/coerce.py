@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.evaluations import Evaluations
 from ggnb._core.graph import Graph
 from ggnb._core.tensor import Tensor

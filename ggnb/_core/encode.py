@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._base.errors import Error
 from ggnb._core import blocks
-from ggnb._core.errors import Error
 from ggnb._core.foreign import is_real, to_numpy, widened
 from ggnb._core.layout import AXIS_ORDER, Layout, four, trimmed
 from ggnb._core.strided import Strided, as_bytes

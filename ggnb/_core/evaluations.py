@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Protocol, overload
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.trace import Trace
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.types import Array, dtype_named
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.index import Index
 from ggnb._core.store import Store, Unrun
 from ggnb._core.tensor import Tensor, dependencies

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from ggnb._core.errors import Error, printable, suggestion
+from ggnb._base.errors import Error, printable, suggestion
 from ggnb._core.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.types import ElementType
 
 Four = tuple[int, int, int, int]

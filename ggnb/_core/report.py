@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ggnb._core.errors import Error, printable
+from ggnb._base.errors import Error, printable
+from ggnb._base.words import counted
 from ggnb._core.store import Gap
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
 from ggnb._core.unchecked import Unchecked as Unchecked, by_reason, tallied
 from ggnb._core.value import Value
-from ggnb._core.words import counted
 
 Verdict = Literal["ok", "findings", "incomplete"]
 

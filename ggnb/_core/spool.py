@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ggnb._core.errors import Error, printable
+from ggnb._base.errors import Error, printable
 from ggnb._core.types import Array
 
 IN_MEMORY = 2**24  # bytes that a spool keeps before it opens a file

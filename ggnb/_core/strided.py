@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb import _native
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.layout import Layout
 from ggnb._core.stats import Stats
 from ggnb._core.types import Array, Bytes, ElementType

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ggnb._core.errors import Error, printable
+from ggnb._base.errors import Error, printable
 from ggnb._core.layout import Four, Layout, trimmed
 from ggnb._core.types import Bytes
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ggnb._core.errors import printable
+from ggnb._base.errors import printable
 from ggnb._core.graph import Graph, with_values
 from ggnb._core.request import Request
 from ggnb._core.store import Store

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggnb._core.errors import Error, suggestion
+from ggnb._base.errors import Error, suggestion
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]

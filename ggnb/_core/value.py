@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggnb._base.errors import Error
 from ggnb._core.arithmetic import Arithmetic, is_operand
-from ggnb._core.errors import Error
 from ggnb._core.layout import Four
 from ggnb._core.stats import Stats
 from ggnb._core.strided import Strided

@@ -11,7 +11,8 @@ from typing import Any
 
 from ggnb._capture import record_options
 from ggnb._capture.follow import Follower, Leader
-from ggnb._capture.record import LiveRecording, NothingRecorded
+from ggnb._capture.launch import NothingRecorded
+from ggnb._capture.live import LiveRecording
 from ggnb._capture.transformers import Pretrained
 from ggnb._core import Error, Gap, Report, Trace, Value, counted
 from ggnb._core.progress import progress
@@ -23,7 +24,7 @@ from ggnb._diagnose.echoes import without_echoes, without_symptoms
 from ggnb._diagnose.findings import amended, combined
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import Tool, in_turn
-from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.recording import Recording
 from ggnb._formats.guard import PathLike, check_output
 from ggnb._formats.kinds import Kind, kind_of
 

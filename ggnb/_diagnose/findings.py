@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from ggnb._analysis.layers import layers
 from ggnb._analysis.topology import computed, places
+from ggnb._base.words import counted, listed, plural, ranges
 from ggnb._core import LEAF, Array, Gap, Tensor, Trace
 from ggnb._core.report import (
     Caption,
@@ -22,7 +23,6 @@ from ggnb._core.report import (
     remarks,
 )
 from ggnb._core.unchecked import Tally, tallied
-from ggnb._core.words import counted, listed, plural, ranges
 from ggnb._diagnose.kinds import Kind, title_of
 from ggnb.ops import _traits as traits
 

@@ -12,7 +12,7 @@ from ggnb._core.progress import progress
 from ggnb._diagnose.audit import Audit
 from ggnb._diagnose.findings import amended
 from ggnb._diagnose.subject import Subject, subject_of
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 from ggnb._formats.ggtrace.writer import write_traces
 
 

@@ -20,7 +20,8 @@ from ggnb._diagnose.isolate import Isolated, dense, leaf_of, operands_of
 from ggnb._diagnose.kinds import AuditKind, CheckKind
 from ggnb._diagnose.notebook import Criterion, Region, Test
 from ggnb._diagnose.pieces import Piece, pieces, portions
-from ggnb._formats.ggtrace import Recording, write_trace
+from ggnb._formats.ggtrace.recording import Recording
+from ggnb._formats.ggtrace.writer import write_trace
 from ggnb._formats.guard import check_output, replacing
 from ggnb._formats.kinds import Kind
 

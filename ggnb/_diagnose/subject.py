@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 from ggnb._core import Error, Gap, Graph, Tensor, Trace, Value, counted, label_of
 from ggnb._core.evaluations import Evaluations, is_warmup
-from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.recording import Recording
 from ggnb._formats.load import load
 
 

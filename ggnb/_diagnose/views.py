@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ggnb._core import Tensor, Trace
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 from ggnb.ops import _traits as traits
 
 _FIX = (

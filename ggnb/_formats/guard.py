@@ -3,14 +3,13 @@
 import contextlib
 import fcntl
 import os
-import secrets
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from ggnb._core import Error, printable
+from ggnb._base.errors import Error, printable
 from ggnb._formats.kinds import Kind, kind_of
 
 PathLike = str | os.PathLike[str]
@@ -77,7 +76,7 @@ def recording(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[Draft]:
 
 @contextlib.contextmanager
 def _draft(target: Path) -> Iterator[Draft]:
-    path = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
+    path = target.with_name(f".{target.name[:40]}.{os.urandom(4).hex()}.part")
     try:
         with path.open("x+b") as file:
             if target.exists():

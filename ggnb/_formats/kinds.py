@@ -5,9 +5,7 @@ import zlib
 from enum import Enum
 from pathlib import Path
 
-import numpy as np
-
-from ggnb._core import Error
+from ggnb._base.errors import Error
 
 HEAD = 2**14  # bytes; an archive's first name and a page's title lie well within
 GGUF_MAGIC, GGTRACE_MAGIC = b"GGUF", b"\x89GGTRACE"
@@ -94,6 +92,8 @@ def _has_added_cells(notebook: Path) -> bool:
 
 def _is_raw(path: Path, head: bytes) -> bool:
     """Raw f32 has no header, so its name or the sizes of its numbers must give it away."""
+    import numpy as np  # here, so that a recording can start without it
+
     if path.stat().st_size % 4:
         return False
     if _RAW_NAME.fullmatch(path.name):

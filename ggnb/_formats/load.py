@@ -90,7 +90,7 @@ def _read(path: Path, title: str | None, weights: Any) -> Sequence[Trace]:
     if kind is Kind.INDEX:
         return [folder.read_index(path, title)]
     if kind is Kind.GGTRACE:
-        from ggnb._formats.ggtrace import Recording
+        from ggnb._formats.ggtrace.recording import Recording
 
         return Recording(path, weights=weights)
     return _read_text(path, name)

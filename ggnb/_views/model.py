@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from ggnb._analysis.layers import layer_in
 from ggnb._analysis.weights import is_weight
+from ggnb._base.words import ranges
 from ggnb._core import Tensor, Trace, counted, printable
 from ggnb._core.provenance import without_provenance
-from ggnb._core.words import ranges
 from ggnb._formats.vocabulary import Vocabulary, vocabulary_of
 from ggnb._views.text import table
 

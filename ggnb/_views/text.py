@@ -4,8 +4,8 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ggnb._base.words import plural, ranges
 from ggnb._core import Error, printable
-from ggnb._core.words import plural, ranges
 
 _ROWS = 24  # a longer table shows half as many from each end
 

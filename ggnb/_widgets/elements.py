@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ggnb._backends.overlays import Overlay
+from ggnb._base.words import ranges
 from ggnb._core import Array, Error, Strided, blocks, counted
 from ggnb._core.encode import stored
 from ggnb._core.strided import decode
 from ggnb._core.value import Value, label_of, strided_of
-from ggnb._core.words import ranges
 
 _NOT_FINITE = ("inf", "infinity", "nan")
 

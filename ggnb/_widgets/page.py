@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._base.assets import asset
 from ggnb._core import Array, Error, Graph, Report, Tensor, Value
-from ggnb._core.assets import asset
 from ggnb._core.progress import progress
 from ggnb._diagnose.check import check
 from ggnb._diagnose.findings import Ledger

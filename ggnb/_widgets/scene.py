@@ -14,7 +14,7 @@ from ggnb._core import Finding, Graph, Report, Table, Tensor, Value, per_graph, 
 from ggnb._core.report import caption_of, remarks
 from ggnb._core.unchecked import by_reason
 from ggnb._diagnose.profile import Profile
-from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.recording import Recording
 from ggnb._render.groups import tree
 from ggnb._render.labels import labels
 from ggnb._widgets import metrics

@@ -10,7 +10,7 @@ from ggnb._core import Error, Graph, Report, Store, Tensor, Trace, counted, grap
 from ggnb._core.coerce import trace_of
 from ggnb._core.value import Value, label_of
 from ggnb._diagnose.profile import Profile
-from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.recording import Recording
 from ggnb._render.field import Field
 from ggnb._widgets import colours, elements, metrics
 from ggnb._widgets.editing import Edited, Edits

@@ -16,9 +16,9 @@ import traitlets
 
 from ggnb._analysis.identity import index_in
 from ggnb._backends.watching import watchers
+from ggnb._base.assets import asset
 from ggnb._core import Error, Graph, Report, Trace, Value, printable
-from ggnb._core.assets import asset
-from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.recording import Recording
 from ggnb._formats.in_memory import adopted, adopted_reference
 from ggnb._render.outline import outline
 from ggnb._render.picture import picture

@@ -86,7 +86,9 @@ Module read_module(const Loaded& loaded) {
   if (!is_same_build(file, header[0], loaded)) return module;
   const std::vector<Section> sections = file.items<Section>(header[0].e_shoff, header[0].e_shnum);
   read_symbols(file, sections, module);
-  if (!real || header[0].e_shstrndx >= sections.size()) return module;
+  // No graph is built in the C library, and unpacking its debug information takes a while.
+  if (!real || module.path.find("/libc.so") != std::string::npos) return module;
+  if (header[0].e_shstrndx >= sections.size()) return module;
   const Section& titles = sections[header[0].e_shstrndx];
   const std::string text = file.text(titles.sh_offset, titles.sh_size);
   for (const Section& section : sections) {

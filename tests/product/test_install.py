@@ -18,7 +18,7 @@ from support import models, needs
 MAIN_JOB = """
 import sys, ggnb as gg
 from pathlib import Path
-from ggnb._core.assets import built
+from ggnb._base.assets import built
 assert gg.__file__.startswith(str(Path(sys.prefix).parent)), gg.__file__
 assert built("_course/01-tour.ipynb", "").is_file()
 assert Path(sys.prefix, "etc/jupyter/jupyter_server_config.d/ggnb.json").is_file()

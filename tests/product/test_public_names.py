@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import ggnb as gg
-from ggnb._capture.record import LiveRecording
+from ggnb._capture.live import LiveRecording
 from ggnb._cli.arguments import build_parser
 from ggnb._core.report import Table, Unchecked
 from ggnb._core.stats import Stats
@@ -82,6 +82,18 @@ def test_importing_ggnb_loads_nothing_heavy():
     heavy = {"IPython", "anywidget", "gguf", "jax", "ml_dtypes", "scipy", "torch", "tqdm"}
     assert "ggnb" in loaded.split()
     assert heavy.isdisjoint(loaded.split())
+
+
+def test_record_starts_its_program_before_numpy_is_imported(tmp_path):
+    code = """
+import sys
+from ggnb._cli import main
+sys.addaudithook(lambda event, _: event == "subprocess.Popen" and print(*sys.modules))
+main(["record", "--", "true"])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=tmp_path)
+    assert b"ggnb._capture.record" in done.stdout.split()
+    assert b"numpy" not in done.stdout.split()
 
 
 if __name__ == "__main__":

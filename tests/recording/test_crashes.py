@@ -11,7 +11,7 @@ import pytest
 
 import ggnb as gg
 from ggnb._core.value import missing, strided_of
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 from support import models, needs
 
 # Gives each file ROOM bytes, as a disk with that much free would: a short write, then ENOSPC.

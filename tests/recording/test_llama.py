@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ggnb as gg
-from ggnb._backends.run import BACKENDS
+from ggnb._backends import BACKENDS
 from support import models, needs, recordings, rounding
 
 LONG_PROMPT = " ".join(["one two three four"] * 16)

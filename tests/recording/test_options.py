@@ -13,7 +13,7 @@ import pytest
 import ggnb as gg
 from ggnb._capture import launch
 from ggnb._capture.record_options import size_in_bytes
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 from support import programs
 from support.statistics import assert_describes
 

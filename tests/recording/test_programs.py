@@ -9,7 +9,7 @@ import pytest
 
 import ggnb as gg
 from ggnb._capture.launch import library
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 from support import needs, programs, rounding
 from support.statistics import assert_describes
 

@@ -12,7 +12,8 @@ import ggnb as gg
 from ggnb import ops
 from ggnb._core.store import Store
 from ggnb._core.value import missing, stats_of, strided_of
-from ggnb._formats.ggtrace import interruption, plain
+from ggnb._formats.ggtrace import plain
+from ggnb._formats.ggtrace.store import interruption
 from support import models, needs, recordings, rounding
 
 

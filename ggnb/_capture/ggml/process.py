@@ -18,7 +18,8 @@ from ggnb._capture import record_options
 from ggnb._capture.ggml.child.device import ABORT
 from ggnb._capture.ggml.child.serving import FRAME
 from ggnb._capture.launch import Program
-from ggnb._capture.record import LiveRecording, record
+from ggnb._capture.live import LiveRecording
+from ggnb._capture.record import record
 from ggnb._core import Bytes, Error, Tensor, printable
 from ggnb._formats.ggtrace.ending import signal_name
 

@@ -19,8 +19,8 @@ from ggnb._capture.ggml.start import Start
 from ggnb._capture.ggml.store import Replayed
 from ggnb._core import Error, Graph, Provenance, Store, Tensor, Trace, counted
 from ggnb._core.graph import edited
-from ggnb._formats.ggtrace import interruption
 from ggnb._formats.ggtrace.ending import Interruption
+from ggnb._formats.ggtrace.store import interruption
 from ggnb._formats.metadata import Metadata
 
 

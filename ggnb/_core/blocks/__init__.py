@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._base.errors import Error
 from ggnb._core.blocks import fp4, i_quants, k_quants, legacy, q8, ternary
 from ggnb._core.blocks.bits import Unpacked as Unpacked
 from ggnb._core.blocks.q8 import RULES as RULES
-from ggnb._core.errors import Error
 from ggnb._core.types import ElementType
 
 _UNPACKERS = {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ggnb._core.errors import Error, suggestion
+from ggnb._base.errors import Error, suggestion
 from ggnb._core.text import llama, ollama, own
 from ggnb._core.value import Value
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 from ggnb._core.types import Array
 from ggnb._core.value import Value, label_of
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ggnb._core.errors import printable
+from ggnb._base.errors import printable
 from ggnb._core.strided import Strided, decode
 from ggnb._core.text.grid import MAX_PRINTED, Grid, grid_of, like_printf, numbers, with_gaps
 from ggnb._core.types import Array

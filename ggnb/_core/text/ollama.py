@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ggnb._core.errors import printable
+from ggnb._base.errors import printable
 from ggnb._core.text.grid import grid_of, like_printf, nested, numbers
 from ggnb._core.types import Array
 from ggnb._core.value import Value

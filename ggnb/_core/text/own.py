@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ggnb._core.errors import printable
+from ggnb._base.errors import printable
 from ggnb._core.layout import trimmed
 from ggnb._core.stats import Stats
 from ggnb._core.text.grid import Grid, grid_of, like_printf, nested, numbers

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._backends.run import BACKENDS
+from ggnb._backends import BACKENDS
 from ggnb._core import Array, Error, Provenance, Report, Strided, Table, Tensor, Trace, Value
 from ggnb._core.progress import progress
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate

@@ -5,7 +5,7 @@ import math
 from ggnb._core import Provenance, Trace
 from ggnb._diagnose.findings import Fault
 from ggnb._diagnose.kinds import CheckKind
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 
 
 def crash_of(trace: Trace) -> Fault | None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._base.words import plural
 from ggnb._core import counted, listed
-from ggnb._core.words import plural
 from ggnb._diagnose.audit.causes import Cause, cause_of, is_cut_short
 from ggnb._diagnose.audit.causes.results import BOUNDS, UNWRITTEN
 from ggnb._diagnose.audit.memory import overlap

@@ -22,7 +22,7 @@ from ggnb._diagnose.audit.group import Mismatch, Replay
 from ggnb._diagnose.findings import Fault, Ledger, Rank
 from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.wording import number
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 
 _NAMED = 3  # a longer group is named by its ends
 # By the start of a backend's name. ROCm and MUSA are builds of the CUDA backend.

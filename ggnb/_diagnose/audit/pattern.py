@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggnb._base.words import plural, ranges, runs
 from ggnb._core import Array, Layout, counted
-from ggnb._core.words import plural, ranges, runs
 from ggnb._diagnose.audit.axes import noun
 from ggnb._diagnose.pieces import Piece
 from ggnb._diagnose.wording import place

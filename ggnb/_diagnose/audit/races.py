@@ -13,7 +13,7 @@ from ggnb._diagnose.audit.judge import fit
 from ggnb._diagnose.audit.miss import Miss
 from ggnb._diagnose.isolate import on_gpu
 from ggnb._diagnose.pieces import attended, pieces
-from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.recording import Recording
 from ggnb.ops import _traits as traits
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def _build(trace: Trace, device: str | None) -> "Build | None":
         return None
     from ggnb._capture.ggml import Build
     from ggnb._capture.ggml.store import Replayed
-    from ggnb._capture.record import LiveFile
+    from ggnb._capture.live import LiveFile
 
     recording, env, cwd = trace.about.recording, dict[str, str](), None
     if isinstance(recording, Recording) and isinstance(recording.about, LiveFile):

@@ -18,7 +18,7 @@ from ggnb._diagnose.overwrites import overwrites
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
 from ggnb._diagnose.views import illegal_views
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 from ggnb._formats.in_memory import adopted
 
 _FIRST = (False, -1)  # as `CheckLedger` ranks

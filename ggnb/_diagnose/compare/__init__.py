@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ggnb._base.words import listed
 from ggnb._capture.transformers import Pretrained
 from ggnb._core import Error, Provenance, Report, Trace, Value
 from ggnb._core.foreign import is_array
 from ggnb._core.progress import progress
 from ggnb._core.value import missing
-from ggnb._core.words import listed
 from ggnb._diagnose.accepting import accepting, rules_of
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs
 from ggnb._diagnose.compare.sides.torch_run import AgainstTorch

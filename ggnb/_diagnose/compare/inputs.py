@@ -8,8 +8,8 @@ import numpy as np
 
 from ggnb._analysis.measures import nmse
 from ggnb._analysis.tokens import Passage, common_prefix, position_leaf, token_leaf
+from ggnb._base.words import counted, listed, plural, ranges
 from ggnb._core import Array, ElementType, Tensor, Trace
-from ggnb._core.words import counted, listed, plural, ranges
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.config.keys import override

@@ -12,7 +12,7 @@ from ggnb._diagnose.compare.mismatch import Mismatch
 from ggnb._diagnose.compare.modules import Reference
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.kinds import CompareKind as Kind
-from ggnb._formats.ggtrace import Recording
+from ggnb._formats.ggtrace.recording import Recording
 
 
 class PromptCheck:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ggnb._core import Error, Finding, Tensor, Trace, printable
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.kinds import AuditKind, CheckKind
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 
 _LONGEST = 32  # as the recorder's fused groups
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from ggnb._base.words import counted, plural
 from ggnb._core import Error, Gap, Provenance, Trace, printable
 from ggnb._core.evaluations import Evaluations
 from ggnb._core.graph import detached
-from ggnb._core.words import counted, plural
 from ggnb._formats import gguf
 from ggnb._formats.ggtrace.ending import Ending, Interruption, cut_short
 from ggnb._formats.ggtrace.memory import read_bases

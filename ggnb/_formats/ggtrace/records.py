@@ -5,8 +5,6 @@ import struct
 import zlib
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
-
 from ggnb._formats.kinds import GGTRACE_MAGIC
 
 VERSION = 1
@@ -20,7 +18,7 @@ WARMUP = 1
 VALU = struct.Struct("<Q")  # its flags; pieces follow
 PATCH = 1
 FVAL = struct.Struct("<II")  # its role and its group, in the place of a VALU's flags
-PIECE = np.dtype([("start", "<u8"), ("length", "<u8"), ("record", "<u8"), ("skip", "<u8")])
+PIECE = [("start", "<u8"), ("length", "<u8"), ("record", "<u8"), ("skip", "<u8")]  # a NumPy dtype
 SECONDS = struct.Struct("<d")
 STATS = struct.Struct("<Q5d4Q")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
+from ggnb._base.words import plural, ranges, runs
 from ggnb._core import Array, counted, listed
-from ggnb._core.words import plural, ranges, runs
 from ggnb._diagnose.audit.causes.formula import Over, Slips, Sum
 from ggnb._diagnose.audit.causes.narrowing import narrowed
 from ggnb._diagnose.audit.causes.suspect import Mistake, Suspect

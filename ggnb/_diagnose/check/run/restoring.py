@@ -14,8 +14,8 @@ from ggnb._analysis.masks import hidden
 from ggnb._analysis.measures import nmse, type_noise
 from ggnb._analysis.tokens import position_leaf, token_leaf
 from ggnb._backends.run import run
+from ggnb._base.words import plural, ranges
 from ggnb._core import Array, Error, Tensor, counted
-from ggnb._core.words import plural, ranges
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.check.run.wording import called, names
 from ggnb._diagnose.kinds import CheckKind as Kind

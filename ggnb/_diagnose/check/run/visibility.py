@@ -10,8 +10,8 @@ import numpy as np
 
 from ggnb._analysis.contexts import Batch, Sight
 from ggnb._analysis.memory import Memory, Token
+from ggnb._base.words import plural, ranges
 from ggnb._core import Array, counted
-from ggnb._core.words import plural, ranges
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.check.run.evictions import Fate, before, fate_of
 from ggnb._diagnose.check.run.positions import wrong_position

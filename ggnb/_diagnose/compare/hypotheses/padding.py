@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ggnb._analysis.masks import hidden, mask_slot
+from ggnb._base.words import counted
 from ggnb._core import Array, Tensor
-from ggnb._core.words import counted
 from ggnb._diagnose.compare.hypotheses import Change, Failure, Kind, hypothesis, on_operand
 from ggnb._diagnose.compare.replay import Operands, Replay, Rule
 from ggnb.ops import _traits as traits

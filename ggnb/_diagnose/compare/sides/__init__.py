@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ggnb._core import Array, Trace, Value
-from ggnb._formats.ggtrace import Recording, interruption
+from ggnb._formats.ggtrace.recording import Recording
+from ggnb._formats.ggtrace.store import interruption
 
 Chosen = Mapping[Any, Any]  # the user's `pairs=`
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ggnb._analysis import identity, topology
+from ggnb._base.words import counted, listed
 from ggnb._core import Array, Error, Table, Tensor, Trace, Value, suggestion
-from ggnb._core.words import counted, listed
 from ggnb._diagnose.compare import blame, inputs, key_faults
 from ggnb._diagnose.compare.config import keys as gguf_keys
 from ggnb._diagnose.compare.modules import Reference

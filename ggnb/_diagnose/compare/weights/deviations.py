@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis.measures import nmse
+from ggnb._base.words import counted, listed
 from ggnb._core import TYPES, Array
-from ggnb._core.words import counted, listed
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.numbers import error_text, literal
 from ggnb._diagnose.compare.weights import experts

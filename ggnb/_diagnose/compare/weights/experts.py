@@ -7,8 +7,8 @@ import numpy as np
 
 from ggnb._analysis import topology
 from ggnb._analysis.routers import routers
+from ggnb._base.words import plural, ranges
 from ggnb._core import Graph, Tensor, Value, listed, per_graph
-from ggnb._core.words import plural, ranges
 from ggnb._diagnose.compare.config.keys import own_keys
 from ggnb._diagnose.compare.weights.rows import Catalogue, Rows
 from ggnb.ops import _traits as traits

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ggnb._base.words import ranges
 from ggnb._core import Array
-from ggnb._core.words import ranges
 
 _HEADS = (64, 128, *range(4, 513, 2))  # the commonest first
 _BLOCKS = 16  # the most that are worth listing

@@ -8,10 +8,10 @@ from pathlib import PurePath
 import numpy as np
 
 from ggnb._analysis import topology
+from ggnb._base.errors import printable
+from ggnb._base.words import counted
 from ggnb._core import Error, Trace
-from ggnb._core.errors import printable
 from ggnb._core.provenance import Provenance
-from ggnb._core.words import counted
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.mismatch import Mismatch, parameter_patch

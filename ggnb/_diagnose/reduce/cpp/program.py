@@ -15,7 +15,7 @@ from ggnb._diagnose.reduce.cpp import helpers, text
 from ggnb._diagnose.reduce.cpp.building import INDENT, Building
 from ggnb._diagnose.reduce.cpp.checks import Checks
 from ggnb._diagnose.reduce.cpp.data import setting
-from ggnb._formats.ggtrace import interruption
+from ggnb._formats.ggtrace.store import interruption
 from ggnb._formats.kinds import signed_program
 from ggnb.ops._suite import suite_case
 

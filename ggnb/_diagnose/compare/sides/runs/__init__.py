@@ -39,7 +39,8 @@ from ggnb._diagnose.compare.sides.runs.structure import Chain, Structure, longes
 from ggnb._diagnose.findings import Ledger, in_reference, under_half
 from ggnb._diagnose.kinds import CompareKind as Kind
 from ggnb._diagnose.subject import Subject
-from ggnb._formats.ggtrace import Recording, interruption
+from ggnb._formats.ggtrace.recording import Recording
+from ggnb._formats.ggtrace.store import interruption
 
 Groups = dict[int, dict[int, Place]]  # partners, by their evaluation and then this run's row
 

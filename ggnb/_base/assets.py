@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from ggnb._core.errors import Error
+from ggnb._base.errors import Error
 
 
 def built(name: str, missing: str) -> Path:
