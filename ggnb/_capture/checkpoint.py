@@ -36,7 +36,10 @@ class Source(NamedTuple):
 
     @staticmethod
     def of(given: str | os.PathLike[str], trust_remote_code: bool) -> "Source":
-        text = os.fspath(given).removeprefix("hf://")
+        text = os.fspath(given)
+        if text.startswith(("hf://", "https://")) and "/" in text.partition("//")[2]:
+            return Source._on_hub(text, trust_remote_code)
+        text = text.removeprefix("hf://")
         name, at, revision = text.partition("@")
         if not at or os.path.exists(text):
             return Source(text, None, trust_remote_code)
@@ -46,6 +49,18 @@ class Source(NamedTuple):
                 + "Only a model on the Hub has revisions: a branch, a tag or a commit."
             )
         return Source(name, revision, trust_remote_code)
+
+    @staticmethod
+    def _on_hub(address: str, trust_remote_code: bool) -> "Source":
+        from ggnb._formats.hub import parsed
+
+        uri = parsed(address)
+        if uri.type != "model" or uri.path_in_repo:
+            raise Error(
+                printable(f"from_transformers takes a whole model, not {address}. ")
+                + "gg.load opens a file on the Hub."
+            )
+        return Source(uri.id, uri.revision, trust_remote_code)
 
     def load(self, kind: Any, **options: Any) -> Any:
         return kind.from_pretrained(
@@ -219,6 +234,8 @@ def _stored(transformers: Any, source: Source, config: Any, kind: Any) -> dict[s
     paths = [path for name in names if (path := fetch(name, required=True))]
     leaves = Leaves(source.name)
     read_safetensors([path for path in paths if path.suffix == ".safetensors"], leaves)
+    if leaves.damaged:
+        raise Error(leaves.flaws[0].text)
     for path in (path for path in paths if path.suffix != ".safetensors"):
         try:
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

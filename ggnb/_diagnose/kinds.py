@@ -7,6 +7,7 @@ class CheckKind(StrEnum):
     BAD_BLOCK = "bad block"
     BAD_WEIGHT = "bad weight"
     BAD_INPUT = "bad input"
+    BAD_FILE = "bad file"
     NAN_UNDER_THE_MASK = "NaN under the mask"
     FULLY_MASKED_ROW = "fully masked row"
     INDEX_OUT_OF_RANGE = "index out of range"

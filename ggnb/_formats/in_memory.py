@@ -58,7 +58,7 @@ class _Given(Leaves):
 
     def enter(self, name: str, item: Any) -> None:
         if item is None or isinstance(item, str | bytes):
-            self._remark(name, "Left out, because it holds no numbers")
+            self.remark(name, "Left out, because it holds no numbers")
         elif isinstance(item, Value):
             buffer, layout = stored(name, item)
             self.add(name, layout, buffer.view)
@@ -77,7 +77,7 @@ class _Given(Leaves):
 
     def _hold(self, name: str, array: Array) -> None:
         if array.dtype.kind == "c":
-            self._remark(name, "Split into .real and .imag, because ggml has no complex type")
+            self.remark(name, "Split into .real and .imag, because ggml has no complex type")
             self._hold(f"{name}.real", array.real)
             self._hold(f"{name}.imag", array.imag)
             return
@@ -85,7 +85,7 @@ class _Given(Leaves):
             self._room -= array.nbytes
             held = np.array(array, order="C")
         else:
-            self._remark(name, "Too large to copy, so later changes will show")
+            self.remark(name, "Too large to copy, so later changes will show")
             held = np.asarray(array, order="C")
         self.add_array(name, held.dtype, held.shape, lambda: held)
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core import Error, Layout, Store, Trace, as_bytes, graph_of, printable
+from ggnb._core import Error, Gap, Layout, Store, Trace, as_bytes, graph_of, listed, printable
 from ggnb._core.tensor import LEAF, Flag, Tensor
 from ggnb._core.types import TYPES, Array, Bytes, ElementType, type_of_dtype, unknown_type
+from ggnb._formats.flaws import FETCH_AGAIN, Flaw
 
 MAX_TENSORS = 2**18
 MAX_RANK = 32
@@ -53,6 +54,10 @@ class Leaves(Store):
         super().__init__()
         self.paths: list[Path] = []  # of archives and safetensors, which may be saved back
         self.arrays: dict[str, StoredArray] = {}
+        self.flaws: list[Flaw] = []
+        self.left_out: dict[str, str] = {}  # the entries that are no tensors, and why
+        self.damaged: list[str] = []  # the entries whose values the file should hold, and does not
+        self.is_cut_off = False  # so that it is not known what else the file held
         self._title = printable(title)
         self._flags = frozenset(flags)
         self._tensors: dict[str, Tensor] = {}
@@ -76,8 +81,34 @@ class Leaves(Store):
     def add_unreadable(
         self, name: str, type: ElementType, shape: Sequence[int], reason: str
     ) -> None:
-        self._reasons[self.add(name, self._layout(name, type, shape), None)] = reason
-        self._remark(name, f"Without values, because {reason}")
+        self._reasons[self.add(name, self.layout(name, type, shape), None)] = reason
+        self.remark(name, f"Without values, because {reason}")
+
+    def add_damaged(
+        self, name: str, type: ElementType | None, shape: Sequence[int], title: str, text: str
+    ) -> None:
+        """A tensor whose bytes are cut off, or cannot be found. `text` is a sentence on it."""
+        self.add_without_values(name, type, shape, "the file is cut off or damaged there")
+        self.enter_damage(name, title, text)
+
+    def add_without_values(
+        self, name: str, type: ElementType | None, shape: Sequence[int], reason: str
+    ) -> None:
+        """As `add_unreadable`, but the shape is given up if no layout can have it."""
+        type = type or unknown_type("?")
+        try:
+            Layout.dense(type, _merged(shape)[::-1]).check(name)
+        except Error:
+            type, shape = unknown_type(type.name), ()
+        self.add_unreadable(name, type, shape, reason)
+
+    def enter_damage(self, name: str, title: str, text: str) -> None:
+        self.damaged.append(name)
+        self.flaws.append(Flaw(title, text, FETCH_AGAIN, name))
+
+    def leave_out(self, name: str, reason: str) -> None:
+        self.left_out[name] = reason
+        self.remark(name, f"Left out, because {reason}")
 
     def add_array(
         self, name: str, dtype: np.dtype[Any], shape: Sequence[int], read: Callable[[], Array]
@@ -88,7 +119,7 @@ class Leaves(Store):
             self.add_undecodable(name, dtype.name, shape)
             return
         if type.storage != dtype.name:
-            self._remark(name, f"Read as {type.name}, because ggml has no {dtype.name}")
+            self.remark(name, f"Read as {type.name}, because ggml has no {dtype.name}")
 
         def data() -> Bytes:
             array = read()
@@ -96,7 +127,7 @@ class Leaves(Store):
                 raise Error(f"{self._title}: {printable(name)} holds a number too large for i64.")
             return as_bytes(np.require(array, type.dtype, ["ALIGNED"]))
 
-        self.add(name, self._layout(name, type, shape), data)
+        self.add(name, self.layout(name, type, shape), data)
         self.arrays[name] = StoredArray(dtype, tuple(shape), read)
 
     def trace(self, metadata: Mapping[str, Any], notes: Sequence[str] = ()) -> Trace:
@@ -104,20 +135,40 @@ class Leaves(Store):
         for remark, (first, *rest) in self._remarks.items():
             more = f" and {len(rest)} more" if rest else ""
             remarks.append(f"{remark}: {first}{more}.")
+        if titles := dict.fromkeys(flaw.title for flaw in self.flaws if not flaw.is_tolerated):
+            remarks.append(f"{'. '.join(titles)}. gg.check has the details.")
         graph = graph_of((), list(self._tensors.values()))
         return Trace(graph, self, title=self._title, metadata=metadata, notes=[*notes, *remarks])
 
     def why_missing(self, tensor: Tensor) -> str:
         return self._reasons.get(tensor) or super().why_missing(tensor)
 
+    def losses(self) -> list[Gap]:
+        missing = [f"{self._title} is cut off"] if self.is_cut_off else []
+        if self.damaged:
+            missing.append(f"{self._title} lacks the values of {listed(self.damaged)}")
+        return [Gap(clause, FETCH_AGAIN) for clause in missing]
+
+    def leaf(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def unused_name(self, name: str) -> str:
+        """A repeated name gets its tensor's index: "w#5"."""
+        while name in self._tensors:
+            name += f"#{len(self._tensors)}"
+        return name
+
     def __len__(self) -> int:
         return len(self._tensors)
 
-    def _layout(self, name: str, type: ElementType, shape: Sequence[int]) -> Layout:
+    def layout(self, name: str, type: ElementType, shape: Sequence[int]) -> Layout:
         if len(shape) > 4:
-            shape = (math.prod(shape[:-3]), *shape[-3:])
-            self._remark(name, "Slowest axes merged, because ggml has only four")
-        return Layout.dense(type, shape[::-1])
+            self.remark(name, "Slowest axes merged, because ggml has only four")
+        return Layout.dense(type, _merged(shape)[::-1])
 
-    def _remark(self, name: str, remark: str) -> None:
+    def remark(self, name: str, remark: str) -> None:
         self._remarks.setdefault(remark, []).append(name)
+
+
+def _merged(shape: Sequence[int]) -> Sequence[int]:
+    return (math.prod(shape[:-3]), *shape[-3:]) if len(shape) > 4 else shape

@@ -2,18 +2,20 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ggnb._core import Error, printable
-from ggnb._core.types import dtype_named
+from ggnb._core.types import dtype_named, type_of_dtype
+from ggnb._formats.flaws import CUT_OFF, DAMAGED, Flaw, overlaps
 from ggnb._formats.kinds import Kind, kind_of
 from ggnb._formats.leaves import MAX_RANK, Leaves
-from ggnb._formats.mapped import MappedFile, Region
+from ggnb._formats.mapped import MappedFile, Region, cut_off
 
 MAX_JSON = 2**26  # bytes
 
+_Span = tuple[int, int, str]  # where a tensor begins and ends, and its name
 _DTYPES = {
     "BOOL": "bool",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -61,12 +63,19 @@ def read_safetensors(paths: Sequence[Path], leaves: Leaves) -> dict[str, Any]:
         header = json_object(file.region(8, size, "its header"))
         if isinstance(own := header.pop("__metadata__", None), dict):
             metadata |= own
-        for name, entry in header.items():
-            _add(leaves, file, 8 + size, name.encode(errors="backslashreplace").decode(), entry)
+        spans = []
+        for given, entry in header.items():
+            name = given.encode(errors="backslashreplace").decode()
+            spans.append(_add(leaves, file, 8 + size, name, entry))
+        if None not in spans:
+            leaves.flaws += _misplaced(list(filter(None, spans)))
+    if len(leaves) == 1 and leaves.damaged:  # there is nothing else to open
+        raise Error(leaves.flaws[0].text)
     return metadata
 
 
-def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) -> None:
+def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) -> _Span | None:
+    """Gives the tensor's place, unless that is in doubt."""
     what = f"the tensor {name[:80]!r}"
     match entry:
         case {"dtype": str(kind), "shape": [*shape], "data_offsets": [begin, end]} if (
@@ -74,16 +83,36 @@ def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) ->
             and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
             and begin <= end
         ):
-            region = file.region(start + begin, end - begin, what)
+            dtype = dtype_named(_DTYPES[kind]) if kind in _DTYPES else None
         case _:
-            raise Error(f"{file.name} is damaged: {what} lacks a valid dtype, shape or offsets.")
-    if kind not in _DTYPES:
+            text = f"{file.name} is damaged: {what} lacks a valid dtype, shape or offsets."
+            leaves.add_damaged(name, None, (), DAMAGED, text)
+            return None
+    element = None if dtype is None else type_of_dtype(dtype)
+    if dtype is not None and (need := math.prod(shape) * dtype.itemsize) != end - begin:
+        text = f"{file.name} is damaged: {what} is {kind} of shape {tuple(shape)}, "
+        text += f"which takes {need} bytes, but it has {end - begin}."
+        leaves.add_damaged(name, element, shape, DAMAGED, text)
+        return None
+    if begin < end and start + end > file.size:
+        text = str(cut_off(file.name, what, start + end, file.size))
+        leaves.add_damaged(name, element, shape, CUT_OFF, text)
+    elif dtype is None:
         leaves.add_undecodable(name, printable(kind[:32].lower()), shape)
-        return
-    dtype = dtype_named(_DTYPES[kind])
-    if (need := math.prod(shape) * dtype.itemsize) != region.size:
-        raise Error(
-            f"{file.name} is damaged: {what} is {kind} of shape {tuple(shape)}, "
-            f"which takes {need} bytes, but it has {region.size}."
-        )
-    leaves.add_array(name, dtype, shape, lambda: region().view(dtype))
+    else:
+        region = file.region(start + begin, end - begin, what)
+        leaves.add_array(name, dtype, shape, lambda: region().view(dtype))
+    return begin, end, name
+
+
+def _misplaced(spans: Sequence[_Span]) -> Iterator[Flaw]:
+    """The format allows neither overlaps nor gaps, and its library refuses both."""
+    fix = "Save it again with the safetensors library."
+    shared, reach = overlaps(spans), 0
+    for name, other in shared.items():
+        yield Flaw("Overlapping tensors", f"Its data overlaps that of {other}.", fix, name)
+    for begin, end, name in [] if shared else sorted(spans):
+        if begin > reach:
+            text = f"Its offset is {begin}, but the data before it ends at {reach}."
+            yield Flaw("A gap between tensors", text, fix, name)
+        reach = max(reach, end)

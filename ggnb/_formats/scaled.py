@@ -54,6 +54,7 @@ def with_scales(trace: Trace) -> Trace:
     if not (found.scaled or found.lacking or found.unknown):
         return trace
     leaves = Leaves(trace.about.title, "weight")
+    leaves.damaged = trace.store.damaged
     for name, array in found.arrays.items():
         leaves.add_array(name, *array)
     for name, shape in found.lacking.items():
@@ -63,7 +64,9 @@ def with_scales(trace: Trace) -> Trace:
             name, TYPES["f32"], shape, "ggnb does not know how to apply its scales"
         )
     for leaf in (leaf for leaf in trace.graph.leaves if leaf.name not in stored):
-        leaves.add_undecodable(leaf.name, leaf.layout.type.name, leaf.shape)
+        leaves.add_unreadable(
+            leaf.name, leaf.layout.type, leaf.shape, trace.store.why_missing(leaf)
+        )
     read = f"Read {counted(len(found.scaled), 'quantised weight')} with scales, as f32."
     return leaves.trace(trace.metadata, [read] if found.scaled else [])
 

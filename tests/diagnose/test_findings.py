@@ -15,7 +15,7 @@ PINNED = {
     "crash, changed cell, empty cell, misplaced write, other sequence, future token, "
     "missing context, repeated token, wrong shift, wrong restore, wrong state, "
     "inconsistent values, stale cache, wrong output row, other branch, wrong position, wrong copy, "
-    "illegal view",
+    "illegal view, bad file",
     AuditKind: "wrong result, scaled result, wrong elements, strides ignored, offset ignored, "
     "low precision, fused kernel, terms dropped, terms added, wrong index, operand ignored, "
     "wrong parameter, wrong op, not written, unexplained NaN, race, overwritten, overlap",

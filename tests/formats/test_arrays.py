@@ -56,7 +56,7 @@ def test_lying_and_cut_off_arrays(tmp_path):
     whole = (saved(np.save, CUBE), saved(np.savez, CUBE))
     for content in (lying, archive.getvalue(), *(w[:n] for w in whole for n in (20, -1))):
         with pytest.raises(gg.Error, match=r"cut.off"):
-            loaded(tmp_path, content)
+            gg.check(loaded(tmp_path, content)).raise_if_failed()
 
 
 @pytest.mark.parametrize(("suffix", "read"), [(".npz", np.load), (".safetensors", load_file)])

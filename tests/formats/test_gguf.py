@@ -113,8 +113,6 @@ def test_shards_made_by_llama_cpp(tmp_path):
 
 
 BAD = {
-    "version 1; ggnb reads": raw_gguf(version=1),
-    "big-endian": raw_gguf(version=3 << 24),
     "claims 1099511627776 tensors, past the limit": raw_gguf(counts=(2**40, 0)),
     "claims 1099511627776 keys, past the limit": raw_gguf(counts=(0, 2**40)),
     "'a' claims 4611686018427387904 array items": raw_gguf([key("a", 9, array_of(8, 2**62))]),
@@ -123,15 +121,9 @@ BAD = {
     "9 levels of arrays": raw_gguf([key("a", 9, array_of(9, 1) * 5000)]),
     "nested arrays": raw_gguf([key("a", 9, array_of(9, 2**20))]),
     "type 77, which GGUF does not define": raw_gguf([key("a", 77, b"")]),
-    "'a' appears twice": raw_gguf([key("a", 0, b"1")] * 2),
-    "not a power of 2": raw_gguf([key("general.alignment", 4, bytes(4))]),
     "split.count is not a whole number": raw_gguf([key("split.count", 8, text("2"))]),
-    "claims 5 axes": raw_gguf(entries=[entry("w", [1] * 5)]),
-    "no multiple of 32": raw_gguf(entries=[entry("w", [1], offset=3)], data=bytes(64)),
-    "rows cannot be 33 long": raw_gguf(entries=[entry("w", [33], type=8)], data=bytes(68)),
-    "limit of 2\\^40 elements": raw_gguf(entries=[entry("w", [0, 2**60])]),
-    "two tensors named 'w'": raw_gguf(entries=[entry("w", [1])] * 2, data=bytes(4)),
-    "the tensor 'w' ends at byte 72, but the file has 71": ONE[:-1],
+    "claims 33 axes": raw_gguf(entries=[entry("w", [1] * 33)]),
+    "version 7. is cut off": raw_gguf(version=7, counts=(0, 9)),
 }
 
 
@@ -141,12 +133,12 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, cause):
         loaded(tmp_path, BAD[cause], "bad.gguf")
 
 
-def test_every_cut_is_refused(tmp_path):
+def test_every_cut_is_an_error_or_a_finding(tmp_path):
     path = write_gguf(tmp_path / "m", {"w": ROWS[0, :8]}, lambda w: w.add_token_list(["a", "bc"]))
     content = path.read_bytes()
     for size in range(4, len(content)):
         with pytest.raises(gg.Error, match="cut off"):
-            loaded(tmp_path, content[:size])
+            gg.check(loaded(tmp_path, content[:size])).raise_if_failed()
 
 
 def test_a_file_that_shrinks_while_open_is_an_error(tmp_path):

@@ -29,6 +29,10 @@ class InitParams(c.Structure):
     _fields_ = (("mem_size", c.c_size_t), ("mem_buffer", c.c_void_p), ("no_alloc", c.c_bool))
 
 
+class GgufParams(c.Structure):
+    _fields_ = (("no_alloc", c.c_bool), ("ctx", c.POINTER(c.c_void_p)))
+
+
 class Ggml:
     def __init__(self, folder):
         paths = (sorted(Path(folder).glob(f"libggml-{part}.*"))[0] for part in ("base", "cpu"))
@@ -50,6 +54,15 @@ class Ggml:
         out, importance = c.create_string_buffer(size), (c.c_float * columns)(*[1.0] * columns)
         self.call("quantize_chunk", type_id, values, out, 0, rows, columns, importance)
         return out.raw
+
+    def loads(self, path, no_alloc):
+        """Whether ggml's loader takes a GGUF; without `no_alloc`, its data too."""
+        context, self.base.gguf_init_from_file.restype = c.c_void_p(), c.c_void_p
+        loaded = self.base.gguf_init_from_file(path, GgufParams(no_alloc, c.pointer(context)))
+        if loaded:
+            self.base.gguf_free(c.c_void_p(loaded))
+            self.call("free", context)
+        return bool(loaded)
 
     def run(self, steps, wanted):
         """Carry out (function, arguments) steps, in which {n} stands for the result of step n.

@@ -9,7 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-NAME = "owner/name"
+NAME, DATASET = "owner/name", "owner/data"
 _FILE = re.compile(f"/{NAME}/resolve/([^/]+)/(.+)")
 _API = re.compile(f"/api/models/{NAME}(?:/(revision|tree)/([^/]+).*)?")
 
@@ -40,12 +40,22 @@ def _answer(revisions, path):
 
 
 @contextlib.contextmanager
-def serving(revisions, cache):
-    """Gives a client's environment. revisions: the folder of each revision of `NAME`."""
+def serving(revisions, cache, dataset=None):
+    """Gives a client's environment. revisions: the folder of each revision of `NAME`.
+
+    dataset: the same for `DATASET`.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, body = _answer(revisions, urlsplit(self.path).path)
+            path, served = urlsplit(self.path).path, revisions
+            if dataset and f"/datasets/{DATASET}" in path:
+                path, served = (
+                    path.replace(f"/api/datasets/{DATASET}", f"/api/models/{NAME}"),
+                    dataset,
+                )
+                path = path.replace(f"/datasets/{DATASET}", f"/{NAME}")
+            status, headers, body = _answer(served, path)
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, value)

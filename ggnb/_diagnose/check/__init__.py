@@ -10,6 +10,7 @@ from ggnb._core import Error, Report, Tensor, Trace, Value
 from ggnb._core.graph import in_order
 from ggnb._core.progress import progress
 from ggnb._core.rerun import elements_of
+from ggnb._diagnose.check.files import enter_flaws
 from ggnb._diagnose.check.flow import Flow
 from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.check.run import RunChecks
@@ -26,7 +27,7 @@ _FIRST = (False, -1)  # as `CheckLedger` ranks
 
 def check(obj: Any) -> Report:
     """Find where NaN and Inf are born, bad weights, fully masked rows and indices out of range;
-    and across a run, faults in what its tokens see through the caches.
+    across a run, faults in what its tokens see through the caches; and why ggml refuses a GGUF.
 
     obj: a Recording, a Trace, a Value (with all that it was computed from), or the path of a
     recording, a model or a log; or an array of NumPy, torch or JAX, or a dict of them.
@@ -65,6 +66,7 @@ class Check:
             flow.finish()
             if self.focus is None:
                 _undisturbed(flow)
+                enter_flaws(self.ledger, trace)  # last, since reading can bring more to light
         if not explains_crash:
             _crash(flow)
         self.ledger.escaped = self.ledger.escaping

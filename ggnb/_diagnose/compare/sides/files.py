@@ -40,7 +40,7 @@ def against_file(ledger: Ledger, mine: Trace, theirs: Trace, chosen: Chosen) -> 
     key_faults.enter_keys(ledger, mine, entries, _KEYS)
     if lacking := key_faults.lacking(mine, entries, pairing):
         ledger.incomplete(f"{key_faults.named(lacking)}, which its code may have built in", _RUN_IT)
-    _find_missing(ledger, pairing)
+    _find_missing(ledger, pairing, {value.name for value in mine if not value.complete})
     ledger.notes += notes_on(pairing)
     if changed := [p.weight.name for p in pairing.pairs.values() if p.needed != PLAIN]:
         ledger.notes.append(
@@ -188,13 +188,13 @@ def _is_turned_alone(pairing: Pairing, pair: Pair) -> bool:
     return oblong == {not pair.rows.transposed}
 
 
-def _find_missing(ledger: Ledger, pairing: Pairing) -> None:
+def _find_missing(ledger: Ledger, pairing: Pairing, unread: set[str]) -> None:
     """The reference's weights that should have had a partner are faults; other spares, a note."""
     if not pairing.pairs:
         return
     used = {unnumbered(name) for pair in pairing.pairs.values() for name in pair.rows.names}
     due, same_format = used | set(map(bias_of, used)), _is_same_format(pairing)
-    skipped = {name for name, partner in pairing.given.items() if partner is None}
+    skipped = {name for name, partner in pairing.given.items() if partner is None} | unread
     spare = []
     for name in (name for name in pairing.unused() if name not in skipped):
         value = pairing.catalogue.values[name]
