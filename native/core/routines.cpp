@@ -3,40 +3,40 @@
 #include <atomic>
 
 #include "core/error.h"
-
-#if defined(GGNB_HAS_avx2)
-#include <cpuid.h>
-#elif defined(GGNB_HAS_neon) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "core/processor.h"
 
 namespace ggnb {
 
-namespace baseline {
-extern const Routines kRoutines;
-}
-namespace avx2 {
-extern const Routines kRoutines;
-}
-namespace neon {
-extern const Routines kRoutines;
-}
+#define GGNB_DECLARE(target)       \
+  namespace target {               \
+  extern const Routines kRoutines; \
+  }
+GGNB_DECLARE(baseline)
+GGNB_DECLARE(avx2)
+GGNB_DECLARE(avxvnni)
+GGNB_DECLARE(avx512)
+GGNB_DECLARE(neon)
 
 namespace {
 
 std::vector<const Routines*> supported() {
+#ifdef GGNB_EMULATED
+  [[maybe_unused]] const Abilities can{true, true, true, true};
+#else
+  [[maybe_unused]] const Abilities can = abilities();
+#endif
   std::vector<const Routines*> found{&baseline::kRoutines};
-#if defined(GGNB_HAS_avx2)
-  __builtin_cpu_init();
-  unsigned a, b, features, d;
-  if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &features, &d) &&
-      (features & bit_FMA) && (features & bit_F16C)) {
-    found.push_back(&avx2::kRoutines);
-  }
-#elif defined(GGNB_HAS_neon) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::kRoutines);
-#elif defined(GGNB_HAS_neon) && defined(__APPLE__)
-  found.push_back(&neon::kRoutines);  // every Mac with an Arm processor has the dot product
+#ifdef GGNB_HAS_avx2
+  if (can.avx2) found.push_back(&avx2::kRoutines);
+#endif
+#ifdef GGNB_HAS_avxvnni
+  if (can.avxvnni) found.push_back(&avxvnni::kRoutines);
+#endif
+#ifdef GGNB_HAS_avx512
+  if (can.avx512) found.push_back(&avx512::kRoutines);
+#endif
+#ifdef GGNB_HAS_neon
+  if (can.neon) found.push_back(&neon::kRoutines);
 #endif
   return found;
 }

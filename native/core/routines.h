@@ -35,7 +35,7 @@ struct Panel {
 constexpr int kPanelRows = 24;     // the most that `multiply_tiles` takes at once
 constexpr int kStripColumns = 64;  // the same for columns
 constexpr int kChunkDepth = 256;   // how much of each row and column is multiplied at once
-constexpr int kMaxTile = 16;       // the largest `tile_columns`
+constexpr int kMaxTile = 32;       // the largest `tile_columns`
 
 // The running softmax of up to `tile_columns` queries, each in a lane. The arrays have one lane for
 // each of `tile_columns`.
@@ -61,7 +61,7 @@ struct Cells {
 // What can be done with the stored values of one type. Counts are of values, in whole blocks.
 struct Codec {
   void (*decode)(const uint8_t* from, float* to, int64_t count);
-  // The products of a panel's rows with one column: f32 values, or else from `round_column`.
+  // The products of any number of rows with one column: f32 values, or else from `round_column`.
   void (*dot)(const Panel& panel, const void* column, uint8_t* out);
   // Splits blocks into quants, as the target's Words, and a scale and minimum for each group.
   void (*unpack)(const uint8_t* from, int64_t count, void* quants, float* scales, float* minima);

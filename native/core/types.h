@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/inline.h"
+
 namespace ggnb {
 
 // X(name, values in a block, bytes in a block, what ggml rounds activations to for a matmul)
@@ -64,12 +66,12 @@ inline constexpr TypeInfo kTypes[] = {GGNB_PLAIN_TYPES(GGNB_INFO) GGNB_BLOCK_TYP
 constexpr int kTypeCount = sizeof kTypes / sizeof *kTypes;
 constexpr int kLargestBlock = 256;  // every block's length divides it
 
-constexpr const TypeInfo& info(Type type) { return kTypes[static_cast<int>(type)]; }
-constexpr bool is_quantised(Type type) { return info(type).block > 1; }
-constexpr bool is_integer(Type type) { return type >= Type::i8 && type <= Type::i64; }
+GGNB_INLINE constexpr const TypeInfo& info(Type type) { return kTypes[static_cast<int>(type)]; }
+GGNB_INLINE constexpr bool is_quantised(Type type) { return info(type).block > 1; }
+GGNB_INLINE constexpr bool is_integer(Type type) { return type >= Type::i8 && type <= Type::i64; }
 
 // The bytes that `count` values take.
-constexpr int64_t bytes_of(Type type, int64_t count) {
+GGNB_INLINE constexpr int64_t bytes_of(Type type, int64_t count) {
   return is_quantised(type) ? count / info(type).block * info(type).size : count * info(type).size;
 }
 

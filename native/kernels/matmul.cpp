@@ -124,9 +124,10 @@ class Multiplier {
     uint8_t* out[kStripColumns];
     for (int i = 0; i < strip.count; ++i)
       out[i] = dst_.at(columns_[strip.first + i].out) + 4 * first;
-    for (Panel panel = whole_; first < end; first += kPanelRows) {
+    const int64_t most = strip.tiled() ? kPanelRows : end - first;
+    for (Panel panel = whole_; first < end; first += most) {
       panel.data = strip.matrix + first * panel.stride;
-      panel.rows = std::min<int64_t>(kPanelRows, end - first);
+      panel.rows = std::min(most, end - first);
       if (strip.tiled()) routines().multiply_tiles(panel, prepared, strip.count, out);
       for (int i = 0; i < strip.count; out[i++] += 4 * panel.rows) {
         if (!strip.tiled()) codec(a_.type).dot(panel, prepared + i * column_bytes(), out[i]);

@@ -8,7 +8,7 @@
 #include "core/types.h"
 #include "simd/simd.h"
 
-namespace ggnb::GGNB_TARGET {
+namespace ggnb::GGNB_TARGET::narrow {
 
 template <Type type>
 struct Format;
@@ -25,7 +25,8 @@ struct Groups {
 template <int values, int offset = 0>
 struct OneScale : Groups<32> {
   static GGNB_INLINE void scales(const uint8_t* block, float* scale, float*) {
-    for (int g = 0; g < values / 32; ++g) scale[g] = half_at(block + offset);
+    const float all = offset ? half_at(block + offset) : first_half(block);
+    for (int g = 0; g < values / 32; ++g) scale[g] = all;
   }
 };
 
@@ -46,4 +47,4 @@ GGNB_INLINE Bytes by_eights(int at, const Eight& eight) {
   return Bytes(quants);
 }
 
-}  // namespace ggnb::GGNB_TARGET
+}  // namespace ggnb::GGNB_TARGET::narrow

@@ -3,7 +3,7 @@
 
 #include "quants/format.h"
 
-namespace ggnb::GGNB_TARGET {
+namespace ggnb::GGNB_TARGET::narrow {
 
 inline constexpr int8_t kTwiceE2M1[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
@@ -35,4 +35,4 @@ struct Format<Type::nvfp4> : Groups<16> {
   }
 };
 
-}  // namespace ggnb::GGNB_TARGET
+}  // namespace ggnb::GGNB_TARGET::narrow

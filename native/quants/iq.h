@@ -4,7 +4,7 @@
 #include "quants/format.h"
 #include "quants/grids.h"
 
-namespace ggnb::GGNB_TARGET {
+namespace ggnb::GGNB_TARGET::narrow {
 
 // Negates the quants whose bits are set. `signs(n)` has the bits of values 8n to 8n + 7.
 template <class Signs>
@@ -161,4 +161,4 @@ struct Format<Type::iq4_xs> : Groups<32> {
   }
 };
 
-}  // namespace ggnb::GGNB_TARGET
+}  // namespace ggnb::GGNB_TARGET::narrow

@@ -3,7 +3,7 @@
 
 #include "quants/format.h"
 
-namespace ggnb::GGNB_TARGET {
+namespace ggnb::GGNB_TARGET::narrow {
 
 // to[i] = factor × the signed byte from[i]
 template <int count>
@@ -109,4 +109,4 @@ struct Format<Type::q8_K> : Groups<32> {
   }
 };
 
-}  // namespace ggnb::GGNB_TARGET
+}  // namespace ggnb::GGNB_TARGET::narrow

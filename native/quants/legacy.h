@@ -3,11 +3,11 @@
 
 #include "quants/format.h"
 
-namespace ggnb::GGNB_TARGET {
+namespace ggnb::GGNB_TARGET::narrow {
 
 struct ScaleAndMinimum : Groups<32, true> {
   static GGNB_INLINE void scales(const uint8_t* block, float* scale, float* minimum) {
-    *scale = half_at(block), *minimum = half_at(block + 2);
+    *scale = first_half(block), *minimum = first_half(block + 2);
   }
 };
 
@@ -79,4 +79,4 @@ struct Format<Type::q8_1> : OneScale<32> {
   }
 };
 
-}  // namespace ggnb::GGNB_TARGET
+}  // namespace ggnb::GGNB_TARGET::narrow

@@ -3,7 +3,7 @@
 
 #include "quants/format.h"
 
-namespace ggnb::GGNB_TARGET {
+namespace ggnb::GGNB_TARGET::narrow {
 
 // Each byte is a base-3 fraction of 256. The first 32 bytes hold five runs of digits, the next 16
 // five more, and the last 4 four.
@@ -34,4 +34,4 @@ struct Format<Type::tq2_0> : OneScale<256, 64> {
   static GGNB_INLINE Bytes quants(const uint8_t* block, int at) { return planes<2>(block, at) - 1; }
 };
 
-}  // namespace ggnb::GGNB_TARGET
+}  // namespace ggnb::GGNB_TARGET::narrow

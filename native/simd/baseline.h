@@ -1,5 +1,8 @@
 // Any processor, in the compiler's portable vector code. Part of simd.h.
 
+constexpr int kBytes = 16;
+#include "simd/vectors.h"
+
 using SignedShorts = int16_t __attribute__((vector_size(kBytes)));
 using HalfShorts = uint16_t __attribute__((vector_size(kBytes / 2)));
 
@@ -11,6 +14,8 @@ GGNB_INLINE Doubles low(Floats x) { return Doubles{x[0], x[1]}; }
 GGNB_INLINE Doubles high(Floats x) { return Doubles{x[2], x[3]}; }
 GGNB_INLINE float sum(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 GGNB_INLINE float half_at(const void* p) { return from_f16(load<uint16_t>(p)); }
+
+GGNB_INLINE float first_half(const void* p) { return half_at(p); }
 
 GGNB_INLINE Floats widen_i8(const void* p) {
   const int8_t* x = static_cast<const int8_t*>(p);
@@ -86,4 +91,6 @@ GGNB_INLINE Ints dot_bytes(Bytes a, Bytes b) {
   return dot_words(dot_words(Ints{}, even(a), even(b)), odd(a), odd(b));
 }
 
-GGNB_INLINE Ints dot_small(Bytes a, Bytes b) { return dot_bytes(a, b); }
+constexpr bool kUnsigned = false;
+
+GGNB_INLINE Ints dot_small(Ints sum, Bytes a, Bytes b) { return sum + dot_bytes(a, b); }

@@ -4,7 +4,8 @@
 #include "quants/k.h"
 #include "quants/legacy.h"
 #include "quants/ternary.h"
-#include "simd/target.h"
+#include "simd/block_dot.h"
+#include "simd/streams.h"
 
 namespace ggnb::GGNB_TARGET {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 template <Type type>
 GGNB_INLINE float value_at(const uint8_t* p) {
   if constexpr (type == Type::f32) return load<float>(p);
-  if constexpr (type == Type::f16) return half_at(p);
+  if constexpr (type == Type::f16) return narrow::half_at(p);
   if constexpr (type == Type::bf16) return from_bf16(load<uint16_t>(p));
   if constexpr (type == Type::f64) return static_cast<float>(load<double>(p));
   if constexpr (type == Type::f8_e4m3) return from_e4m3(*p);
@@ -31,9 +32,6 @@ GGNB_INLINE Floats values_at(const uint8_t* p) {
   for (int i = 0; i < kLanes; ++i) lanes[i] = value_at<type>(p + i * info(type).size);
   return load<Floats>(lanes);
 }
-
-// Far enough ahead to cross into the next page, where the processor's own prefetcher stops.
-constexpr int kAhead = 2048;
 
 // Decodes the rows a chunk at a time, for the types that have no quicker way to meet f32 values.
 void dot_decoded(const Panel& panel, const float* x, uint8_t* out) {
@@ -65,27 +63,41 @@ struct Plain {
 
   static void dot(const Panel& panel, const void* column, uint8_t* out) {
     const float* x = static_cast<const float*>(column);
-    if constexpr (type != Type::f32 && type != Type::f16 && type != Type::bf16) {
-      return dot_decoded(panel, x, out);
+    if constexpr (type == Type::f32 || type == Type::f16 || type == Type::bf16) {
+      for_streams(panel, out, [&](const Streams& rows, float* totals) {
+        for (int s = 0; s < kStreams; ++s) totals[s] = 0;
+        for (int64_t first = 0; first < panel.depth; first += kRun) {
+          add_run(rows, x, first, panel.depth - first < kRun ? panel.depth : first + kRun, totals);
+        }
+      });
+    } else {
+      dot_decoded(panel, x, out);
     }
-    const int64_t depth = panel.depth;
-    for (int64_t row = 0; row < panel.rows; ++row) {
-      const uint8_t* weights = panel.data + row * panel.stride;
-      Floats sums[4] = {};
-      const auto add = [&](Floats& sum, int64_t at) {
-        sum = fma(values_at<type>(weights + at * kSize), load<Floats>(x + at), sum);
-      };
-      int64_t i = 0;
-      for (; i + 4 * kLanes <= depth; i += 4 * kLanes) {
-        for (int line = 0; line < 4 * kLanes * kSize; line += 64)
-          prefetch(weights, i * kSize + line + kAhead);
-        GGNB_UNROLL
-        for (int j = 0; j < 4; ++j) add(sums[j], i + j * kLanes);
+  }
+
+  // A long row is summed in runs, so that no sum has many terms.
+  static constexpr int64_t kRun = kLanes * kChunkDepth;
+
+  static GGNB_INLINE void add_run(const Streams& rows, const float* x, int64_t i, int64_t end,
+                                  float* totals) {
+    Floats sums[kStreams][2] = {};
+    const auto add = [&](int chain, int64_t at) GGNB_INLINED {
+      GGNB_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
+        sums[s][chain] =
+            fma(values_at<type>(rows[s] + at * kSize), load<Floats>(x + at), sums[s][chain]);
       }
-      for (; i + kLanes <= depth; i += kLanes) add(sums[0], i);
-      float total = sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
-      for (; i < depth; ++i) total += value_at<type>(weights + i * kSize) * x[i];
-      store(out + 4 * row, total);
+    };
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      GGNB_UNROLL
+      for (const uint8_t* row : rows) fetch_ahead<2 * kLanes * kSize>(row + i * kSize);
+      add(0, i), add(1, i + kLanes);
+    }
+    if (i + kLanes <= end) add(0, i), i += kLanes;
+    GGNB_UNROLL
+    for (int s = 0; s < kStreams; ++s) totals[s] += sum(sums[s][0] + sums[s][1]);
+    for (; i < end; ++i) {
+      for (int s = 0; s < kStreams; ++s) totals[s] += value_at<type>(rows[s] + i * kSize) * x[i];
     }
   }
 
@@ -94,7 +106,7 @@ struct Plain {
 
 template <Type type>
 struct Blocks {
-  using F = Format<type>;
+  using F = narrow::Format<type>;
   static constexpr int kBlock = info(type).block, kSize = info(type).size;
   static constexpr int kGroups = kBlock / F::kGroup;
 
@@ -103,7 +115,7 @@ struct Blocks {
       float scale[kGroups], minimum[kGroups];
       int8_t quants[kBlock];
       F::scales(block, scale, minimum);
-      for (int at = 0; at < kBlock; at += kBytes) store(quants + at, F::quants(block, at));
+      for (int at = 0; at < kBlock; at += narrow::kBytes) store(quants + at, F::quants(block, at));
       for (int g = 0; g < kGroups; ++g) {
         GGNB_UNROLL
         for (int i = 0; i < F::kGroup; i += kLanes) {
@@ -117,58 +129,19 @@ struct Blocks {
 
   static void unpack(const uint8_t* block, int64_t count, void* quants, float* scales,
                      float* minima) {
-    Word* words = static_cast<Word*>(quants);
+    auto* words = static_cast<narrow::Word*>(quants);
     for (int64_t i = 0; i < count / kBlock; ++i, block += kSize, words += kBlock) {
       F::scales(block, scales + i * kGroups, minima + i * kGroups);
       GGNB_UNROLL
-      for (int at = 0; at < kBlock; at += kBytes) store_words(words + at, F::quants(block, at));
+      for (int at = 0; at < kBlock; at += narrow::kBytes) {
+        narrow::store_words(words + at, F::quants(block, at) + kWordBias);
+      }
     }
   }
 
   static void dot(const Panel& panel, const void* column, uint8_t* out) {
     if (!panel.integer) return dot_decoded(panel, static_cast<const float*>(column), out);
-    const RoundedColumn x(column, panel.depth);
-    const int64_t blocks = panel.depth / kBlock;
-    for (int64_t row = 0; row < panel.rows; ++row) {
-      const uint8_t* block = panel.data + row * panel.stride;
-      Floats even = {}, odd = {};  // two chains of additions, which take turns
-      float offset = 0;
-      for (int64_t i = 0; i < blocks; ++i, block += kSize) {
-        for (int line = 0; line < kSize; line += 64) prefetch(block, line + kAhead);
-        float scale[kGroups], minimum[kGroups];
-        F::scales(block, scale, minimum);
-        GGNB_UNROLL
-        for (int at = 0; at < kBlock; at += kBytes) {
-          const Ints products = multiply(F::quants(block, at), x, i * kBlock + at);
-          const Floats factor =
-              lane_scales(scale + at / F::kGroup) * x.scales[i * (kBlock / 32) + at / 32];
-          const Floats next = fma(to_floats(products), factor, even);
-          even = odd, odd = next;
-        }
-        if constexpr (F::kMinima && kGroups == 1) offset += *minimum * x.sums[i];
-        for (int g = 0; F::kMinima && g + kLanes <= kGroups; g += kLanes) {
-          even = fma(load<Floats>(minimum + g), load<Floats>(x.sums + i * kGroups + g), even);
-        }
-      }
-      store(out + 4 * row, sum(even + odd) + offset);
-    }
-  }
-
-  // Σ q × x = Σ (q - lowest) × x + lowest × Σ x, and the last term is the same for every row.
-  static GGNB_INLINE Ints multiply(Bytes quants, const RoundedColumn& x, int64_t at) {
-    const Bytes column = load<Bytes>(x.quants + at);
-    if constexpr (F::kLowest == -128) return dot_bytes(quants, column);
-    const Ints products = dot_small(quants + uint8_t{-F::kLowest}, column);
-    return F::kLowest ? products + load<Ints>(x.corrections + at / 4) : products;
-  }
-
-  // The scale for each lane of a `dot_bytes`, which may span two groups.
-  static GGNB_INLINE Floats lane_scales(const float* scale) {
-    if constexpr (kBytes <= F::kGroup) return splat(*scale);
-    Ints lane;
-    GGNB_UNROLL
-    for (int i = 0; i < kLanes; ++i) lane[i] = i;
-    return lane < kLanes / 2 ? splat(scale[0]) : splat(scale[1]);
+    narrow::BlockDot<type>::run(panel, column, out);
   }
 
   static constexpr Codec kCodec = {decode, dot, unpack, F::kGroup, F::kMinima, F::kLowest};

@@ -5,6 +5,8 @@
 namespace ggnb::GGNB_TARGET {
 namespace {
 
+using narrow::Word;
+
 constexpr int kWordsInLane = 4 / sizeof(Word);
 constexpr int kVectors = kTile / kLanes;
 constexpr int kMostGroups = kChunkDepth / 16;
@@ -17,6 +19,7 @@ struct IntegerChunk {
   Floats words[kChunkDepth / kWordsInLane][kVectors];  // the bits of Words
   Floats scales[kChunkDepth / 32][kVectors];
   Floats sums[kMostGroups][kVectors];
+  Ints starts[kMostGroups][kVectors];  // of each group's sum, which cancel kWordBias
 };
 
 using Sums = Floats[kStripColumns / kLanes];  // of one row with every column
@@ -41,7 +44,7 @@ void interleave(const void* const* from, int count, Floats (*to)[kVectors], int 
 // One chunk of a panel as f32.
 struct FloatRows {
   using Chunk = FloatChunk;
-  static constexpr int kStep = 6;  // rows whose sums fit in registers
+  static constexpr int kStep = kBytes == 64 ? 12 : 6;  // rows whose sums fit in registers
   float values[kPanelRows][kChunkDepth];
 
   void fill(int row, const Codec& format, const uint8_t* from, int depth) {
@@ -72,7 +75,8 @@ struct FloatRows {
 template <int group, bool has_minima>
 struct IntegerRows {
   using Chunk = IntegerChunk;
-  static constexpr int kStep = 4;
+  static constexpr int kStep =
+      narrow::kUnsigned ? 6 : 4;  // without VNNI, products need registers too
   Word quants[kPanelRows][kChunkDepth];
   float scales[kPanelRows][kMostGroups], minima[kPanelRows][kMostGroups];
 
@@ -85,7 +89,12 @@ struct IntegerRows {
     for (int g = 0; g < depth / group; ++g) {
       const Word* weights = &quants[row][g * group];
       const auto* words = &chunk.words[g * (group / kWordsInLane)];
-      Ints sum[kStep][vectors] = {};
+      Ints sum[kStep][vectors];
+      GGNB_UNROLL
+      for (int r = 0; r < kStep; ++r) {
+        GGNB_UNROLL
+        for (int v = 0; v < vectors; ++v) sum[r][v] = kWordBias ? chunk.starts[g][v] : Ints{};
+      }
       GGNB_UNROLL
       for (int k = 0; k < group / kWordsInLane; ++k) {
         GGNB_UNROLL
@@ -115,7 +124,8 @@ void store_sums(const Sums* sums, int rows, int columns, uint8_t* const* out) {
   for (int first = 0; first < columns; first += kLanes) {
     const int lanes = columns - first < kLanes ? columns - first : kLanes;
     int row = 0;
-    for (; row + kLanes <= rows; row += kLanes) {
+    for (; row < rows && rows >= kLanes; row += kLanes) {
+      if (row > rows - kLanes) row = rows - kLanes;  // the last square may overlap the one before
       Floats square[kLanes];
       GGNB_UNROLL
       for (int r = 0; r < kLanes; ++r) square[r] = sums[row + r][first / kLanes];
@@ -177,14 +187,22 @@ void pack_integers(Type type, const float* const* columns, int count, int depth,
     const RoundedColumn column(rounded[own], depth);
     quants[lane] = words[own], scales[lane] = column.scales, sums[lane] = column.sums;
     if (lane >= count) continue;
-    round_blocks(type, columns[lane], depth, rounded[lane]);
-    for (int i = 0; i < depth; i += kBytes) {
-      store_words(words[lane] + i, load<Bytes>(column.quants + i));
+    narrow::round_blocks(type, columns[lane], depth, rounded[lane]);
+    for (int i = 0; i < depth; i += narrow::kBytes) {
+      narrow::store_words(words[lane] + i, load<narrow::Bytes>(column.quants + i));
     }
   }
   interleave(quants, depth / kWordsInLane, chunk.words, vector);
   interleave(scales, depth / 32, chunk.scales, vector);
   if (format.minima) interleave(sums, depth / format.group, chunk.sums, vector);
+  const int steps = format.group / kWordsInLane;
+  for (int g = 0; kWordBias && g < depth / format.group; ++g) {
+    Ints excess = {};
+    for (int k = g * steps; k < (g + 1) * steps; ++k) {
+      excess = dot_words(excess, Ints(Bytes{} + kWordBias), Ints(chunk.words[k][vector]));
+    }
+    chunk.starts[g][vector] = -excess;
+  }
 }
 
 }  // namespace

@@ -1,5 +1,8 @@
 // NEON with the dot product extension. Part of simd.h.
 
+constexpr int kBytes = 16;
+#include "simd/vectors.h"
+
 GGNB_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 GGNB_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
 GGNB_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
@@ -18,6 +21,8 @@ GGNB_INLINE void narrow_f16(void* p, Floats x) { store(p, vcvt_f16_f32(x)); }
 GGNB_INLINE float half_at(const void* p) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(load<uint16_t>(p))))[0];
 }
+
+GGNB_INLINE float first_half(const void* p) { return half_at(p); }
 
 GGNB_INLINE Floats widen_i8(const void* p) {
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p))))));
@@ -58,4 +63,6 @@ GGNB_INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
 
 GGNB_INLINE Ints dot_bytes(Bytes a, Bytes b) { return dot_words(Ints{}, Ints(a), Ints(b)); }
 
-GGNB_INLINE Ints dot_small(Bytes a, Bytes b) { return dot_bytes(a, b); }
+constexpr bool kUnsigned = false;
+
+GGNB_INLINE Ints dot_small(Ints sum, Bytes a, Bytes b) { return dot_words(sum, Ints(a), Ints(b)); }

@@ -1,7 +1,7 @@
 // Rounds activations to 8 bits. Every target gives what ggml gives on x86, even for a NaN.
 #include "simd/target.h"
 
-namespace ggnb::GGNB_TARGET {
+namespace ggnb::GGNB_TARGET::narrow {
 namespace {
 
 // To the nearest integer, and halves to even, for |x| < 2^22. Others become INT32_MIN.
@@ -56,7 +56,7 @@ float round_q8_K(const float* x, int8_t* quants) {
   float top = positive > negative ? positive : -negative;
   if (positive == negative && top != 0) {
     int first = 0;
-    while (std::fabs(x[first]) != positive) ++first;
+    while (__builtin_fabsf(x[first]) != positive) ++first;
     top = x[first];
   }
   const float factor = top != 0 ? -127 / top : 0;
@@ -100,9 +100,9 @@ void round_column(Type weights, const float* x, int64_t depth, void* to) {
   const RoundedColumn column(to, depth);
   const int lowest = kCodecs[static_cast<int>(weights)].lowest;
   for (int64_t at = 0; at < depth; at += kBytes) {
-    const Ints sums = dot_small(Bytes{} + 1, load<Bytes>(column.quants + at));
+    const Ints sums = dot_small(Ints{}, Bytes{} + 1, load<Bytes>(column.quants + at));
     store(column.corrections + at / 4, sums * lowest);
   }
 }
 
-}  // namespace ggnb::GGNB_TARGET
+}  // namespace ggnb::GGNB_TARGET::narrow

@@ -10,6 +10,10 @@ extern const Routines kRoutines;
 extern const Codec kCodecs[kTypeCount];
 
 constexpr int kTile = 2 * kLanes;
+static_assert(kTile <= kMaxTile);
+
+// What `unpack` adds to each quant, so that `dot_words` can take it as its first operand.
+constexpr uint8_t kWordBias = narrow::kUnsigned ? 128 : 0;
 
 void encode_f16(const float* from, uint8_t* to, int64_t count);
 Moments moments(const float* x, int64_t count);
@@ -19,15 +23,18 @@ double total(const float* x, int64_t count);
 double squares(const float* x, float centre, int64_t count);
 void swish(const float* x, float slope, float* y, int64_t count);
 void soft_max(float* x, int64_t count, float sink);
+int64_t chunk_bytes(bool integer);
+void pack_chunk(const Panel& panel, const float* const* columns, int count, int depth, void* chunk);
+void multiply_tiles(const Panel& panel, const void* tiles, int columns, uint8_t* const* out);
+void attend(Attention& attention, const Cells& cells);
+
+namespace narrow {
 Rounding round_q8(const float* x, int8_t* quants);
 float round_q8_K(const float* x, int8_t* quants);
 void round_column(Type weights, const float* x, int64_t depth, void* to);
 // `round_column` without the corrections, which only the dot products use.
 void round_blocks(Type weights, const float* x, int64_t depth, void* to);
-int64_t chunk_bytes(bool integer);
-void pack_chunk(const Panel& panel, const float* const* columns, int count, int depth, void* chunk);
-void multiply_tiles(const Panel& panel, const void* tiles, int columns, uint8_t* const* out);
-void attend(Attention& attention, const Cells& cells);
+}  // namespace narrow
 
 // The parts of what `round_column` writes.
 struct RoundedColumn {

@@ -1,3 +1,4 @@
+import functools
 import platform
 
 import pytest
@@ -5,18 +6,35 @@ import pytest
 from ggnb import _native
 from support import native_builds
 
-_EMULATED = ["arm-baseline", "arm-neon"] if platform.machine() == "x86_64" else []
+_IS_X86 = platform.machine() == "x86_64"
+
+
+def _through_simde(config):
+    """The x86 targets that this processor lacks, and with --exhaustive the others too."""
+    present = () if config.getoption("--exhaustive") else _native.targets()
+    return [name for name in ("avx2", "avxvnni", "avx512") if _IS_X86 and name not in present]
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        simde = [f"simde-{name}" for name in _through_simde(metafunc.config)]
+        arm = ["arm-baseline", "arm-neon"] if _IS_X86 else []
+        metafunc.parametrize("target", [*_native.targets(), *simde, *arm], indirect=True)
 
 
 @pytest.fixture(scope="session")
-def drivers():
-    """Gives the emulated driver for a target, which is started once."""
-    started, command = {}, []
+def drivers(pytestconfig):
+    """Gives the driver for an emulated target, which is started once."""
+    commands = {
+        "arm": functools.cache(native_builds.arm_driver),
+        "simde": functools.cache(lambda: native_builds.simde_driver(_through_simde(pytestconfig))),
+    }
+    started = {}
 
     def driver(target):
-        command[:] = command or native_builds.arm_driver()
         if target not in started or started[target].process.poll() is not None:
-            started[target] = native_builds.Driver(command, target)
+            build, name = target.split("-")
+            started[target] = native_builds.Driver(commands[build](), name)
         return started[target]
 
     yield driver
@@ -24,12 +42,12 @@ def drivers():
         one.close()
 
 
-@pytest.fixture(params=[*_native.targets(), *_EMULATED])
+@pytest.fixture
 def target(request, drivers, monkeypatch):
-    """Sends all native work to one instruction set; the Arm ones run under emulation."""
-    if request.param in _EMULATED:
-        drivers(request.param.removeprefix("arm-")).patch(monkeypatch, _native)
-    else:
+    """Sends all native work to one instruction set, which is emulated if need be."""
+    if request.param in _native.targets():
         _native.use_target(request.param)
+    else:
+        drivers(request.param).patch(monkeypatch, _native)
     yield request.param
     _native.use_target(_native.targets()[-1])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ggnb import ops
+from support import oracle
 from support.native_cases import QUICK_CASES, assert_near_reference, both, large_nodes
 from support.op_table import CASES, examples
 from support.rounding import FUNCTION_STEPS, steps_limit
@@ -13,6 +14,14 @@ from support.rounding import FUNCTION_STEPS, steps_limit
 def test_large_operands_agree_with_the_reference(target, rounding):
     for name, node in large_nodes().items():
         assert_near_reference(node.named(name), rounding)
+
+
+@pytest.mark.slow
+def test_products_and_attention_agree_with_ggml(target, exhaustive):
+    for name in QUICK_CASES:
+        if name.startswith(("mul_mat", "flash_attn")):
+            for node, call in examples(name, 5 if exhaustive else 1):
+                oracle.agrees(node, "native", release=CASES[name].release, call=call)
 
 
 def test_every_op_gives_the_same_on_each_target(target, exhaustive):
@@ -54,9 +63,10 @@ def test_a_nan_in_the_cache_reaches_only_the_queries_that_see_it(operand, target
     assert_near_reference(node)
 
 
-def test_long_rows_lose_no_accuracy(target):
+@pytest.mark.parametrize("columns", [1, 4])
+def test_long_rows_lose_no_accuracy(columns, target):
     rng = np.random.default_rng(0)
-    a, b = (ops.tensor(rng.standard_normal((n, 50_000))) for n in (7, 4))
+    a, b = (ops.tensor(rng.standard_normal((n, 50_000))) for n in (7, columns))
     assert_near_reference(ops.mul_mat(a, b))
 
 

@@ -95,7 +95,7 @@ def test_quantising_gives_the_values_of_the_reference(name, target):
 def test_every_type_multiplies_one_column_and_many(name, rounding, target):
     rng = np.random.default_rng(2)
     weights = random_weights(rng, name, (512, 27))
-    for columns in (1, 3, 21):
+    for columns in (1, 3, 37):
         x = ops.tensor(rng.standard_normal((columns, 512)))
         assert_near_reference(ops.mul_mat(weights, x), rounding)
 
@@ -111,11 +111,29 @@ def test_a_quantised_matmul_swallows_nan_where_ggml_does(name, columns, target):
     assert_near_reference(node)
 
 
-def test_the_lowest_quant_multiplies_exactly(target):
-    block = np.array([0, 0x3C, *[128] * 32], np.uint8)  # a scale of 1, and 32 × -128
-    weights = gg.Tensor("NONE", Layout.dense(TYPES["q8_0"], [32]), data=block.view)
-    node = ops.mul_mat(weights, ops.tensor(np.full(32, -127.0)))
-    assert gg.run(node)[node].numpy().item() == 32 * 128 * 127
+@pytest.mark.parametrize("columns", [1, 2, 5, 35])
+def test_the_extreme_quants_multiply_exactly(columns, target):
+    """Two such products overflow 16 bits, signed or with the weights made unsigned."""
+    quants = np.array([[-128, -128], [127, 127], [-128, 127], [-127, -1], [0, 0]]).repeat(16, 1)
+    scale_of_one = np.tile([0, 0x3C], (len(quants), 1))
+    data = as_bytes(np.hstack([scale_of_one, quants]).astype(np.uint8))
+    weights = gg.Tensor("NONE", Layout.dense(TYPES["q8_0"], [32, len(quants)]), data=data.view)
+    x = np.resize([[-127, -127], [127, 127], [127, -127]], (columns, 2)).repeat(16, 1)
+    node = ops.mul_mat(weights, ops.tensor(x.astype(np.float32)))
+    np.testing.assert_array_equal(gg.run(node)[node].numpy().ravel(), (x @ quants.T).ravel())
+
+
+@pytest.mark.parametrize("name", ["f16", "q5_0", "q4_K"])
+def test_any_number_of_rows_ends_within_the_result(name, target):
+    """Rows are dealt into streams, steps and squares, and the last of each may be short."""
+    rng = np.random.default_rng(4)
+    weights = random_weights(rng, name, (256, 41))
+    for columns in (1, 17):
+        x = ops.tensor(rng.standard_normal((columns, 256)))
+        whole = both(ops.mul_mat(weights, x))[0].reshape(columns, -1)
+        for rows in (1, 2, 5, 7, 9, 13, 16, 17, 23, 25):
+            node = ops.mul_mat(ops.view(weights, (256, rows)), x)
+            assert gg.run(node)[node].numpy().tobytes() == whole[:, :rows].tobytes()
 
 
 def test_the_two_tables_of_types_agree():

@@ -1,4 +1,4 @@
-"""Other builds of native/: for Arm, and under sanitizers. They are kept in the test cache."""
+"""Other builds of native/: for Arm, on SIMDe and under sanitizers, kept in the test cache."""
 
 import hashlib
 import platform
@@ -75,6 +75,20 @@ def arm_driver():
         "CMAKE_EXE_LINKER_FLAGS=-static",
     )
     return [emulator, "-cpu", "neoverse-n1", folder / "driver"]
+
+
+def simde_driver(targets):
+    """The command that runs the driver with these x86 targets, on any x86 processor."""
+    needs.simde()
+    folder = build(
+        "simde",
+        f"GGNB_DRIVER={_TESTS / 'driver.cpp'}",
+        f"GGNB_INTRINSICS={_TESTS / 'simde.h'}",
+        f"GGNB_TARGETS={';'.join(targets)}",
+        f"CMAKE_CXX_COMPILER={compiler()}",
+        "CMAKE_CXX_FLAGS=-Og",
+    )
+    return [folder / "driver"]
 
 
 def _encoded(item):

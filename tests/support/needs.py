@@ -7,6 +7,7 @@ out at that point. So ask before doing any work.
 import importlib
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ _DEBIAN = {
     "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
     "c++": "g++",
     "dot": "graphviz",
-    "qemu-aarch64": "qemu-user",
+    **dict.fromkeys(["qemu-aarch64", "qemu-x86_64"], "qemu-user"),
     "setarch": "util-linux",
     **dict.fromkeys(["as", "ld", "nm", "readelf"], "binutils"),
 }
@@ -63,6 +64,13 @@ def program(name, *alternatives):
         if path := shutil.which(candidate):
             return path
     missing(name, f"apt install {_DEBIAN.get(name, name)}")
+
+
+def simde():
+    """SIMDe's headers, which spell x86's intrinsics in portable code."""
+    command = [program("g++"), "-E", "-x", "c++", "-include", "simde/simde-common.h", os.devnull]
+    if subprocess.run(command, capture_output=True).returncode:
+        missing("SIMDe", "apt install libsimde-dev")
 
 
 def llama_program(name, release="b9222"):
