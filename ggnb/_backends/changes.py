@@ -9,6 +9,7 @@ from ggnb._backends.edits import Edits, edit_parameters, widen_if_needed
 from ggnb._core import Bytes, Error, Store, Strided, Trace, per_graph, printable
 from ggnb._core.encode import fitted
 from ggnb._core.graph import Graph, edited
+from ggnb._core.store import Mapped
 from ggnb._core.tensor import Tensor, buffers_used
 
 
@@ -25,6 +26,8 @@ class Changes(Store):
         self.notes: list[str] = []
 
     def _old(self, tensor: Tensor) -> Tensor:
+        if self.graph is self.before:
+            return tensor
         return self.before.index.tensors[self.graph.index.of[tensor]]
 
     def has_old(self, owner: Tensor) -> bool:
@@ -38,8 +41,6 @@ class Changes(Store):
     def buffer(self, owner: Tensor) -> Bytes:
         if owner in self.buffers:
             return self.buffers[owner]
-        if owner.data and self.before.store.unrun:
-            return owner.data()  # what the next lines come to, at a third of the cost per weight
         if self.has(owner):
             return self.before.store.buffer(self._old(owner))
         name = self.graph.index.name(owner)
@@ -47,6 +48,11 @@ class Changes(Store):
             f"run: {printable(name)} has no values. Pass an array of shape {owner.shape}: "
             f"gg.run(graph, {{{name!r}: array}})."
         )
+
+    def mapped(self, owner: Tensor) -> Mapped | None:
+        if not owner.is_leaf or owner in self.buffers:
+            return None
+        return self.before.store.mapped(self._old(owner))
 
 
 def apply_changes(

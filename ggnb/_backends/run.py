@@ -9,6 +9,7 @@ from ggnb._backends.changes import Changes, apply_changes
 from ggnb._backends.plan import Options, Plan
 from ggnb._core import Array, Bytes, Error, Stats, Store, Tensor, Trace, per_graph, suggestion
 from ggnb._core.graph import Graph, detached
+from ggnb._core.store import Mapped
 
 _PLANS_KEPT = 8
 
@@ -39,7 +40,7 @@ def carry_out(
 ) -> Trace:
     graph = changes.graph
     plan = _planner(graph)(keep, last, changes.known)
-    computed = execute(backend, plan, [changes.buffer(owner) for owner in plan.given], options)
+    computed = execute(backend, plan, changes.all_buffers(plan.given), options)
     results = _Results(changes, computed, last)
     return Trace(graph, results, title=backend, notes=changes.notes, backend=backend)
 
@@ -137,6 +138,9 @@ class _Results(Store):
 
     def buffer(self, owner: Tensor) -> Bytes:
         return (self.computed if self._is_new(owner) else self.changes).buffer(owner)
+
+    def mapped(self, owner: Tensor) -> Mapped | None:
+        return self.changes.mapped(owner)
 
     def take(self, tensor: Tensor, indices: Sequence[Array]) -> Array:
         return (self.computed if self._is_new(tensor.owner) else self.changes).take(tensor, indices)

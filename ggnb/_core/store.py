@@ -1,7 +1,7 @@
 """What a Trace knows of its tensors. Each source of traces subclasses `Store`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ggnb._core.memory import Change, Place
@@ -32,6 +32,19 @@ class Gap(NamedTuple):
         return f"Incomplete: {self.missing}. {self.remedy}".rstrip()
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Mapped:
+    """Bytes in a mapped file. Calling it gives them, so it serves as a leaf's `data`."""
+
+    check: Callable[[], object]  # raises if the file has changed; the same for all of one file
+    # Touching them, even to print them, can kill the process unless `check` has just passed.
+    unchecked: Bytes = field(repr=False)
+
+    def __call__(self) -> Bytes:
+        self.check()
+        return self.unchecked.view()
+
+
 class Store:
     """Knows the data of leaves, the buffers given to it, and nothing else.
 
@@ -59,6 +72,21 @@ class Store:
         if owner in self.buffers or owner.data is None:
             return self.buffers[owner]
         return owner.data()
+
+    def mapped(self, owner: Tensor) -> Mapped | None:
+        """`buffer(owner)`, if that is known to be just a part of a file. Reads no data."""
+        if type(self).buffer is not Store.buffer or owner in self.buffers:
+            return None  # the bytes need not be the leaf's own
+        return owner.data if isinstance(owner.data, Mapped) else None
+
+    def all_buffers(self, owners: Sequence[Tensor]) -> list[Bytes]:
+        """`buffer` of each. A file is checked once, after all else that may take time."""
+        parts = list(map(self.mapped, owners))
+        pairs = zip(owners, parts, strict=True)
+        buffers = [part.unchecked if part else self.buffer(owner) for owner, part in pairs]
+        for check in {part.check: None for part in parts if part}:
+            check()
+        return buffers
 
     def take(self, tensor: Tensor, indices: Sequence[Array]) -> Array:
         """See `Strided.take`. Only for a tensor whose owner this store has."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ggnb._core import Bytes, Error, printable
+from ggnb._core.store import Mapped
 
 
 def unreadable(path: str | os.PathLike[str], error: OSError) -> Error:
@@ -68,16 +69,14 @@ class MappedFile:
     def region(self, offset: int, size: int, what: str) -> "Region":
         if size and offset + size > self.size:
             raise cut_off(self.name, what, offset + size, self.size)
-        return Region(self, offset if size else 0, size)
+        offset = offset if size else 0
+        return Region(self.bytes, self._bytes[offset : offset + size], self, offset, size)
 
 
-@dataclass(frozen=True, slots=True)
-class Region:
-    """Part of a file. Calling it gives the bytes, so it serves as a leaf's `data`."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Region(Mapped):
+    """Part of a file."""
 
     file: MappedFile
     offset: int
     size: int
-
-    def __call__(self) -> Bytes:
-        return self.file.bytes()[self.offset : self.offset + self.size]

@@ -61,5 +61,6 @@ def _adopted(value: Value) -> tuple[Layout, Callable[[], Bytes]]:
         raise missing(value)
     layout = Layout.dense(value.tensor.layout.type, value.ne)
     if (value.tensor.layout, value.tensor.capacity) == (layout, layout.end):
-        return layout, functools.partial(value.trace.store.buffer, value.tensor.owner)
+        store, owner = value.trace.store, value.tensor.owner
+        return layout, store.mapped(owner) or functools.partial(store.buffer, owner)
     return layout, lambda: as_bytes(strided_of(value).elements())

@@ -11,6 +11,7 @@ import numpy as np
 from ggnb._core import Array, Bytes, Corners, Error, Gap, Stats, Store, Strided, Tensor, Trace
 from ggnb._core.memory import Change, Place
 from ggnb._core.rerun import Rerun, lay_over
+from ggnb._core.store import Mapped
 from ggnb._formats.ggtrace import memory, reruns, sparse
 from ggnb._formats.ggtrace.ending import Interruption, cut_short
 from ggnb._formats.ggtrace.plain import decode, expect, natural
@@ -146,6 +147,10 @@ class FileStore(Store):
 
     def has(self, owner: Tensor) -> bool:
         return owner in self._known
+
+    def mapped(self, owner: Tensor) -> Mapped | None:
+        stored = self.stored.get(owner)
+        return self.models.verified.get((stored, owner.capacity)) if stored else None
 
     def buffer(self, owner: Tensor) -> Bytes:
         if not owner.capacity:

@@ -11,7 +11,7 @@ from ggnb._core import Bytes, Error, printable
 from ggnb._formats.ggtrace.plain import expect, natural
 from ggnb._formats.guard import PathLike
 from ggnb._formats.kinds import GGUF_MAGIC
-from ggnb._formats.mapped import MappedFile
+from ggnb._formats.mapped import MappedFile, Region
 
 
 class Model(NamedTuple):
@@ -56,7 +56,7 @@ class Models:
                 raise Error(f"weights={printable(str(path))} does not exist.")
         self._folder = folder
         self._found: dict[Model, MappedFile] = {}
-        self._verified: set[tuple[Stored, int]] = set()
+        self.verified: dict[tuple[Stored, int], Region] = {}  # by place and size
 
     def find(self, model: Model) -> MappedFile | None:
         if model in self._found:
@@ -105,12 +105,13 @@ class Models:
     def read(self, stored: Stored, size: int, label: str) -> Bytes:
         if (file := self.find(stored.model)) is None:
             raise Error(f"{label} has no values: {self.why_missing(stored.model)}.")
-        data = file.region(stored.offset, size, label)()
-        if (stored, size) not in self._verified:
+        region = file.region(stored.offset, size, label)
+        data = region()
+        if (stored, size) not in self.verified:
             if zlib.crc32(data.data) != stored.crc:
                 raise Error(
                     f"{file.name} has changed since it was recorded: {label} holds other bytes. "
                     "weights= can name the original."
                 )
-            self._verified.add((stored, size))
+            self.verified[stored, size] = region
         return data
