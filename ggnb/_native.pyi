@@ -10,6 +10,7 @@ _Bytes: TypeAlias = NDArray[np.uint8] | bytes | memoryview  # contiguous; any al
 _Four: TypeAlias = tuple[int, int, int, int]
 # A buffer's number, then a layout in it: type, ne, nb and offset.
 _Operand: TypeAlias = tuple[int, str, _Four, _Four, int]
+_Values: TypeAlias = tuple[_Bytes, str, _Four, _Four, int]
 # The op, its op_params, its sources, its result, the size of its buffer, and whether that is kept.
 # The result's number is of the buffer that it is written over, or -1.
 _Step: TypeAlias = tuple[str, bytes, Sequence[_Operand | None], _Operand, int, bool]
@@ -35,6 +36,14 @@ def stats(
     type: str, buffer: _Bytes, ne: _Four, nb: _Four, offset: int, /
 ) -> tuple[float, float, float, float, float, int, int, int, int]:
     """min, max, mean, std and sum of the finite values; counts of NaN, +inf, -inf and zero."""
+
+def agreement(
+    actual: _Values, expected: _Values, bound: Sequence[float], /
+) -> tuple[float, float, float, float, float, bool]:
+    """The fields of core/agreement.h's `Agreement`, given those of its `Bound`."""
+
+def crc32(data: _Bytes, /) -> int:
+    """zlib's, but several times as fast."""
 
 def kernels() -> list[str]: ...
 def targets() -> list[str]:

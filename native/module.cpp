@@ -4,9 +4,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/agreement.h"
 #include "core/program.h"
 #include "core/routines.h"
 #include "core/stats.h"
+#include "recorder/crc32.h"
 
 namespace py = pybind11;
 
@@ -74,6 +76,30 @@ py::tuple buffer_stats(const std::string& type, py::handle buffer, Four ne, Four
   without_gil(0, [&](Team& team) { s = stats(layout.over(borrowed.span().data), team); });
   return py::make_tuple(s.min, s.max, s.mean, s.deviation, s.sum, s.nan, s.pos_inf, s.neg_inf,
                         s.zero);
+}
+
+using PyValues = std::tuple<py::object, std::string, Four, Four, int64_t>;
+
+py::tuple buffer_agreement(const PyValues& actual, const PyValues& expected,
+                           std::array<double, 5> shares) {
+  std::vector<Borrowed> borrowed;
+  const auto tensor = [&](const PyValues& values) {
+    const auto& [buffer, type, ne, nb, offset] = values;
+    const Layout layout{type_named(type), ne, nb, offset};
+    const Span bytes = borrowed.emplace_back(buffer).span();
+    layout.check(bytes.size);
+    return layout.over(bytes.data);
+  };
+  const Tensor ours = tensor(expected), theirs = tensor(actual);
+  const Bound bound{shares[0], shares[1], shares[2], shares[3], shares[4]};
+  Agreement a;
+  without_gil(0, [&](Team& team) { a = agreement(theirs, ours, bound, team); });
+  return py::make_tuple(a.excess, a.error, a.energy, a.pull, a.weight, a.degenerate);
+}
+
+uint32_t buffer_crc32(py::handle buffer) {
+  const Borrowed borrowed(buffer);
+  return crc32(borrowed.span().data, borrowed.span().size);
 }
 
 using PyOperand = std::tuple<int64_t, std::string, Four, Four, int64_t>;
@@ -158,6 +184,8 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("decode", decode_buffer);
   module.def("stats", buffer_stats);
+  module.def("agreement", buffer_agreement);
+  module.def("crc32", buffer_crc32);
   module.def("kernels", Kernel::names);
   module.def("targets", targets);
   module.def("use_target", use_target);

@@ -117,7 +117,7 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
 
     sub = command("audit", commands.audit, "recompute each node from its recorded inputs")
     _add_diagnosis(sub)
-    sub.add_argument("--backend", default="reference", choices=BACKENDS, help="who recomputes")
+    sub.add_argument("--backend", choices=BACKENDS, help="who recomputes every node")
 
     sub = command("replay", commands.replay, "run a recording on a build of ggml, and audit that")
     _add_diagnosis(sub)

@@ -60,10 +60,11 @@ class Layout(NamedTuple):
     @property
     def end(self) -> int:
         """How many bytes a buffer needs to hold this layout; none if it has no elements."""
-        if 0 in self.ne:
+        type, (n0, n1, n2, n3), (b0, b1, b2, b3), offset = self
+        if not (n0 and n1 and n2 and n3):
             return 0
-        last = sum((n - 1) * step for n, step in zip(self.blocks, self.nb, strict=True))
-        return self.offset + last + self.type.size
+        last = (n0 // type.block - 1) * b0 + (n1 - 1) * b1 + (n2 - 1) * b2 + (n3 - 1) * b3
+        return offset + last + type.size
 
     @property
     def contiguous(self) -> bool:

@@ -6,7 +6,7 @@ It travels in the metadata, under "ggnb." and a field's name, and so is saved wi
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-_PREFIX = "ggnb."
+PREFIX = "ggnb."
 
 
 class Provenance(NamedTuple):
@@ -39,12 +39,12 @@ class Provenance(NamedTuple):
 
     @staticmethod
     def of(metadata: Mapping[str, Any]) -> "Provenance":
-        return Provenance(*(metadata.get(_PREFIX + name) for name in Provenance._fields))
+        return Provenance(*(metadata.get(PREFIX + name) for name in Provenance._fields))
 
     def metadata(self) -> dict[str, Any]:
-        return {_PREFIX + k: value for k, value in self._asdict().items() if value is not None}
+        return {PREFIX + k: value for k, value in self._asdict().items() if value is not None}
 
 
 def without_provenance(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """What the source said of itself."""
-    return {key: metadata[key] for key in metadata if not key.startswith(_PREFIX)}
+    return {key: metadata[key] for key in metadata if not key.startswith(PREFIX)}

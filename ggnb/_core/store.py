@@ -107,6 +107,13 @@ class Store:
         """How long a node took, or a scheduler to make a copy, where that was measured."""
         return self._timed.get(node)
 
+    def patched(self, write: Tensor) -> Array | None:
+        """Rows of (start, length): outside these bytes its buffer is that of `write.over`.
+
+        None if that is not known.
+        """
+        return None
+
     def place(self, tensor: Tensor) -> Place | None:
         """Where a recorded program had the tensor's first element."""
         return None

@@ -124,7 +124,7 @@ class Diagnosis:
         focus: Value | None = None,
     ) -> None:
         try:
-            self.tools = {"check": Check(title, focus), "audit": Audit(title, focus, screen=True)}
+            self.tools = {"check": Check(title, focus), "audit": Audit(title, focus)}
             if self.hf is not None or self.reference is not None:
                 self._attempt("compare", self._load_reference)
             traces = self._traces(source, progress(numbers, "evaluations", total))

@@ -38,11 +38,16 @@ class _Cut(NamedTuple):
     step: int = 1
 
 
-def pieces(node: Isolated, result: Strided, budget: int = BUDGET) -> Iterator[Piece]:
-    """Parts that together make up the node, within `budget` where its op can be divided."""
+def pieces(
+    node: Isolated, result: Strided, budget: int = BUDGET, patched: Array | None = None
+) -> Iterator[Piece]:
+    """Parts that together make up the node, within `budget` where its op can be divided.
+
+    With `Store.patched`, a whole cache need not be searched for the rows that a write changed.
+    """
     whole = Piece(node, result)
     if node.op in traits.SCATTER:
-        whole = _touched_rows(node, result)
+        whole = _touched_rows(node, result, patched)
     elif node.op in traits.LOOKUP:
         whole = Piece(_read_rows(node), result)
     waiting = [whole]
@@ -189,22 +194,41 @@ def _read_rows(node: Isolated) -> Isolated:
 
 def distinct_rows(indices: Strided, bound: int) -> Array | None:
     """The distinct indices in order; None if there are none, or any is out of range."""
-    rows = np.unique(indices.elements())
+    rows = _distinct(indices.elements())
     return rows if rows.size and rows[0] >= 0 and rows[-1] < bound else None
 
 
-def _touched_rows(node: Isolated, result: Strided) -> Piece:
+def _touched_rows(node: Isolated, result: Strided, patched: Array | None) -> Piece:
     """SET_ROWS into a cache of only the rows that it should have changed, or did."""
     slot = OPS[node.op].writes or 0
     before, after, indices = node[slot].elements(), result.elements(), node[1].elements()
     is_cut_down = node[slot].layout.type != result.layout.type  # and then decoded
     if is_cut_down or (rows := distinct_rows(node[1], result.layout.ne[1])) is None:
         return Piece(node, result)
-    rows = np.union1d(rows, _changed_rows(before, after))
+    if patched is not None and node[slot].layout == result.layout and result.layout.contiguous:
+        rows = _distinct(np.concatenate([rows, _rows_within(patched, result.layout)]))
+    else:
+        rows = np.union1d(rows, _changed_rows(before, after))
     type = result.layout.type
     renumbered = np.searchsorted(rows, indices).astype(indices.dtype)
     few = node.with_operands({1: renumbered, slot: dense(before[:, :, rows], type)})
     return Piece(few.unquantised(), dense(after[:, :, rows], type), rows=rows)
+
+
+def _rows_within(ranges: Array, layout: Layout) -> Array:
+    """The places along axis 1 that ranges of bytes touch."""
+    starts, lengths = ranges.astype(np.int64).T
+    step = Layout.dense(layout.type, layout.ne).nb[1]
+    firsts = (starts - layout.offset) // step
+    counts = (starts + lengths - 1 - layout.offset) // step + 1 - firsts
+    rows: Array = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+    return rows % layout.ne[1]
+
+
+def _distinct(numbers: Array) -> Array:
+    """`np.unique`, which imports numpy.ma and is slow on a few numbers."""
+    ordered = np.sort(numbers, axis=None)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def _changed_rows(before: Array, after: Array) -> Array:

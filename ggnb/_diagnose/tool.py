@@ -1,6 +1,7 @@
 """What check, audit and compare have in common: they take a run one evaluation at a time."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -24,11 +25,12 @@ class Tool(Protocol):
         """What is known so far. It may be asked at any time, and more than once."""
 
 
-def applied(tool: Tool, subject: Subject) -> Report:
-    """A tool's report on the whole of a subject."""
-    traces = subject.with_warmups()
-    if len(subject) > 1:
-        traces = progress(traces, "evaluations", len(subject) + len(subject.warmups))
+def applied(tool: Tool, subject: Subject, *, warmups: bool = True) -> Report:
+    """A tool's report on the whole of a subject. One that ignores warm-ups can be spared them."""
+    fed = subject if warmups else dataclasses.replace(subject, warmups=())
+    traces = fed.with_warmups()
+    if len(fed) > 1:
+        traces = progress(traces, "evaluations", len(fed) + len(fed.warmups))
     for trace in in_turn(traces):
         tool.feed(trace)
     return amended(tool.report(), subject.losses, subject.notes)

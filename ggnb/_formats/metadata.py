@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ggnb._core import printable
+from ggnb._core.provenance import PREFIX, without_provenance
 
 
 class Deferred(NamedTuple):
@@ -16,14 +17,22 @@ class Deferred(NamedTuple):
 
 
 class Metadata(Mapping[str, Any]):
-    def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
-        self._read = read
+    """`own` gives ggnb's own keys, which can then be had without reading the others."""
+
+    def __init__(
+        self,
+        read: Callable[[], dict[str, Any]],
+        own: Callable[[], dict[str, Any]] | None = None,
+    ) -> None:
+        self._read, self._own = read, own and functools.cache(own)
 
     @functools.cached_property
     def _entries(self) -> dict[str, Any]:
-        return self._read()
+        return without_provenance(self._read()) | self._own() if self._own else self._read()
 
     def __getitem__(self, key: str) -> Any:
+        if self._own and isinstance(key, str) and key.startswith(PREFIX):
+            return self._own()[key]
         if isinstance(entry := self._entries[key], Deferred):
             entry = self._entries[key] = entry.read()
         return entry

@@ -1,6 +1,5 @@
 """`gg.audit`: recompute each node from its own inputs, so that no error is inherited."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -21,6 +20,7 @@ from ggnb._diagnose.audit.judge import Fit, fit
 from ggnb._diagnose.audit.memory import Memory
 from ggnb._diagnose.audit.miss import Miss
 from ggnb._diagnose.audit.quantisers import SEARCHED
+from ggnb._diagnose.audit.screen import BACKEND as SCREENING, Screen
 from ggnb._diagnose.audit.unmodelled import unmodelled
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.isolate import Isolated, isolate, isolate_searched
@@ -28,29 +28,31 @@ from ggnb._diagnose.overwrites import with_own_strays
 from ggnb._diagnose.pieces import attended, pieces
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
+from ggnb.ops import _traits as traits
+from ggnb.ops._op import OPS
 
 _NO_MATCH = "none"
-_SCREEN = "native"
 _REMEDY = (
     "audit needs each node's inputs and result: record whole layers, without keep= or mode=. "
     "Ops that ggnb does not know can be compared with another run."
 )
 
 
-def audit(obj: Any, *, backend: str = "reference") -> Report:
+def audit(obj: Any, *, backend: str | None = None) -> Report:
     """Find the nodes whose result is not what their own recorded inputs give.
 
     obj: a Recording, a Trace, one Value, or the path of a recording.
-    backend: who recomputes: "reference" (NumPy in f64), "native" or "jax".
+    backend: who recomputes every node: "reference" (NumPy in f64), "native" or "jax". By default
+        the native kernels clear what they can of ggml's results, and the reference judges the rest.
 
     A node is flagged only if no arithmetic that is legitimate for it comes within its rounding
     error. `report.tables["nodes"]` names the one that matched. Fused kernels are judged in a
     recording that was made with `fused=True`.
     """
-    if backend not in BACKENDS:
+    if backend is not None and backend not in BACKENDS:
         raise Error(f"audit: backend is 'reference', 'native' or 'jax', but got {backend!r}.")
     subject = subject_of("audit", obj)
-    return applied(Audit(subject.title, subject.focus, backend), subject)
+    return applied(Audit(subject.title, subject.focus, backend), subject, warmups=False)
 
 
 class _Match(NamedTuple):
@@ -68,8 +70,6 @@ class _Evaluation(NamedTuple):
 class Audit:
     """The `Tool` behind `audit`. With `focus`, it looks at that node alone.
 
-    With `screen`, a node after the first evaluation passes if the native kernels, which are faster,
-    match it in the arithmetic that `backend` found for its like. Any other is left to `backend`.
     `search` and `rerun` are for `Failures`.
     """
 
@@ -77,13 +77,13 @@ class Audit:
         self,
         title: str,
         focus: Value | None = None,
-        backend: str = "reference",
+        backend: str | None = None,
         *,
-        screen: bool = False,
         search: bool = True,
         rerun: bool = True,
     ) -> None:
-        self.focus, self.backend, self.screen = focus, backend, screen
+        self.focus, self.backend = focus, backend or "reference"
+        self.screen = None if backend else Screen()
         self.ledger = Ledger(f"audit of {title}")
         self.ledger.remedy = _REMEDY
         self.counts: Counter[tuple[str, str]] = Counter()  # of nodes, by op and label
@@ -93,7 +93,7 @@ class Audit:
         self.shown: _Evaluation | None = None  # the first with a finding, or else the first
         self.memory = Memory(self.ledger, focus.tensor.owner if focus else None)
         self.failures = Failures(self.ledger, search=search, rerun=rerun)
-        self.fusion = Fusion(self.ledger, backend, focus.tensor.owner if focus else None)
+        self.fusion = Fusion(self.ledger, self.backend, focus.tensor.owner if focus else None)
 
     def feed(self, trace: Trace, only: Collection[Tensor] | None = None) -> None:
         """With `only`, it judges just these nodes, and no fused kernels."""
@@ -134,7 +134,7 @@ class Audit:
                 raise Error(node.opaque or f"it has no values: {trace.store.why_missing(node)}")
             alone, result = _isolated(trace, node), trace.store.strided(node)
             setting = Setting.of(evaluation.provenance, node)
-            best = self._best(alone, result, setting, screen=self._is_screened(evaluation))
+            best = self._judged(evaluation, node, alone, result, setting)
             if not best.ok and node.over and (whole := with_own_strays(trace, node, result)):
                 result = whole
                 best = fit(
@@ -158,21 +158,28 @@ class Audit:
         expected = functools.partial(_expected, trace, node, best.arithmetic, self.backend)
         self.failures.add(miss, expected)
 
-    def _is_screened(self, evaluation: _Evaluation) -> bool:
-        is_own = evaluation.trace.about.backend == _SCREEN  # it would agree with itself
-        return self.screen and evaluation is not self.shown and not is_own
+    def _judged(
+        self, evaluation: _Evaluation, node: Tensor, alone: Isolated, result: Strided, at: Setting
+    ) -> Fit:
+        trace, provenance, _ = evaluation
+        # The native kernels would agree with themselves, and a saved run does not say who made it.
+        if not self.screen or provenance.ggml_version is None or trace.about.backend == SCREENING:
+            return self._best(alone, result, at)
+        writes = node.op in traits.SCATTER and node.reads[OPS[node.op].writes or 0] is node.over
+        patched = trace.store.patched(node) if writes else None
+        if cleared := self.screen.clear(alone, result, at, patched):
+            return cleared
+        if (best := self._best(alone, result, at)).ok:
+            self.screen.learn(alone, at, best.arithmetic)
+        return best
 
-    def _best(self, node: Isolated, result: Strided, setting: Setting, *, screen: bool) -> Fit:
+    def _best(self, node: Isolated, result: Strided, setting: Setting) -> Fit:
         """The first arithmetic that matches, or else the nearest."""
         candidates = legitimate(node, setting)
         parts = functools.partial(pieces, attended(node), result)
         types = tuple(operand.layout.type.name if operand else None for operand in node.operands)
         key = (node.op, setting, types, len(candidates))
         likely = self.likely.get(key, 0)
-        if screen and key in self.likely and candidates[likely].tight:
-            with contextlib.suppress(Error):
-                if (attempt := fit(parts(), candidates[likely], _SCREEN, whole=False)).ok:
-                    return attempt
         misses = []
         for number in dict.fromkeys([likely, *range(len(candidates))]):
             attempt = fit(parts(), candidates[number], self.backend, whole=False)

@@ -105,17 +105,17 @@ def fit(pieces: Iterable[Piece], arithmetic: Arithmetic, backend: str, *, whole:
     """Recompute and compare. Unless `whole`, stop at the first piece with a wrong element."""
     total = Fit(arithmetic)
     for piece in pieces:
-        _add(total, piece, backend)
+        node = arithmetic.prepare(piece.node)
+        add_piece(total, piece, node, node.compute(backend, arithmetic.rounding), backend)
         if total.wrong and not whole:
             break
     return total
 
 
-def _add(total: Fit, piece: Piece, backend: str) -> None:
+def add_piece(total: Fit, piece: Piece, node: Isolated, right: Strided, backend: str) -> None:
+    """`node` is the piece's as the arithmetic has prepared it, and `right` what that gives."""
     arithmetic = total.arithmetic
-    node = arithmetic.prepare(piece.node)
-    seen = _numbers(node, piece.result)
-    wanted = _numbers(node, node.compute(backend, arithmetic.rounding))
+    seen, wanted = _numbers(node, piece.result), _numbers(node, right)
     if np.array_equal(seen, wanted) and np.isfinite(energy := _dot(wanted, wanted)):
         total.squares = total.squares.plus(Squares(energy=energy))
         return

@@ -29,6 +29,26 @@ DEVIATIONS = 6.0  # in a limit; they are overestimated, so that chance never rea
 _SHORT = {"f16": (F16, 2.0**-24), "bf16": (BF16, 2.0**-133), "f8_e4m3": (2.0**-4, 2.0**-9)}
 
 
+class Bound(NamedTuple):
+    """A limit that needs only the right result, which native/core/agreement.cpp can apply too."""
+
+    floor: float = 0.0
+    own: float = 0.0  # a share of the element's size
+    # Shares of its row's sizes.
+    mean: float = 0.0
+    typical: float = 0.0
+    largest: float = 0.0
+
+    def of(self, size: Array) -> Array:
+        limit = self.floor + self.own * size
+        if self.mean or self.typical:
+            mean = size.mean(axis=-1, keepdims=True)
+            limit += self.mean * mean + self.typical * np.minimum(mean, _typical(size))
+        if self.largest:
+            limit += self.largest * size.max(axis=-1, keepdims=True)
+        return limit
+
+
 class Case(NamedTuple):
     """A node as one arithmetic has it. Arrays have four axes, and are 0 where not finite."""
 
@@ -44,7 +64,10 @@ class Case(NamedTuple):
         return finite(node.compute(self.backend, "none").numpy())
 
     def relative(self, terms: float) -> float:
-        return 8 * self.arithmetic.unit + 4 * self.arithmetic.sums * math.sqrt(terms)
+        return _relative(self.arithmetic, terms)
+
+    def first(self, size: Array) -> Array:
+        return _bound(self.node, self.arithmetic).of(size)
 
 
 def limits(case: Case, noise: Estimate | None = None) -> Iterator[Array]:
@@ -83,14 +106,49 @@ def limits(case: Case, noise: Estimate | None = None) -> Iterator[Array]:
     yield from (base + limit for limit in found)
 
 
+def first_bound(node: Isolated, arithmetic: Arithmetic, type: ElementType) -> Bound | None:
+    """No more than the first of `limits`; None unless that is a `Bound` on plain numbers."""
+    if not arithmetic.tight or type.name not in ("f32", "f16", "bf16") or OPS[node.op].unwritten:
+        return None
+    bound = _bound(node, arithmetic)
+    floor, own = bound.floor + _FLUSHED, bound.own
+    if type.name in _SHORT and node.op not in traits.EXACT:
+        floor, own = floor + _SHORT[type.name][1], own + 2 * _roundoff(type)
+    return bound._replace(floor=floor, own=own)
+
+
+def _relative(arithmetic: Arithmetic, terms: float) -> float:
+    return 8 * arithmetic.unit + 4 * arithmetic.sums * math.sqrt(terms)
+
+
+def _bound(node: Isolated, arithmetic: Arithmetic) -> Bound:
+    op = node.op
+    if op in traits.EXACT:  # scale·code + offset may be fused
+        return Bound(largest=4 * F32 if node.operands and node[0].layout.type.quantised else 0)
+    if op in traits.PRODUCT:
+        # A typical result of the same row stands in for the spread, which needs decoded weights.
+        half = _relative(arithmetic, node[0].layout.ne[0]) / 2
+        return Bound(own=half, typical=half)
+    if op in traits.FLASH_ATTENTION:
+        return Bound(own=_SMALL, mean=_SMALL)
+    if op in traits.SOFTMAX:
+        return Bound(own=_relative(arithmetic, node[0].layout.ne[0]))
+    if op in traits.ROTATION:
+        furthest = float(np.abs(node[1].numpy()).max(initial=0.0))
+        return Bound(largest=min(8 * arithmetic.unit * (1 + furthest), _SMALL))
+    if not arithmetic.table:
+        return Bound(own=8 * F32)
+    last = [operand for operand in node.operands if operand][-1]
+    gates = np.abs(finite(last.numpy())).max() if op in traits.GATED else 1
+    return Bound(floor=2.0**-24 * gates, own=8 * F32 + 2 * F16)
+
+
 def _copy(case: Case, size: Array) -> Iterator[Array]:
     node = case.node
     if case.type.quantised and node.op in traits.TRANSFER:
         yield _either_side_of_a_tie(case, size)
-    elif node.operands and node[0].layout.type.quantised:  # scale·code + offset may be fused
-        yield 4 * F32 * size.max(axis=-1, keepdims=True) + np.zeros_like(size)
     else:
-        yield np.zeros_like(size)
+        yield case.first(size)
 
 
 def _either_side_of_a_tie(case: Case, size: Array) -> Array:
@@ -111,8 +169,7 @@ def _product(case: Case, size: Array) -> Iterator[Array]:
     node = case.node
     terms = node[0].layout.ne[0]
     relative = case.relative(terms)
-    # A typical result of the same row stands in for the spread, which needs decoded weights.
-    yield relative / 2 * (size + np.minimum(size.mean(axis=-1, keepdims=True), _typical(size)))
+    yield case.first(size)
     weights, weight_scale = _squares(node[0].numpy())
     # Kernels sum scale·code and the offsets apart. Those sums cancel, most of all where the
     # activations share a sign, and they are large even where a weight is near 0.
@@ -134,7 +191,7 @@ def _attention(case: Case, size: Array) -> Iterator[Array]:
     """Scores that are off by d move the result by up to 2d · Σ p·|v|."""
     node, arithmetic = case.node, case.arithmetic
     cells = _cells(node)
-    yield _SMALL * (size + size.mean(axis=-1, keepdims=True))
+    yield case.first(size)
     queries, keys, values = (finite(node[slot].numpy()) for slot in range(3))
     unsigned = np.abs(values).astype(np.float32)
     weighted = case.exact(node.with_operands({1: keys.astype(np.float32), 2: unsigned}))
@@ -161,7 +218,7 @@ def _rope(case: Case, size: Array) -> Iterator[Array]:
     """ggml reaches pair i's angle by i multiplications, so the angle's error grows with both."""
     node, unit = case.node, case.arithmetic.unit
     scale = size.max(axis=-1, keepdims=True) + np.zeros_like(size)
-    yield min(8 * unit * (1 + np.abs(node[1].numpy()).max(initial=0.0)), _SMALL) * scale
+    yield case.first(size)
     given = node.get(2)
     factors = given.numpy() if given else np.ones((1, 1, 1, size.shape[-1] // 2), np.float32)
     slip = (16 + 3 * np.arange(factors.shape[-1])) * unit
@@ -178,11 +235,7 @@ def _general(case: Case, size: Array) -> Iterator[Array]:
     elementwise = node.op in traits.ELEMENTWISE
     terms = max((max(layout.size / size.size, *layout.ne) for layout in operands), default=1)
     relative = case.relative(1 if elementwise else min(terms, 4096))
-    limit = 8 * F32 * size
-    if case.arithmetic.table:
-        gates = np.abs(finite(node[len(operands) - 1].numpy())).max()
-        limit += 2 * F16 * size + 2.0**-24 * (gates if node.op in traits.GATED else 1)
-    yield limit
+    yield (limit := case.first(size))
     yield limit + relative * (
         size + _probed(case, pooled=not elementwise) + _cancelling(case, size)
     )

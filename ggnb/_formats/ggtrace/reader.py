@@ -5,7 +5,6 @@ import json
 import mmap
 import os
 import struct
-import zlib
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ggnb import _native
 from ggnb._core import Bytes, Error, printable
 from ggnb._formats.ggtrace import records
 from ggnb._formats.ggtrace.records import ALIGNMENT, EVAL, HEADER, START, EvalFields, Header
@@ -40,6 +40,7 @@ class Reader:
     def __init__(self, path: Path, name: str) -> None:
         self.name = printable(name)
         self.last: Header | None = None  # the last whole record
+        self.end, self._last_bytes = START.size, b""
         self._map: mmap.mmap | None = None
         self._payloads: WeakValueDictionary[int, Bytes] = WeakValueDictionary()
         self._verified: set[int] = set()
@@ -61,10 +62,6 @@ class Reader:
             )
         if raw != records.file_start():
             raise self.damaged("its first 16 bytes are incomplete or fail their checksum")
-
-    @property
-    def end(self) -> int:
-        return self.last.end if self.last else START.size
 
     @property
     def size(self) -> int:
@@ -96,14 +93,17 @@ class Reader:
         while stop > self.end:
             start = max(self.end, (stop - window) // ALIGNMENT * ALIGNMENT)
             if whole := [header for header in self._search(start, stop) if header.end <= size]:
-                self.last = whole[-1]
+                last = whole[-1]
+                self.last, self.end, self._last_bytes = last, last.end, last.pack()
                 return True
             stop, window = start, min(2 * window, _WINDOW)
         return False
 
     def check_unchanged(self) -> None:
         """Touching a mapped page that the file no longer has would kill the process."""
-        if self.last and (self.size < self.end or self._at(self.last.offset) != self.last):
+        if not (last := self.last):
+            return
+        if self.size < self.end or self.read(last.offset, HEADER.size) != self._last_bytes:
             raise Error(f"{self.name} has been overwritten since it was opened. Open it again.")
 
     def _at(self, offset: int) -> Header | None:
@@ -182,7 +182,7 @@ class Reader:
             self._map.madvise(mmap.MADV_DONTNEED)
 
     def _verify(self, header: Header, payload: Any) -> None:
-        if zlib.crc32(payload) != header.payload_crc:
+        if _native.crc32(payload) != header.payload_crc:
             self.check_unchanged()
             raise self.damaged(f"the record at byte {header.offset} fails its checksum")
 

@@ -275,12 +275,11 @@ class TraceFile:
                 devices={text(name): _texts(about) for name, about in content["devices"].items()},
             )
 
-        def read() -> dict[str, Any]:
+        def known() -> dict[str, Any]:
             paths = [str((self._models.find(model) or model).path) for model in files]
-            keys = self._keys_of(files[0]) if files else {}
-            return keys | own._replace(model_paths=paths).metadata()
+            return own._replace(model_paths=paths).metadata()
 
-        return Metadata(read)
+        return Metadata(lambda: self._keys_of(files[0]) if files else {}, known)
 
     def _saved(self, offset: int) -> dict[str, Any]:
         content = self.reader.json(self.reader.header(offset, b"META"))

@@ -1,6 +1,5 @@
 """The values of one evaluation, read from the file as they are asked for."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggnb._core import Array, Bytes, Corners, Error, Gap, Stats, Store, Strided, Tensor, Trace
+from ggnb._core import Array, Bytes, Corners, Gap, Stats, Store, Strided, Tensor, Trace
 from ggnb._core.memory import Change, Place
 from ggnb._core.rerun import Rerun, lay_over
 from ggnb._core.store import Mapped
 from ggnb._formats.ggtrace import memory, reruns, sparse
+from ggnb._formats.ggtrace.buffers import Buffers
 from ggnb._formats.ggtrace.ending import Interruption, cut_short
 from ggnb._formats.ggtrace.plain import decode, expect, natural
 from ggnb._formats.ggtrace.reader import Reader
@@ -20,7 +20,6 @@ from ggnb._formats.ggtrace.records import (
     FVAL,
     MAX_HOLES,
     PATCH,
-    PIECE,
     SECONDS,
     STATS,
     VALU,
@@ -30,8 +29,6 @@ from ggnb._formats.ggtrace.table import Table
 from ggnb._formats.ggtrace.weights import Model, Models, Stored
 from ggnb.ops import _traits as traits
 
-_BUFFERS_KEPT, _BYTES_KEPT = 12, 2**27  # of those that had to be put together
-_PATCHES_REPLAYED = 8  # after this many, it is cheaper to copy an earlier version than to go on
 _FIND_WEIGHTS = "Put the model beside the recording, or name it with --weights."
 _SPLIT = (
     "it is split across devices (-sm tensor), where reading it could abort the program; "
@@ -69,10 +66,10 @@ class FileStore(Store):
         self.bases: list[int] = []  # what the table's addresses count from
         self._unedited: dict[Tensor, Header] = {}
         self._change_records: list[Header] = []
-        self._built: dict[Tensor, Bytes] = {}
         self._collect(evaluation)
         self.files = [Model.of(entry) for entry in table.content.get("files", ())]
         self.stored = dict(self._references())
+        self._buffers = Buffers(reader, self.graph, models, self.values, self.stored)
         used = dict.fromkeys(stored.model for stored in self.stored.values())
         self._lost = lost = [model for model in used if models.find(model) is None]
         # These may be untrue on another machine, so they are not saved.
@@ -132,7 +129,7 @@ class FileStore(Store):
         if self._extents is None:
             reader, start = self.reader, self._start
             leaves = [tensor for tensor in self.values if tensor.is_leaf]  # only they share bytes
-            pieces = (self._pieces(leaf, self.values[leaf])[1] for leaf in leaves)
+            pieces = (self._buffers.pieces(leaf, self.values[leaf])[1] for leaf in leaves)
             shared = {at for some in pieces for at in some["record"].tolist()}
             headers = [reader.header(at, b"DATA") for at in shared if at < start.offset]
             headers.append(reader.header(reader.fields(start).graph, b"GRPH"))
@@ -142,7 +139,7 @@ class FileStore(Store):
 
     def forget(self) -> None:
         """Give back the memory of the buffers that were put together."""
-        self._built = {}
+        self._buffers.forget()
         vars(self).pop("_changed", None)
 
     def has(self, owner: Tensor) -> bool:
@@ -153,81 +150,13 @@ class FileStore(Store):
         return self.models.verified.get((stored, owner.capacity)) if stored else None
 
     def buffer(self, owner: Tensor) -> Bytes:
-        if not owner.capacity:
-            return np.empty(0, np.uint8)
-        if owner in self.stored:
-            return self.models.read(
-                self.stored[owner], owner.capacity, self.graph.index.label(owner)
-            )
-        if (built := self._built.get(owner)) is not None:
-            return built
-        base, patches = self._history(owner)
-        if len(patches) == 1 and patches[0]["length"].tolist() == [owner.capacity]:
-            return next(self._parts(owner, patches[0]))[1]
-        built = sparse.zeros(owner.capacity)
-        if base is not None:
-            built[:] = base
-        for pieces in reversed(patches):
-            for start, part in self._parts(owner, pieces):
-                built[start : start + len(part)] = part
-        built.flags.writeable = False
-        self._remember(owner, built)
-        return built
+        return self._buffers.of(owner)
 
-    def _remember(self, owner: Tensor, built: Bytes) -> None:
-        kept, room = {owner: built}, _BYTES_KEPT
-        for earlier, buffer in list(self._built.items())[: _BUFFERS_KEPT - 1]:
-            if (room := room - len(buffer)) >= 0:
-                kept[earlier] = buffer
-        self._built = kept
-
-    def _history(self, owner: Tensor) -> tuple[Bytes | None, list[Array]]:
-        """What a version is made of: a buffer or zeros, and the pieces over it, latest first."""
-        patches: list[Array] = []
-        version, saved = owner, 0
-        while version not in self.stored:
-            if len(patches) >= _PATCHES_REPLAYED and (base := self._built.get(version)) is not None:
-                return base, patches
-            flags, pieces = self._pieces(version, self.values[version])
-            patches.append(pieces)
-            saved += (size := int(pieces["length"].sum()))
-            if not flags & PATCH or size == owner.capacity or version.over is None:
-                if owner.capacity - saved > MAX_HOLES:
-                    raise Error(
-                        f"{self.graph.index.label(owner)} has {owner.capacity:,} bytes, of which "
-                        f"the file leaves out more than the limit of {MAX_HOLES:,}."
-                    )
-                return None, patches
-            version = version.over
-        return self.buffer(version), patches
-
-    def _pieces(self, owner: Tensor, header: Header) -> tuple[int, Array]:
-        with self._reading(owner), self.reader.parsing("its list of pieces"):
-            raw = self.reader.payload(header)
-            pieces = np.frombuffer(raw, PIECE, offset=VALU.size)
-            starts, lengths = pieces["start"], pieces["length"]
-            if len(pieces) and (
-                max(starts.max(), lengths.max(), (starts + lengths).max()) > owner.capacity
-                or (starts[1:] < (starts + lengths)[:-1]).any()
-                or lengths.sum() > self.reader.end
-            ):
-                raise ValueError("they overlap, or are larger than the tensor or the file")
-            return VALU.unpack_from(raw)[0], pieces
-
-    def _parts(self, owner: Tensor, pieces: Array) -> Iterator[tuple[int, Bytes]]:
-        data = functools.cache(self.reader.data)
-        with self._reading(owner):
-            for start, length, record, skip in pieces.tolist():
-                if len(part := data(record)[skip : skip + length]) != length:
-                    raise self.reader.damaged(f"the record at byte {record} is too short")
-                yield start, part
-
-    @contextlib.contextmanager
-    def _reading(self, tensor: Tensor) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            raise Error(f"Cannot read {self.graph.index.label(tensor)}. {error}") from None
+    def patched(self, write: Tensor) -> Array | None:
+        if write not in self.values or self._change_records or not self.has(write):
+            return None
+        flags, pieces = self._buffers.pieces(write, self.values[write])
+        return np.stack([pieces["start"], pieces["length"]], 1) if flags & PATCH else None
 
     def stats(self, tensor: Tensor) -> Stats | None:
         owner = tensor.owner
@@ -236,7 +165,7 @@ class FileStore(Store):
             return self._saved_stats(tensor) or (self._saved_stats(owner) if same else None)
         plain = tensor.layout.type.id >= 0 and not tensor.layout.type.quantised
         if owner.capacity >= sparse.LARGE and plain and _fills(tensor):
-            base, patches = self._history(owner)
+            base, patches = self._buffers.history(owner)
             touched = sparse.touched_pages(patches, owner.capacity)
             if base is None and touched.mean() < 0.5:
                 return sparse.stats(self.buffer(owner), tensor.layout, touched)
@@ -246,7 +175,7 @@ class FileStore(Store):
         header = self.seen[tensor][-1] if tensor in self.seen else None
         if header is None or header.length < SECONDS.size + STATS.size:
             return None
-        with self._reading(tensor):
+        with self._buffers.reading(tensor):
             stats = Stats(*STATS.unpack_from(self.reader.payload(header), SECONDS.size))
             if not stats.nan + stats.inf + stats.zero <= stats.count <= tensor.layout.size:
                 raise self.reader.damaged("its statistics count more elements than it has")
@@ -255,7 +184,7 @@ class FileStore(Store):
     def seconds(self, node: Tensor) -> float | None:
         if node not in self.seen:
             return None
-        with self._reading(node), self.reader.parsing("its time"):
+        with self._buffers.reading(node), self.reader.parsing("its time"):
             seconds: float = SECONDS.unpack_from(self.reader.payload(self.seen[node][0]))[0]
         return seconds if 0 <= seconds < math.inf else None
 
@@ -263,7 +192,7 @@ class FileStore(Store):
         if tensor not in self._corners:
             return None
         content = self.reader.json(self._corners[tensor])
-        with self._reading(tensor), self.reader.parsing("its corners"):
+        with self._buffers.reading(tensor), self.reader.parsing("its corners"):
             indices = zip(content["indices"], tensor.ne[::-1], strict=True)
             i3, i2, i1, i0 = (np.array([natural(i, n) for i in at], int) for at, n in indices)
             values = expect(decode(content["values"]), np.ndarray)
@@ -290,9 +219,9 @@ class FileStore(Store):
     def result(self, node: Tensor) -> Strided:
         if node not in self._unedited:
             return self.strided(node)
-        flags, pieces = self._pieces(node, self._unedited[node])
+        flags, pieces = self._buffers.pieces(node, self._unedited[node])
         buffer = self.buffer(node).copy() if flags & PATCH else sparse.zeros(node.capacity)
-        return Strided(lay_over(buffer, lambda: self._parts(node, pieces)), node.layout)
+        return Strided(lay_over(buffer, lambda: self._buffers.parts(node, pieces)), node.layout)
 
     def stray_writes(self) -> Sequence[Change]:
         return self._changed.changes
@@ -312,9 +241,9 @@ class FileStore(Store):
                 victim = self.graph.index.tensors[header.tensor]
                 if not self.has(victim.owner):
                     continue
-                record, pieces = self._pieces(victim, header)
+                record, pieces = self._buffers.pieces(victim, header)
                 about = self.reader.json(self.reader.header(record, b"CHNG"))
-                excerpt = functools.partial(self._parts, victim, pieces)
+                excerpt = functools.partial(self._buffers.parts, victim, pieces)
                 changes.append(memory.read_change(about, victim, excerpt, self.graph))
         return memory.Changed(changes, self.buffer)
 
@@ -332,9 +261,11 @@ class FileStore(Store):
         tensor = self.graph.index.tensors[header.tensor]
         if tensor.alias or tensor.capacity > MAX_HOLES:
             raise ValueError("it has values for a view, or for too large a buffer")
-        fields, pieces = self._pieces(tensor, header)
+        fields, pieces = self._buffers.pieces(tensor, header)
         role, group = FVAL.unpack(VALU.pack(fields))
-        return reruns.Entry(role, group, tensor, functools.partial(self._parts, tensor, pieces))
+        return reruns.Entry(
+            role, group, tensor, functools.partial(self._buffers.parts, tensor, pieces)
+        )
 
     def why_missing(self, tensor: Tensor) -> str:
         return self._absence(tensor).reason

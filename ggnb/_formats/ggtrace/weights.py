@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ggnb import _native
 from ggnb._core import Bytes, Error, printable
 from ggnb._formats.ggtrace.plain import expect, natural
 from ggnb._formats.guard import PathLike
@@ -66,7 +66,7 @@ class Models:
                 file = MappedFile(path)
                 header = file.view()[: model.header_size]
                 alike = file.size == model.size and header[:4] == GGUF_MAGIC
-                if alike and zlib.crc32(header) == model.header_crc:
+                if alike and _native.crc32(header) == model.header_crc:
                     self._found[model] = file
                     return file
         return None
@@ -108,7 +108,7 @@ class Models:
         region = file.region(stored.offset, size, label)
         data = region()
         if (stored, size) not in self.verified:
-            if zlib.crc32(data.data) != stored.crc:
+            if _native.crc32(data) != stored.crc:
                 raise Error(
                     f"{file.name} has changed since it was recorded: {label} holds other bytes. "
                     "weights= can name the original."
