@@ -16,6 +16,7 @@ from ggnb._formats.ggtrace.reader import Reader
 from ggnb._formats.ggtrace.recording import Recording, TraceFile
 from ggnb._formats.ggtrace.records import Appender, as_json
 
+_PAUSE = 0.015  # seconds without a record, after which a program may be done
 _ROOM = 512  # bytes below `max_size` that are kept for the last note
 _REBUILD = (
     "Rebuild it with shared libraries: `cmake -B build -DBUILD_SHARED_LIBS=ON && "
@@ -71,6 +72,8 @@ class LiveRecording(Recording):
 
     def wait(self, timeout: float | None = None) -> "LiveRecording":
         """Wait until the program ends or `timeout` seconds pass, and then `refresh`."""
+        if timeout is None:
+            self._read_in_pauses()
         ended = self.about.program.ended.wait(timeout)
         self.refresh()
         if ended and not self:
@@ -78,6 +81,18 @@ class LiveRecording(Recording):
             error.returncode = self.returncode
             raise error
         return self
+
+    def _read_in_pauses(self) -> None:
+        """Until the end. A program takes a while to exit, so its last evaluation is read by then."""
+        reader, size, read = self.about.reader, 0, 0
+        while not self.about.program.ended.wait(_PAUSE):
+            size, before = reader.size, size
+            if size == before != read:
+                read = size
+                with contextlib.suppress(Error):
+                    is_done = self.refresh() and reader.last and reader.last.kind == b"DONE"
+                    if is_done and not self.about.warmup(len(self) - 1):
+                        self.about.trace(len(self) - 1)
 
     def stop(self) -> "LiveRecording":
         """End the program as Ctrl-C would, or by force if that does not do."""

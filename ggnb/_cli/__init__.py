@@ -1,10 +1,11 @@
 """The `ggnb` command."""
 
+import atexit
+import gc
 import io
 import os
 import signal
 import sys
-import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     args = parse(build_parser(), sys.argv[1:] if argv is None else list(argv))
+    if argv is None and args.run is not commands.demo:
+        _tune_process()
     try:
         status = _record(args) if args.run is commands.record else _run(args)
         sys.stdout.flush()
@@ -34,9 +37,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ggnb: {str(error) or 'out of memory'}", file=sys.stderr)
         return _UNUSABLE
     except Exception:  # Python would exit with 1, which says that the run has a fault
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
         print("ggnb: this is a fault in ggnb itself. Please report it.", file=sys.stderr)
         return _OUR_FAULT
+
+
+def _tune_process() -> None:
+    """For a process that is ggnb's alone."""
+    # NumPy's idle threads would spin on the cores that the program and the kernels need. Programs
+    # are started from `os.environ`, which `putenv` leaves as it is.
+    if "OPENBLAS_THREAD_TIMEOUT" not in os.environ:
+        os.putenv("OPENBLAS_THREAD_TIMEOUT", "18")
+    gc.set_threshold(50_000)  # imports and graphs make many objects, and few cycles
+    atexit.register(gc.freeze)  # or Python would take every module apart before it exits
 
 
 def _run(args: Namespace) -> int:

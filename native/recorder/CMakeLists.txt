@@ -8,9 +8,9 @@ endif()
 
 add_library(ggnb_recorder MODULE
   changes.cpp crc32.cpp evaluation.cpp file.cpp follower.cpp footprint.cpp ggml.cpp graph.cpp
-  hooks.cpp live.cpp memory.cpp options.cpp origin_hooks.cpp origins.cpp process.cpp requests.cpp
-  rerun.cpp selection.cpp session.cpp stats.cpp stepping.cpp symbols.cpp values.cpp warmup.cpp
-  weight_hooks.cpp weights.cpp witness.cpp)
+  hooks.cpp live.cpp mappings.cpp memory.cpp options.cpp origin_hooks.cpp origins.cpp process.cpp
+  requests.cpp rerun.cpp selection.cpp session.cpp stats.cpp stepping.cpp symbols.cpp values.cpp
+  warmup.cpp weight_hooks.cpp weights.cpp witness.cpp)
 set_target_properties(ggnb_recorder PROPERTIES
   CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden)
 target_compile_options(ggnb_recorder PRIVATE -Wall -Wextra -ffunction-sections -fdata-sections)

@@ -85,6 +85,7 @@ void Evaluation::find_uses() {
 // Marks the weights, and gives the files that they come from, in the order of opening.
 std::vector<size_t> Evaluation::find_weights() {
   Weights& weights = session_.weights;
+  Mappings mappings;
   std::set<size_t> models;
   std::vector<bool> needed(table_.size(), !session_.options.is_selective());
   for (int i = 0; i < table_.nodes(); ++i) {
@@ -105,7 +106,8 @@ std::vector<size_t> Evaluation::find_weights() {
       entry.constant = fixed && !entry.written && !(entry.tensor->flags & kParam) &&
                        !(weights.keeps_changing(entry.tensor) && memory_.can_read(entry.tensor));
       const bool may_read = needed[i] || memory_.is_host(entry.tensor);
-      entry.reference = weights.find(api_, memory_, entry.tensor, entry.constant, may_read);
+      entry.reference =
+          weights.find(api_, memory_, mappings, entry.tensor, entry.constant, may_read);
       entry.left_out = !may_read && !entry.reference && memory_.can_read(entry.tensor);
       if (entry.reference) model = entry.reference->model;
       states_[i].used = !entry.left_out && (memory_.can_read(entry.tensor) || entry.constant);

@@ -118,6 +118,12 @@ std::optional<size_t> Weights::model_of(const Tensor* root) const {
   return {};
 }
 
+void Weights::learn_from_mapping(Mappings& mappings, const Tensor* root, Span bytes, uint32_t crc) {
+  Model& model = models_[*model_of(root)];
+  Stored& stored = model.tensors.find(name_of(root))->second;
+  if (!stored.crc && mappings.shows(bytes, model.path, stored.offset)) stored.crc = crc;
+}
+
 // Names alone do not do: a draft model has the same ones, and a program may change a weight.
 std::optional<Reference> Weights::match(const Tensor* root, uint64_t size,
                                         std::optional<uint32_t> crc) {
@@ -131,8 +137,8 @@ std::optional<Reference> Weights::match(const Tensor* root, uint64_t size,
   return {};
 }
 
-std::optional<Reference> Weights::find(const Api& api, Memory& memory, const Tensor* root,
-                                       bool constant, bool may_read) {
+std::optional<Reference> Weights::find(const Api& api, Memory& memory, Mappings& mappings,
+                                       const Tensor* root, bool constant, bool may_read) {
   if (!constant) forget(root);
   if (auto known = constants_.find(place_of(root)); known != constants_.end()) {
     return known->second.reference;
@@ -147,6 +153,7 @@ std::optional<Reference> Weights::find(const Api& api, Memory& memory, const Ten
     } else if (may_read) {
       const Span bytes = memory.read(root, memory.whole(root));
       crc = crc32(bytes.data, bytes.size);
+      learn_from_mapping(mappings, root, bytes, *crc);
     }
     if (crc || memory.is_repacked(root)) reference = match(root, api.ggml_nbytes(root), crc);
   }

@@ -9,6 +9,7 @@
 
 #include "file.h"
 #include "json.h"
+#include "mappings.h"
 #include "memory.h"
 
 namespace ggnb {
@@ -40,8 +41,8 @@ class Weights {
   std::optional<size_t> model_of(const Tensor* root) const;
   // Where the same bytes are on disk, if anywhere. A `constant` is read only once, and only if the
   // caller `may_read` it.
-  std::optional<Reference> find(const Api& api, Memory& memory, const Tensor* root, bool constant,
-                                bool may_read);
+  std::optional<Reference> find(const Api& api, Memory& memory, Mappings& mappings,
+                                const Tensor* root, bool constant, bool may_read);
   // The DATA record of a constant, which is written on first use; 0 if it cannot be read.
   uint64_t embed(Memory& memory, const Tensor* root);
   // The first shard of `model`, which has its metadata.
@@ -75,6 +76,7 @@ class Weights {
   };
 
   void forget(const Tensor* root);
+  void learn_from_mapping(Mappings& mappings, const Tensor* root, Span bytes, uint32_t crc);
   std::optional<Reference> match(const Tensor* root, uint64_t size, std::optional<uint32_t> crc);
 
   const Options& options_;

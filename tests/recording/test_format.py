@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ggnb as gg
+from ggnb import _native
 from ggnb._core.value import missing
 from ggnb._formats.ggtrace import records, reruns
 from ggnb._formats.ggtrace.reader import Reader
@@ -319,3 +320,10 @@ def test_lies_under_good_checksums_give_a_result_or_an_error(path, out, exhausti
         out.write_bytes(rewritten(content, change))
         opened += bool(readable(out))
     assert cases / 10 < opened < cases
+
+
+def test_the_native_checksum_is_zlibs_at_every_length_and_alignment():
+    data = np.random.default_rng(0).bytes(70_000)
+    for size in (*range(600), *range(2040, 2700), 65_536, 69_999):
+        part = data[size % 2 :][:size]
+        assert _native.crc32(part) == zlib.crc32(part)
