@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ggnb._capture.launch import GRACE, handling
-from ggnb._capture.live import LiveRecording, append_note
+from ggnb._capture.live import LiveRecording
 from ggnb._capture.pace import Pace, State
 from ggnb._capture.record import record
 from ggnb._capture.record_options import PREFIX
+from ggnb._capture.take import append_note
 from ggnb._formats.ggtrace import space
 from ggnb._formats.ggtrace.records import START, Header
 from ggnb._formats.guard import PathLike

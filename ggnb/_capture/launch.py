@@ -116,11 +116,6 @@ class Program:
             if self.ended.wait(_PATIENCE):
                 return
 
-    def abandon(self) -> None:
-        """Kill a program that nobody follows yet."""
-        self.process.kill()
-        self._end(lambda code: None)
-
     def kill(self) -> None:
         self.asked = True
         self.process.kill()
@@ -159,6 +154,14 @@ def handling(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Ite
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+def signal_name(returncode: int) -> str | None:
+    """The signal behind a return code, which a shell in between reports as 128 plus its number."""
+    try:
+        return signal.Signals(-returncode if returncode < 0 else returncode - 128).name
+    except ValueError:
+        return None
 
 
 def _cause(error: Exception, program: str) -> str:

@@ -4,22 +4,15 @@ The program is started first, and NumPy and the readers are imported while it lo
 """
 
 import contextlib
-import gc
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ggnb._base.errors import Error
-from ggnb._capture import record_options
-from ggnb._capture.launch import GRACE, OUTPUTS, Program, library
-from ggnb._formats import guard
-from ggnb._formats.ggtrace.records import Appender, as_json
+from ggnb._capture.launch import GRACE
+from ggnb._capture.take import Take
 from ggnb._formats.guard import PathLike
 
 if TYPE_CHECKING:
     from ggnb._capture.live import LiveRecording
-
-_LARGE = 2**28
 
 
 def record(
@@ -58,57 +51,27 @@ def record(
 
     A program that fails is no error if something was recorded: see the result's `returncode`.
     """
-    argv, globs = record_options.arguments(command), record_options.patterns(keep)
-    record_options.choice("output", output, OUTPUTS)
-    settings = record_options.variables(
-        globs, layers, evaluations, max_size, mode, embed_weights, fused
+    take = Take(
+        command,
+        out,
+        output,
+        env,
+        cwd,
+        keep=keep,
+        layers=layers,
+        evaluations=evaluations,
+        max_size=max_size,
+        mode=mode,
+        embed_weights=embed_weights,
+        fused=fused,
     )
-    if not isinstance(env, Mapping | None):
-        raise Error(f"record: env is a dict of variables, but got {type(env).__name__}.")
-    if not isinstance(out, str | os.PathLike) or not isinstance(cwd, str | os.PathLike | None):
-        raise Error(f"record: out and cwd are paths, but got {out!r} and {cwd!r}.")
-    library()
-    info = {
-        "command": argv,
-        "machine": os.uname().machine,
-        "mode": mode,
-        "keep": globs,
-        "layers": layers is not None,
-        "sampled": isinstance(evaluations, Iterable),
-        "first": int(settings.get(record_options.PREFIX + "FIRST", 0)) or None,
-    }
-    with contextlib.ExitStack() as claim:
-        # A script may watch the recording grow. Under another name, it would mean its own file.
-        is_new = str(out).endswith(".ggtrace") and not os.path.exists(os.path.expanduser(out))
-        inputs = [] if is_new else record_options.named_files(argv, cwd)
-        draft = claim.enter_context(guard.recording(out, inputs))
-        Appender(draft.file).append(b"INFO", as_json(info))
-        draft.file.flush()
-        if draft.target.exists() and draft.target.stat().st_size > _LARGE:
-            gc.collect()  # a Recording that nobody uses may still hold a replaced file's space
-        prefix = record_options.PREFIX
-        places = {"PATH": draft.target, "DRAFT": draft.path, "INODE": draft.path.stat().st_ino}
-        settings |= {prefix + name: str(value) for name, value in places.items()}
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(prefix)}
-        program = Program(argv, {**inherited, **(env or {}), **settings}, cwd, output)
-        limit = float(settings.get(prefix + "MAX_SIZE", "inf"))
-        is_shared = wait and output != "capture"
-        with program.receiving_signals() if is_shared else contextlib.nullcontext():
-            return _followed(program, draft, claim, limit, wait)
-
-
-def _followed(
-    program: Program, draft: guard.Draft, claim: contextlib.ExitStack, limit: float, wait: bool
-) -> "LiveRecording":
+    is_shared = wait and output != "capture"
     try:
-        from ggnb._capture.live import LiveRecording
+        with take.program.receiving_signals() if is_shared else contextlib.nullcontext():
+            from ggnb._capture.live import LiveRecording
 
-        recording = LiveRecording(program, draft, claim, limit)
-    except BaseException:
-        program.abandon()
-        raise
-    try:
-        return recording.wait() if wait else recording
+            recording = LiveRecording(take)
+            return recording.wait() if wait else recording
     except KeyboardInterrupt:
-        program.stop(grace=GRACE)
+        take.program.stop(grace=GRACE)
         raise

@@ -67,16 +67,20 @@ def variables(
     evaluations: Any,
     max_size: Any,
     mode: str,
-    embed: bool,
+    embed_weights: bool,
     fused: bool,
 ) -> dict[str, str]:
     choice("mode", mode, MODES)
-    if mode == "structure" and (keep is not None or layers is not None or embed or fused):
+    if mode == "structure" and (keep is not None or layers is not None or embed_weights or fused):
         raise Error(
             "record: mode='structure' keeps no values, so keep, layers, embed_weights and "
             "fused do not apply."
         )
-    settings = {"MODE": mode, "EMBED": "1" if embed else "0", "FUSED": "1" if fused else "0"}
+    settings = {
+        "MODE": mode,
+        "EMBED": "1" if embed_weights else "0",
+        "FUSED": "1" if fused else "0",
+    }
     if keep is not None:
         settings["KEEP"] = "".join(f"{glob}\n" for glob in keep)
     if layers is not None:

@@ -65,8 +65,14 @@ def _run(args: Namespace) -> int:
 
 def _record(args: Namespace) -> int:
     """Exits as the program did."""
+    take = commands.run(args)
+    if take.is_plain():
+        print(f"ggnb: {take.reader.heading()}", file=sys.stderr)
+        return _OK
+    from ggnb._capture.live import LiveRecording
+
     try:
-        recording = commands.run(args)
+        recording = LiveRecording(take).wait()
         message, code = repr(recording), recording.returncode or 0
     except NothingRecorded as error:
         if not error.returncode:

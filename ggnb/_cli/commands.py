@@ -16,6 +16,7 @@ import ggnb as gg
 from ggnb._base.assets import built
 from ggnb._base.errors import require
 from ggnb._capture.record_options import named_files
+from ggnb._capture.take import Take
 from ggnb._formats.guard import check_output, replacing
 from ggnb._formats.kinds import Kind, kind_of, kind_to_save
 
@@ -39,7 +40,7 @@ def run(args: Namespace) -> Any:
             check_output(path.with_suffix(".ipynb"), Kind.NOTEBOOK, inputs)
 
     result = args.run(args)
-    if result is None or not isinstance(result, gg.Report):
+    if args.run is record or not isinstance(result, gg.Report):
         return result
     if not args.notebook:
         print(json.dumps(result.to_dict()) if args.json else result)
@@ -82,11 +83,16 @@ def show(args: Namespace) -> Any:
     return gg.show(_shown(_subject(args)), select=select, colour=args.colour, reference=reference)
 
 
-def record(args: Namespace) -> gg.Recording:
-    same = ("out", "keep", "evaluations", "max_size", "mode", "embed_weights", "fused", "wait")
-    options = {name: vars(args)[name] for name in same}
-    output = "capture" if args.notebook else "inherit"
-    return gg.record(args.program, layers=_layers(args), output=output, **options)
+def record(args: Namespace) -> gg.Recording | Take:
+    """On the command line, the Take whose program has ended."""
+    same = ("keep", "evaluations", "max_size", "mode", "embed_weights", "fused")
+    options = {name: vars(args)[name] for name in same} | {"layers": _layers(args)}
+    if args.notebook:
+        return gg.record(args.program, out=args.out, wait=args.wait, **options)
+    take = Take(args.program, args.out, "inherit", **options)
+    with take.program.receiving_signals():
+        take.program.ended.wait()
+    return take
 
 
 def print_(args: Namespace) -> None:

@@ -11,7 +11,7 @@ from ggnb._core import Error, Trace, printable, suggestion
 from ggnb._core.evaluations import Evaluations
 from ggnb._formats import folder, gguf, numpy_files
 from ggnb._formats.kinds import HEAD, Kind, kind_of
-from ggnb._formats.mapped import unreadable
+from ggnb._formats.opening import unreadable
 
 _READERS: dict[Kind, Callable[[Path], Trace]] = {
     Kind.GGUF: gguf.read_gguf,

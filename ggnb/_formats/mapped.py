@@ -2,8 +2,6 @@
 
 import mmap
 import os
-import stat
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,31 +9,13 @@ import numpy as np
 
 from ggnb._core import Bytes, Error, printable
 from ggnb._core.store import Mapped
-
-
-def unreadable(path: str | os.PathLike[str], error: OSError) -> Error:
-    return Error(f"Cannot read {printable(str(path))}: {error.strerror or error}.")
+from ggnb._formats.opening import open_regular, unreadable
 
 
 def cut_off(name: str, what: str, end: int, size: int) -> Error:
     return Error(
         f"{name} is cut off or damaged: {what} ends at byte {end}, but the file has {size}."
     )
-
-
-def open_regular(path: str | os.PathLike[str], owner: object) -> int:
-    """A descriptor that is closed once `owner` is gone."""
-    name = printable(os.path.basename(path))
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except ValueError:
-        raise Error(f"{name} cannot be the name of a file.") from None
-    weakref.finalize(owner, os.close, descriptor)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        raise Error(f"{name} is not a regular file, so it cannot be mapped.")
-    return descriptor
 
 
 class MappedFile:

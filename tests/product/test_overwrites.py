@@ -293,7 +293,7 @@ HARMLESS = {
     "_capture/ggml/process.py": ["os.open(pipes[0]"],
     "_capture/launch.py": ["symlink_to(path)"],
     "_capture/pace.py": ["path.open('xb'", "self.path.unlink(", "mark.unlink("],
-    "_capture/live.py": ["draft.path.replace(", "file.truncate("],
+    "_capture/take.py": ["draft.path.replace(", "file.truncate("],
     "_cli/__init__.py": ["os.devnull"],
     "_core/spool.py": ["open(self._descriptor", "file.truncate(size)"],
     "_diagnose/snapshot.py": ["savez_compressed(file"],

@@ -17,11 +17,10 @@ import numpy as np
 from ggnb._capture import record_options
 from ggnb._capture.ggml.child.device import ABORT
 from ggnb._capture.ggml.child.serving import FRAME
-from ggnb._capture.launch import Program
+from ggnb._capture.launch import Program, signal_name
 from ggnb._capture.live import LiveRecording
 from ggnb._capture.record import record
 from ggnb._core import Bytes, Error, Tensor, printable
-from ggnb._formats.ggtrace.ending import signal_name
 
 _HERE = str(Path(__file__).parent)
 _MAIN = "import sys; sys.path.append(sys.argv[1]); import child.serving as s; s.main(*sys.argv[2:])"

@@ -1,6 +1,5 @@
 """Why a recording, or one of its evaluations, ends where it does."""
 
-import signal
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -33,14 +32,6 @@ class Interruption(NamedTuple):
 def cut_short(cause: str) -> Gap:
     remedy = "Record a run that comes to its end, or ask about one whole evaluation (--evaluation)."
     return Gap(f"the recording is cut short, because {cause}", remedy)
-
-
-def signal_name(returncode: int) -> str | None:
-    """The signal behind a return code, which a shell in between reports as 128 plus its number."""
-    try:
-        return signal.Signals(-returncode if returncode < 0 else returncode - 128).name
-    except ValueError:
-        return None
 
 
 class Ending(NamedTuple):

@@ -1,23 +1,30 @@
-"""Finds and checks the records of a file that may be cut off, damaged or still growing."""
+"""Finds and checks the records of a file that may be cut off, damaged or still growing.
+
+Only `data` needs NumPy, so that a recording can be finished without it.
+"""
 
 import contextlib
+import itertools
 import json
 import mmap
+import operator
 import os
 import struct
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from ggnb import _native
-from ggnb._core import Bytes, Error, printable
+from ggnb._base.errors import Error, printable
+from ggnb._base.words import plural
 from ggnb._formats.ggtrace import records
 from ggnb._formats.ggtrace.records import ALIGNMENT, EVAL, HEADER, START, EvalFields, Header
 from ggnb._formats.kinds import GGTRACE_MAGIC
-from ggnb._formats.mapped import open_regular, unreadable
+from ggnb._formats.opening import open_regular, unreadable
+
+if TYPE_CHECKING:
+    from ggnb._core import Bytes
 
 _FIRST_WINDOW, _WINDOW = 2**12, 2**20  # bytes searched for a header at a time
 _VERIFIED_KEPT = 2**15  # records; enough that embedded weights are seldom verified again
@@ -112,9 +119,10 @@ class Reader:
     def _search(self, start: int, stop: int) -> list[Header]:
         """The headers that begin in a range. Each holds its own offset, which gives it away."""
         raw = self.read(start, stop - start)
-        claims = np.frombuffer(raw, "<u8", len(raw) // ALIGNMENT * 2)[1::2]
-        offsets = np.arange(len(claims), dtype=np.uint64) * ALIGNMENT + start
-        return list(filter(None, map(self._at, offsets[claims == offsets].tolist())))
+        claims = memoryview(raw)[: len(raw) // ALIGNMENT * ALIGNMENT].cast("Q")[1::2]
+        offsets = range(start, stop, ALIGNMENT)
+        found = itertools.compress(offsets, map(operator.eq, claims, offsets))
+        return list(filter(None, map(self._at, found)))
 
     def header(self, offset: int, kind: bytes) -> Header:
         header = self._at(offset) if offset < self.end else None
@@ -149,8 +157,10 @@ class Reader:
         with self.parsing(f"the record at byte {header.offset}"):
             return {**json.loads(raw[skip:].decode(errors="replace"))}
 
-    def data(self, offset: int) -> Bytes:
+    def data(self, offset: int) -> "Bytes":
         """The payload of a DATA record, mapped. Its checksum is verified on first use."""
+        import numpy as np
+
         self.check_unchanged()
         header = self.header(offset, b"DATA")
         if self._map is None or len(self._map) < header.end:
@@ -214,6 +224,10 @@ class Reader:
                 return number + 1
         self._scan()
         return max(self._evaluations, default=-1) + 1
+
+    def heading(self) -> str:
+        count = self.count()
+        return f"<Recording {self.name}: {count} {plural('evaluation', count)}>"
 
     def evaluation(self, number: int, count: int) -> Header:
         """Evaluation n links to n - 1 and to n & (n - 1), so any is a few steps from the last."""

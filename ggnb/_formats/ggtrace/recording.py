@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from ggnb._base.words import counted, plural
+from ggnb._base.words import counted
 from ggnb._core import Error, Gap, Provenance, Trace, printable
 from ggnb._core.evaluations import Evaluations
 from ggnb._core.graph import detached
@@ -78,8 +78,7 @@ class Recording(Evaluations):
         return self.about.count
 
     def __repr__(self) -> str:
-        title = f"<Recording {self.path.name}: {len(self)} {plural('evaluation', len(self))}>"
-        return "\n".join(map(printable, (title, *self.about.notes())))
+        return "\n".join([self.about.reader.heading(), *map(printable, self.about.notes())])
 
 
 class TraceFile:
