@@ -85,15 +85,12 @@ def test_importing_ggnb_loads_nothing_heavy():
 
 
 def test_record_starts_its_program_before_numpy_is_imported(tmp_path):
-    code = """
-import sys
-from ggnb._cli import main
-sys.addaudithook(lambda event, _: event == "subprocess.Popen" and print(*sys.modules))
-main(["record", "--", "true"])
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=tmp_path)
-    assert b"ggnb._capture.record" in done.stdout.split()
-    assert b"numpy" not in done.stdout.split()
+    hook = "lambda event, _: event == 'subprocess.Popen' and print(*sys.modules)"
+    for call in ("main(['record', '--', 'true'])", "ggnb.record(['true'])"):
+        code = f"import sys, ggnb; from ggnb._cli import main; sys.addaudithook({hook}); {call}"
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=tmp_path)
+        assert b"ggnb._capture.take" in done.stdout.split()
+        assert b"numpy" not in done.stdout.split()
 
 
 if __name__ == "__main__":
