@@ -54,6 +54,13 @@ def token_leaf(graph: Graph) -> Tensor | None:
     return next((leaf for leaf in found if leaf.name == "inp_tokens"), found[0] if found else None)
 
 
+def ids_leaf(graph: Graph) -> Tensor | None:
+    """The same, or the tokens that were saved with some logits, and so are looked up nowhere."""
+    if graph.nodes:
+        return token_leaf(graph)
+    return next((leaf for leaf in graph.leaves if leaf.name == "inp_tokens"), None)
+
+
 def position_leaf(graph: Graph) -> Tensor | None:
     """The positions that most RoPEs are given, or failing that the leaf that llama.cpp names so."""
     given = Counter(n.reads[1] for n in graph.nodes if n.op in traits.ROTATION and len(n.reads) > 1)
@@ -62,7 +69,7 @@ def position_leaf(graph: Graph) -> Tensor | None:
 
 
 def token_ids(trace: Trace) -> list[int] | None:
-    return _integers(trace, token_leaf(trace.graph))
+    return _integers(trace, ids_leaf(trace.graph))
 
 
 def token_positions(trace: Trace, count: int) -> list[int] | None:

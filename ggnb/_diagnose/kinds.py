@@ -55,6 +55,7 @@ class AuditKind(StrEnum):
     RACE = "race"
     OVERWRITTEN = "overwritten"
     OVERLAP = "overlap"
+    BACKEND_CHECK = "backend check"
 
 
 class CompareKind(StrEnum):
@@ -111,6 +112,7 @@ _TITLES: dict[Kind, str] = {
     AuditKind.UNEXPLAINED_NAN: "NaN or Inf from finite inputs",
     AuditKind.OVERWRITTEN: "A live tensor is overwritten",
     AuditKind.OVERLAP: "Destination overlaps a source",
+    AuditKind.BACKEND_CHECK: "The backend's own check failed",
     CompareKind.INPUT: "Wrong input",
     CompareKind.CHAT_TEMPLATE: "Wrong chat template",
     CompareKind.HYPERPARAMETER: "Wrong hyperparameter",

@@ -8,6 +8,7 @@ from typing import Protocol
 from ggnb._core import Report, Trace
 from ggnb._core.progress import progress
 from ggnb._diagnose.findings import amended
+from ggnb._diagnose.quoted import with_quoted
 from ggnb._diagnose.subject import Subject
 
 
@@ -33,7 +34,7 @@ def applied(tool: Tool, subject: Subject, *, warmups: bool = True) -> Report:
         traces = progress(traces, "evaluations", len(fed) + len(fed.warmups))
     for trace in in_turn(traces):
         tool.feed(trace)
-    return amended(tool.report(), subject.losses, subject.notes)
+    return amended(with_quoted(tool.report(), subject), subject.losses, subject.notes)
 
 
 def in_turn(traces: Iterable[Trace]) -> Iterator[Trace]:

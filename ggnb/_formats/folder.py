@@ -14,6 +14,8 @@ from ggnb._formats.safetensors import json_object, read_safetensors
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 _MODELS_SHOWN = 40
+_WEIGHTS = (INDEX_SUFFIX, ".safetensors", ".gguf")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def main_file(names: Collection[str], where: str) -> str:
@@ -21,7 +23,7 @@ def main_file(names: Collection[str], where: str) -> str:
     for usual in (f"model{INDEX_SUFFIX}", "model.safetensors"):
         if usual in names:
             return usual
-    for suffix in (INDEX_SUFFIX, ".safetensors", ".gguf"):
+    for suffix in _WEIGHTS:
         found = sorted({shard_names(n)[0] for n in names if n.endswith(suffix) and n[0] != "."})
         found = [name for name in found if "mmproj" not in name] or found
         if len(found) == 1:
@@ -31,7 +33,7 @@ def main_file(names: Collection[str], where: str) -> str:
             held = f"{where} holds {len(found)} models: {', '.join(shown)}."
             raise Error(printable(f"{held} Name one, as in {where}/{found[0]}."))
     message = f"{printable(where)} holds no safetensors or GGUF file."
-    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in names):
+    if any(name.endswith(_PICKLES) for name in names):
         message += " PyTorch's checkpoints are pickles, which can run code, so ggnb opens none."
     raise Error(message)
 
@@ -51,6 +53,9 @@ def indexed_files(index: Path) -> list[str]:
 
 def read_folder(folder: Path) -> Trace:
     names = [path.name for path in folder.iterdir() if not path.is_dir()]
+    has_weights = any(name.endswith(_WEIGHTS) for name in names)
+    if not has_weights and (trace := _without_weights(folder, names)) is not None:
+        return trace
     path = folder / main_file(names, str(folder))
     if path.suffix == ".gguf":
         return read_gguf(path)
@@ -77,6 +82,16 @@ def read_file(path: Path, title: str | None = None) -> Trace:
     except Error as error:
         notes.append(str(error))
     return leaves.trace(Metadata(metadata.copy), notes)
+
+
+def _without_weights(folder: Path, names: Collection[str]) -> Trace | None:
+    from ggnb._formats import saved_logits
+    from ggnb._formats.configuration import read_configuration
+
+    if sets := saved_logits.sets_in(names):
+        return saved_logits.read_folder(folder, sets)
+    is_bare = CONFIG in names and not any(name.endswith(_PICKLES) for name in names)
+    return read_configuration(folder / CONFIG, _title(folder)) if is_bare else None
 
 
 def _whole_model(folder: Path, names: Sequence[str], title: str) -> Trace:

@@ -16,11 +16,11 @@ from ggnb._formats.opening import unreadable
 _READERS: dict[Kind, Callable[[Path], Trace]] = {
     Kind.GGUF: gguf.read_gguf,
     Kind.NPY: numpy_files.read_npy,
-    Kind.RAW: numpy_files.read_raw,
     **dict.fromkeys((Kind.NPZ, Kind.SNAPSHOT, Kind.ZIP), numpy_files.read_npz),
 }
 _KNOWN = (
-    "GGUF, safetensors, .ggtrace, .npy, .npz, raw logits, eval-callback logs, "
+    "GGUF, safetensors, .ggtrace, .npy, .npz, saved logits, config.json, eval-callback logs, "
+    "Vulkan's check of results, the scheduler's splits, gguf-dump's and the loader's listings, "
     "and ggml's DOT dumps and graph prints"
 )
 # What some files that ggnb does not read are, by how they start.
@@ -36,7 +36,7 @@ _FOREIGN = {
 def load(
     source: str | os.PathLike[str], *, evaluation: int | None = None, weights: Any = None
 ) -> Trace:
-    """Open a file, a model's folder or "hf://owner/name". Values are read when they are used.
+    """Open a file, a folder or "hf://owner/name". Values are read when they are used.
 
     Of a recording or a log, it gives `evaluation`, or else the first that is not a warm-up.
     `weights` says where a recording's GGUF is, if that has moved.
@@ -93,14 +93,20 @@ def _read(path: Path, title: str | None, weights: Any) -> Sequence[Trace]:
         from ggnb._formats.ggtrace.recording import Recording
 
         return Recording(path, weights=weights)
-    return _read_text(path, name)
+    return _read_other(path, name, title, is_raw=kind is Kind.RAW)
 
 
-def _read_text(path: Path, name: str) -> Sequence[Trace]:
+def _read_other(path: Path, name: str, title: str | None, *, is_raw: bool) -> Sequence[Trace]:
+    from ggnb._formats import saved_logits
+    from ggnb._formats.configuration import read_configuration
     from ggnb._formats.dumps import read_dump
 
+    if is_raw or saved_logits.is_part(path):
+        return [saved_logits.read(path, is_raw=is_raw)]
     if (traces := read_dump(path)) is not None:
         return traces
+    if (configuration := read_configuration(path, title or path.name)) is not None:
+        return [configuration]
     with path.open("rb") as file:
         head = file.read(HEAD)
     for start, what in _FOREIGN.items():

@@ -1,6 +1,7 @@
 """A folded graph drawn in rows, for a picture. It needs neither a browser nor Graphviz."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from ggnb._analysis.topology import source_indices
 from ggnb._core import Graph, printable, trimmed
+from ggnb._render.backends import backend_colours, shares
 from ggnb._render.canvas import ACCENT, GROUND, LINE, MUTED, Canvas
 from ggnb._render.groups import ROOT, tree
 
@@ -20,6 +22,7 @@ class _Box(NamedTuple):
     detail: str
     leaf: bool = False
     stack: bool = False
+    backends: Mapping[str, float] = {}  # their shares of its nodes, if it is coloured by them
 
 
 def sketch(graph: Graph, width: int, least_height: int, selected: int | None) -> Canvas:
@@ -40,7 +43,10 @@ def sketch(graph: Graph, width: int, least_height: int, selected: int | None) ->
     height = len(rows) * _PITCH + (28 if left_out else 14)
     canvas = Canvas(width, max(least_height, height), GROUND)
 
-    places = {}
+    colours, places = backend_colours(graph), {}
+    for place, (name, colour) in enumerate(list(colours.items())[: height // 20 - 1]):
+        canvas.box(12, 12 + 20 * place, 14, 14, colour, LINE)
+        canvas.text(32, 12 + 20 * place, printable(name), room=_BOX)
     for r, row in enumerate(rows):
         pitch = min(_BOX + 12, (width - 16) / len(row))
         for c, box in enumerate(row):
@@ -50,11 +56,16 @@ def sketch(graph: Graph, width: int, least_height: int, selected: int | None) ->
         if source in places and target in places:
             _edge(canvas, places[source][:2], places[target][:2])
     for box, (x, y, room) in places.items():
-        title, detail, leaf, stack = boxes[box]
+        title, detail, leaf, stack, backends = boxes[box]
         if stack:
             canvas.box(x - room / 2 + 4, y + 4, room, _HEIGHT, "white", LINE)
         fill = "#cfdffb" if stack else "#e1e4ea" if leaf else "white"
         canvas.box(x - room / 2, y, room, _HEIGHT, fill, ACCENT if box == chosen else LINE)
+        left = x - room / 2 + 2
+        for name, share in backends.items():
+            right = left + share * (room - 4)
+            canvas.pen.rounded_rectangle((left, y + 2, right, y + _HEIGHT - 2), 4, colours[name])
+            left = right
         canvas.text(x, y + 3, title, anchor="ma", room=room - 8)
         canvas.text(x, y + 19, detail, colour=MUTED, size=10, anchor="ma", room=room - 8)
     if left_out:
@@ -72,18 +83,25 @@ def _boxes(graph: Graph) -> tuple[list[_Box], list[int]]:
         keys.append((False, index) if group == ROOT else (True, groups[group].series))
     sizes = Counter(keys[: len(graph.nodes) or None])
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-    boxes = []
+    boxes, members = [], defaultdict(list)
+    for key, node in zip(keys, graph.nodes, strict=False):
+        members[key].append(node)
     for stack, which in numbers:
+        backends = shares(graph, members[stack, which])
         if stack:
             series = [g for g in groups if g.parent == ROOT and g.series == which]
             label = replace(series[0], last=series[-1].last).label
             noun = "nodes" if graph.nodes else "tensors"
-            boxes.append(_Box(label, f"{sizes[stack, which]} {noun}", stack=True))
+            boxes.append(
+                _Box(label, f"{sizes[stack, which]} {noun}", stack=True, backends=backends)
+            )
         else:
             tensor = graph[which]
             op = "" if tensor.is_leaf else tensor.op
             detail = f"{op}  {tensor.type}  {'x'.join(map(str, trimmed(tensor.ne)))}".strip()
-            boxes.append(_Box(printable(graph.index.names[which]), printable(detail), leaf=not op))
+            detail = f"{op}  {tensor.backend or ''}".strip() if backend_colours(graph) else detail
+            title = printable(graph.index.names[which])
+            boxes.append(_Box(title, printable(detail), leaf=not op, backends=backends))
     return boxes, [numbers[key] for key in keys]
 
 

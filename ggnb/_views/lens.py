@@ -8,12 +8,14 @@ import numpy as np
 from ggnb._analysis import topology
 from ggnb._analysis.residuals import Head, head_of, output_of, residuals
 from ggnb._analysis.token_rows import token_rows
+from ggnb._analysis.tokens import token_ids
 from ggnb._backends.plan import Options, Plan
 from ggnb._backends.run import execute
 from ggnb._core import Array, Bytes, Error, Graph, Strided, Tensor, Trace, as_bytes, printable
 from ggnb._core.encode import fitted
 from ggnb._core.value import missing, strided_of
 from ggnb._diagnose.isolate import dense, leaf_of
+from ggnb._formats.saved_logits import LOGITS, Saved
 from ggnb._views import pytorch
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS
@@ -55,15 +57,23 @@ class Lens(ABC):
 
 
 def lens_of(trace: Trace) -> Lens:
+    if _is_saved(trace):
+        return _OfSaved(trace)
     return _OfModules(trace) if pytorch.is_pytorch(trace) else _OfGraph(trace)
 
 
 def has_logits(trace: Trace) -> bool:
     """Whether it has values for them, or for want of output rows needs none."""
+    if _is_saved(trace):
+        return True
     if pytorch.is_pytorch(trace):
         return pytorch.Modules(trace).logits is not None
     logits = output_of(trace.graph)
     return logits is not None and (trace.store.has(logits) or not logits.layout.size)
+
+
+def _is_saved(trace: Trace) -> bool:
+    return isinstance(trace.store, Saved) and LOGITS in trace
 
 
 def _no_logits(trace: Trace) -> Error:
@@ -71,6 +81,23 @@ def _no_logits(trace: Trace) -> Error:
         f"predictions: {printable(trace.about.title)} has no logits: none of its results has a "
         "value for each token of the vocabulary that its input is looked up in."
     )
+
+
+class _OfSaved(Lens):
+    why_not = "it has only the logits after its last token"
+
+    def __init__(self, trace: Trace) -> None:
+        self._logits, self.layers = trace[LOGITS], []
+        self._row = len(token_ids(trace) or [0]) - 1
+
+    def rows(self, layer: int | None) -> list[int]:
+        return [self._row]
+
+    def _take(self, layer: int | None, places: Array) -> Array:
+        return self._logits.numpy()[None][places]
+
+    def _through_head(self, rows: Array) -> Array:
+        raise Error(f"predictions: there is no head, since {self.why_not}.")
 
 
 class _OfModules(Lens):

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ggnb._core import Error, Graph, Trace, per_graph
+from ggnb._render.backends import backend_colours
 from ggnb._widgets import metrics
 
 _SCANNED = 2**28  # leaves are measured unasked only up to this many elements in all
@@ -39,6 +40,8 @@ def usual(trace: Trace, has_run: bool) -> str:
     nodes = trace.graph.nodes
     if not nodes:
         return "largest" if measured(trace.graph) else "op"
+    if backend_colours(trace.graph):
+        return "backend"
     if trace.store.corners(nodes[0]) and not trace[0].complete:
         return "nonfinite"
     return "largest" if has_run else "op"

@@ -15,6 +15,7 @@ from ggnb._core.report import caption_of, remarks
 from ggnb._core.unchecked import by_reason
 from ggnb._diagnose.profile import Profile
 from ggnb._formats.ggtrace.recording import Recording
+from ggnb._render.backends import backend_colours
 from ggnb._render.groups import tree
 from ggnb._render.labels import labels
 from ggnb._widgets import metrics
@@ -57,7 +58,7 @@ def structure(graph: Graph) -> Json:
             {
                 "op": printable(op),
                 "type": printable(type),
-                "ne": list(trimmed(ne)),
+                "ne": [] if backend_colours(graph) else list(trimmed(ne)),
                 "role": role,
                 "backend": printable(backend) if backend else None,
                 "gradient": gradient,

@@ -18,7 +18,8 @@ PINNED = {
     "illegal view, bad file",
     AuditKind: "wrong result, scaled result, wrong elements, strides ignored, offset ignored, "
     "low precision, fused kernel, terms dropped, terms added, wrong index, operand ignored, "
-    "wrong parameter, wrong op, not written, unexplained NaN, race, overwritten, overlap",
+    "wrong parameter, wrong op, not written, unexplained NaN, race, overwritten, overlap, "
+    "backend check",
     CompareKind: "input, hyperparameter, weight, weight-scale, weight-offset, weight-order, "
     "weight-swap, weight-missing, parameter, op, mask, rope-factors, operands, broadcast, axes, "
     "extra-op, missing-op, missing-scale, missing-bias, structure, shape, difference, unexplained, "

@@ -10,6 +10,7 @@ import faulthandler
 import gzip
 import io
 import itertools
+import json
 import random
 import re
 import resource
@@ -20,10 +21,13 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from formats import building
+from formats import building, pastes
 
 import ggnb as gg
 from ggnb._formats import vocabulary
+from ggnb._formats.dumps.listed import Listed
+from ggnb._formats.saved_logits import Saved
+from support import needs
 
 ROWS = np.linspace(-2, 2, 64, dtype=np.float32).reshape(2, 32)
 EXTREMES = [0, 1, 2, 5, 8, 9, 255, 2**16, 2**20, 2**31 - 1, 2**32 - 1, 2**39, 2**63, 2**64 - 1]
@@ -84,6 +88,39 @@ def print_seeds(folder):
     return [gg.to_log(trace, style=style, names="cur-0").encode() for style in ("ollama", "graph")]
 
 
+def sample_lines(name, *parts):
+    lines = needs.sample(name).read_bytes().splitlines(keepends=True)
+    return b"".join(line for part in parts for line in lines[part])
+
+
+def vulkan_seeds(folder):
+    parts = slice(1, 12), slice(20, 24), slice(34, 36)
+    return [sample_lines(f"vulkan-{form}.log", *parts) for form in ("average", "invalid")]
+
+
+def split_seeds(folder):
+    nodes = sample_lines("splits-2.b9222.log", slice(2), slice(58, 63), slice(69, 73))
+    return [sample_lines("splits-1.b9222.log", slice(1, 2)), nodes]
+
+
+def listing_seeds(folder):
+    path = pastes.model(folder / "seed")
+    texts = [pastes.dumped(path, style, json_array=True) for style in pastes.STYLES]
+    loader = sample_lines("loader.b9222.log", slice(None))
+    return [loader, *(text.encode() for text in (*texts, json.dumps(pastes.CONFIG)))]
+
+
+def logit_seeds(folder):
+    """Each is the one damaged file of a set."""
+    ROWS.tofile(folder / "case.bin")
+    values = "".join(f"{n}: {value:g}\n" for n, value in enumerate(ROWS[0]))
+    prompt = b"prompt: Hi\nn_tokens: 2\ntoken ids: 1, 20\n"
+    return [("other.txt", values.encode()), ("case-prompt.txt", prompt)] + [
+        (f"llamacpp-a-embeddings{end}", content)
+        for end, content in ((".bin", ROWS.tobytes()), ("-tokens.bin", struct.pack("<2i", 1, 20)))
+    ]
+
+
 SEEDS = {
     "gguf": gguf_seeds,
     "safetensors": safetensors_seeds,
@@ -91,6 +128,10 @@ SEEDS = {
     "log": log_seeds,
     "dot": lambda folder: [DOT.encode()],
     "prints": print_seeds,
+    "vulkan": vulkan_seeds,
+    "splits": split_seeds,
+    "listings": listing_seeds,
+    "logits": logit_seeds,
 }
 
 
@@ -135,25 +176,35 @@ def use(trace):
             value.numpy()
     with contextlib.suppress(gg.Error):
         str(gg.check(trace))
+    if isinstance(trace.store, Listed | Saved) or trace.store.losses():
+        use_paste(trace)
+
+
+def use_paste(trace):
+    other = pastes.CONFIG if isinstance(trace.store, Listed) else trace
+    for step in (lambda: gg.compare(trace, other), lambda: gg.audit(trace), trace.predictions):
+        with contextlib.suppress(gg.Error):
+            repr(step())
 
 
 def main(kind, count, folder):
-    seeds, opened = SEEDS[kind](folder), 0
-    for seed in seeds:
-        use(building.loaded(folder, seed, "case"))
+    seeds, opened = [s if isinstance(s, tuple) else ("case", s) for s in SEEDS[kind](folder)], 0
+    for name, seed in seeds:
+        use(building.loaded(folder, seed, name))
     resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
     warnings.simplefilter("error")
     for case in range(count):
         faulthandler.dump_traceback_later(20, exit=True)
-        content = damaged(seeds[case % len(seeds)], random.Random(case))
+        name, seed = seeds[case % len(seeds)]
         try:
-            trace = building.loaded(folder, content, "case")
+            trace = building.loaded(folder, damaged(seed, random.Random(case)), name)
         except gg.Error as error:
             message = str(error)
         else:
             use(trace)
             message, opened = "", opened + 1
         assert message.isprintable()
+        (folder / name).write_bytes(seed)  # it may be read with the next
     faulthandler.cancel_dump_traceback_later()
     print(opened, count - opened)
 

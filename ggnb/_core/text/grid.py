@@ -42,8 +42,8 @@ def grid_of(value: Value, edges: Sequence[int]) -> Grid | None:
     corners = store.corners(value.tensor)
     if corners is None or not (corners.values.size or 0 in lengths):
         return None
-    kept = [
-        np.flatnonzero((axis < edge) | (axis >= n - edge))
+    kept = [  # a window in the middle of an axis stays whole
+        np.flatnonzero((axis < edge) | (axis >= n - edge) | (n - 1 not in axis or 0 not in axis))
         for axis, n, edge in zip(corners.indices, lengths, edges, strict=True)
     ]
     indices = [axis[keep] for axis, keep in zip(corners.indices, kept, strict=True)]

@@ -16,6 +16,7 @@ from ggnb._diagnose.check.ledger import Cause, CheckLedger
 from ggnb._diagnose.check.run import RunChecks
 from ggnb._diagnose.kinds import AuditKind, CheckKind
 from ggnb._diagnose.overwrites import overwrites
+from ggnb._diagnose.quoted import enter_quoted, failures
 from ggnb._diagnose.subject import subject_of
 from ggnb._diagnose.tool import applied
 from ggnb._diagnose.views import illegal_views
@@ -57,16 +58,18 @@ class Check:
             self.first = trace
         flow, graph = Flow(trace, self.ledger), trace.graph
         wanted = set(in_order([self.focus.tensor])) if self.focus else graph.index.of
+        quoted = failures(trace)
         with np.errstate(all="ignore"):
             explains_crash = _illegal_views(flow, wanted)
             _overwrites(flow)
             for tensor in progress((*graph.leaves, *graph.nodes), "check"):
-                if tensor in wanted and "skipped" not in tensor.flags:
+                if tensor in wanted and "skipped" not in tensor.flags and tensor not in quoted:
                     self._visit(flow, tensor)
             flow.finish()
             if self.focus is None:
                 _undisturbed(flow)
                 enter_flaws(self.ledger, trace)  # last, since reading can bring more to light
+        enter_quoted(self.ledger, trace, self.focus)
         if not explains_crash:
             _crash(flow)
         self.ledger.escaped = self.ledger.escaping

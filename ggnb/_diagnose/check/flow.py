@@ -212,7 +212,7 @@ class Flow:
 
     def _fully_masked(self, node: Tensor, result: Seen | None, scores: Seen | None) -> Cause | None:
         gave_nan = node.op in traits.SOFTMAX and result is not None and result.nan > 0
-        mask, queries = attention.mask_of(node), node.src[0]
+        mask, queries = attention.mask_of(node), next(iter(node.src), None)
         read = (node.reads[masks.mask_slot(node) or 0], mask.layout) if mask else None
         key = read, queries.ne[1] if queries else None
         if attention.has_sinks(node) or (key in self.searched and not gave_nan):

@@ -15,11 +15,13 @@ from ggnb._core.foreign import is_array
 from ggnb._core.progress import progress
 from ggnb._core.value import missing
 from ggnb._diagnose.accepting import accepting, rules_of
-from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, logs, runs
+from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, listings, logs, runs, saved
 from ggnb._diagnose.compare.sides.torch_run import AgainstTorch
 from ggnb._diagnose.findings import Ledger
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import in_turn
+from ggnb._formats.configuration import configuration_trace, is_configuration
+from ggnb._formats.dumps.listed import Listed
 from ggnb._formats.dumps.log_header import TORCH_OP
 from ggnb._formats.dumps.outline import Outline
 from ggnb._formats.in_memory import trace_of_arrays
@@ -32,6 +34,7 @@ class Side(Enum):
     MODEL = auto()
     LOG = auto()
     ARRAYS = auto()
+    LISTING = auto()  # or a configuration
 
 
 # By the kind of reference: how to get more of it compared.
@@ -42,6 +45,7 @@ _REMEDIES = {
     Side.MODEL: "Check that both are the same model, or match their tensors with pairs=.",
     Side.LOG: "Print both logs in full, on the same input, or record both runs with gg.record.",
     Side.ARRAYS: "Name each array as its node is named, or match them with pairs=.",
+    Side.LISTING: "Give the whole listing, and the configuration of the same model.",
 }
 
 
@@ -55,6 +59,8 @@ def compare(
           weight or node that is wrong, and the change that puts it right.
         - Two ggml runs, paired by context: what differs, and where and why the texts part.
         - Two model files: each tensor's error, and faults of conversion.
+        - A listing of a GGUF, or a transformers configuration: keys and shapes.
+        - Saved logits or embeddings: their tokens, and how far their values are apart.
         - A log or bare arrays: only where the values part.
     pairs: overrides the pairing, which `report.tables` shows. It maps a weight or node of `obj`,
         by name or index, to a tensor of `ref`, or to None to leave it unpaired.
@@ -65,6 +71,7 @@ def compare(
     if pairs is not None and not isinstance(pairs, Mapping):
         raise Error(f"compare: pairs is a dict by tensor name, but got {type(pairs).__name__}.")
     mine, theirs = _subject(obj), _subject(ref)
+    theirs = saved.twin_of(mine, theirs) or theirs
     ledger = _ledger(mine.title, theirs.title, _side(theirs.first))
     ledger.lose(mine.losses)
     with np.errstate(all="ignore"):
@@ -103,7 +110,10 @@ class Comparison:
         if isinstance(theirs, Pretrained):
             if _side(first) is Side.RUN:
                 return AgainstTorch(_ledger(title, theirs.title, Side.TORCH), theirs, {})
-            theirs = _subject(theirs.like([first]))
+            is_listed = _side(first) is Side.LISTING
+            theirs = _subject(theirs.model.config if is_listed else theirs.like([first]))
+        elif twin := saved.twin_of(_subject(first), theirs):
+            theirs = twin
         ledger = _ledger(title, theirs.title, _side(theirs.first))
         match _side(first), None if theirs.focus else _side(theirs.first):
             case Side.RUN, Side.TORCH:
@@ -121,7 +131,7 @@ class _AtOnce:
         self._held: list[Trace] = []
 
     def feed(self, trace: Trace) -> None:
-        if len(self._held) < len(self._theirs):
+        if len(self._held) < len(self._theirs) or saved.awaits(self._held, self._theirs.first):
             self._held.append(trace)
             return
         by_choice = _side(self._theirs.first) in (Side.LOG, Side.ARRAYS)
@@ -151,8 +161,13 @@ def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> 
     a, b = mine.first, theirs.first
     if mine.focus or theirs.focus:
         b = _arrays({theirs.focus.name: theirs.focus}) if theirs.focus else b
+        b = b if chosen else saved.without_tokens(b)
         return arrays.against_arrays(ledger, a, mine.focus, b, chosen)
+    if saved.is_asked(a, b) and not chosen:
+        return saved.against_saved(ledger, mine, theirs)
     match _side(a), _side(b):
+        case sides if Side.LISTING in sides:
+            return listings.against_listing(ledger, a, b, chosen)
         case Side.TORCH, Side.RUN:
             raise Error("compare takes the ggml run first, and the PyTorch reference second.")
         case Side.RUN, Side.TORCH:
@@ -169,6 +184,8 @@ def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> 
             return logs.against_log(ledger, list(mine), list(theirs), chosen)
         case sides if Side.MODEL in sides and not {Side.LOG, Side.ARRAYS} & {*sides}:
             return files.against_file(ledger, _scaled(ledger, a), _scaled(ledger, b), chosen)
+    if not chosen:
+        a, b = saved.without_tokens(a), saved.without_tokens(b)
     return arrays.against_arrays(ledger, a, None, b, chosen)
 
 
@@ -191,6 +208,8 @@ def _side(trace: Trace) -> Side:
     nodes = trace.graph.nodes
     if Provenance.of(trace.metadata).calls is not None:
         return Side.TORCH
+    if isinstance(trace.store, Listed):
+        return Side.LISTING
     if isinstance(trace.store, Outline):
         return Side.ARRAYS if all(node.op == TORCH_OP for node in nodes) else Side.LOG
     if nodes:
@@ -202,7 +221,10 @@ def _side(trace: Trace) -> Side:
 def _subject(obj: Any) -> Subject:
     if hasattr(obj, "state_dict"):
         raise Error("compare: run the module first, with gg.from_torch or gg.from_transformers.")
-    if isinstance(obj, Mapping):
+    settings = obj.to_dict() if hasattr(obj, "model_type") else obj
+    if is_configuration(settings):
+        obj = configuration_trace("the configuration", settings)
+    elif isinstance(obj, Mapping):
         obj = _arrays(obj)
     elif is_array(obj) and not isinstance(obj, Value | os.PathLike):
         obj = _arrays({"array": obj})

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggnb._analysis.measures import nmse
-from ggnb._analysis.tokens import Passage, common_prefix, position_leaf, token_leaf
+from ggnb._analysis.tokens import Passage, common_prefix, ids_leaf, position_leaf
 from ggnb._base.words import counted, listed, plural, ranges
 from ggnb._core import Array, ElementType, Tensor, Trace
 from ggnb._diagnose.compare import tolerances as tol
@@ -69,7 +69,7 @@ def token_fault(
         text = f"the run {verb} {what} at position {k}: {extra or missing}"
         if odd == [bos] and k <= 1 and not others:
             fix = override("tokenizer.ggml.add_bos_token", bool(missing))
-    leaf = token_leaf(trace.graph)
+    leaf = ids_leaf(trace.graph)
     assert leaf is not None
     right = np.array(ids[step.start :][: len(step.ids)])
     fault = Mismatch(trace, Kind.INPUT, [leaf], text, fix, rank=FIRST)

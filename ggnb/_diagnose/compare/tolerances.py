@@ -107,6 +107,11 @@ BUILD_UP = 3000  # times one rounding's noise: a few hundred products round, and
 RUN_FLOOR = 1e-6  # a whole f32 model
 ARRAY_FLOOR = 1e-4  # a bare array, which may have been through bf16
 
+# Saved logits and embeddings
+
+UNSTATED_TYPE = 1e-2  # llama.cpp's conversion scripts pass a model up to here; q8_0 is well within
+PADDED = 0.02  # of a vocabulary, which converters round up or cut to the tokenizer's
+
 _UNBIASED = ("q2_K", "q3_K", "q4", "q5", "iq4")
 
 

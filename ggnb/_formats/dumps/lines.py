@@ -6,20 +6,24 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ggnb._core import Error, printable
 
 MAX_CHARACTERS = 2**31
 MAX_TENSORS = 2**20
 MAX_LINE = 2**16  # a longer line is read in pieces
+MAX_WORDS = 1024  # characters of a line that are searched for a heading or a key
 # From the start to the first tensor, and from one tensor to the next:
 MAX_IDLE_LINES = 2**19
 MAX_IDLE_CHARACTERS = 2**25
 
 _MAX_NOTES = 5
+_MAX_COMPLAINTS = 2**6
+_MAX_WRAPS = 64  # of one line
+_DIGITS = re.compile(r"[-+.e]*+\d[-+.e\d]*+")
 _COLOUR = r"(?:\x1b\[|\^\[\[|[␛�]\[|\[(?=\d))[\d;]{0,16}m"
 _TIME = r"\d{1,6}\.\d\d\.\d{3}\.\d{3}"
 # llama.cpp stamps every call of its logger, so a time can follow a value's four decimals at once.
@@ -27,11 +31,53 @@ _DECORATION = re.compile(
     rf"{_COLOUR}{_TIME}{_COLOUR} (?:{_COLOUR})?(?:[IWED] )?|{_COLOUR}|\x1b\[K"
     rf"|(\.\d{{4}})?{_TIME} (?:[IWED] )?"
 )
+# The space at which a line was wrapped is lost. It matters in "name (view)" and in a timestamp.
+_LOST_SPACE = re.compile(r"\n\(|\.\d{3} [IWED]\n|\.\d{3}\n[IWED]\s")
 
 
 def undecorated(line: str) -> str:
     """Without colour codes, llama.cpp's timestamps and the space at either end."""
     return _DECORATION.sub(r"\1", line).strip()
+
+
+def plain(line: str) -> str:
+    """Undecorated, with ordinary spaces, and without a Markdown fence that touches it."""
+    return undecorated(line.replace("\xa0", " ")).removeprefix("```").removesuffix("```").strip()
+
+
+class Statement(NamedTuple):
+    """What a program printed as one line."""
+
+    line: int
+    text: str  # `plain`
+    ended: bool  # if not, the text stops here, perhaps in the middle of a number
+
+
+def statements(
+    lines: "Lines", opens: Callable[[str], object], goes_on: Callable[[str, str], object]
+) -> Iterator[Statement]:
+    """The lines that `opens` accepts, each with any rest that a window's width has broken off.
+
+    goes_on: whether a statement's text is continued by a line that opens none. Digits always do.
+    """
+    held, text, number, wraps = "", "", 0, 0
+    for line in lines:
+        if not (own := plain(line)):
+            continue
+        is_open = opens(own)
+        fits = held and not is_open and wraps < _MAX_WRAPS
+        if fits and (_DIGITS.fullmatch(own) or goes_on(text, own)):
+            held = held.rstrip("\n")
+            held += f" {line}" if _LOST_SPACE.search(f"{held[-8:]}\n{line[:2]}") else line
+            text, wraps = plain(held[:MAX_LINE]), wraps + 1
+            continue
+        if held:
+            yield Statement(number, text, True)
+        held, text, number, wraps = line if is_open else "", own, lines.number, 0
+        if is_open:
+            lines.keep_going()
+    if held:
+        yield Statement(number, text, held.endswith(("\n", "```")))
 
 
 @contextlib.contextmanager
@@ -53,6 +99,7 @@ class Lines:
     def __init__(self, file: TextIO, title: str) -> None:
         self._file, self.title = file, title
         self.number = 0  # of the line being read
+        self.complaints: list[str] = []  # the last lines with "ERROR:", whoever was reading
         self._notes: list[str] = []
         self._unnoted = self._tensors = self._characters = 0
         self._limits = MAX_IDLE_LINES, MAX_IDLE_CHARACTERS
@@ -67,6 +114,8 @@ class Lines:
                 self._characters += len(line)
                 if self.number > self._limits[0] or self._characters > self._limits[1]:
                     raise self._past_limit()
+                if "ERROR:" in line:
+                    self.complaints[:] = [*self.complaints[-_MAX_COMPLAINTS:], line[:MAX_WORDS]]
                 yield line
         except EOFError:
             self.note("the gzip stream is cut off")
@@ -81,6 +130,10 @@ class Lines:
         self._tensors += 1
         if self._tensors > MAX_TENSORS:
             raise self.error(f"past the limit of {MAX_TENSORS} tensors")
+        self.keep_going()
+
+    def keep_going(self) -> None:
+        """The line was of use, so the limits on idle text start again."""
         characters = min(self._characters + MAX_IDLE_CHARACTERS, MAX_CHARACTERS)
         self._limits = self.number + MAX_IDLE_LINES, characters
 

@@ -3,18 +3,17 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ggnb._core import LEAF, Array, Corners, Four, Tensor, Trace
-from ggnb._core.evaluations import Evaluations
 from ggnb._core.text.grid import ends
 from ggnb._formats.dumps.lines import Lines
 from ggnb._formats.dumps.log_header import MARKER, TORCH_OP, TYPE_AND_OP, Reference
 from ggnb._formats.dumps.log_parser import EDGE, Entry, Parser
-from ggnb._formats.dumps.outline import Outline, own_name
+from ggnb._formats.dumps.outline import Outline, Printed, own_name
 from ggnb.ops import _traits as traits
 
 _SAMPLE = 2000  # the entries that tell which generation printed a log
@@ -37,39 +36,32 @@ def read(lines: Lines) -> Sequence[Trace]:
     return Log(entries, lines)
 
 
-class Log(Evaluations):
-    """A log's evaluations. Each becomes a graph when it is asked for."""
+class Log(Printed):
+    """A log's evaluations."""
 
     def __init__(self, entries: list[Entry], lines: Lines) -> None:
-        self.about = self
-        self._entries, self.title = entries, lines.title
+        self._entries = entries
         self._starts = [*_evaluation_starts(entries), len(entries)]
-        self._traces: dict[int, Trace] = {}
         old = [e for e in entries[:_SAMPLE] if e.header.old and e.values and not e.damage]
         self._wrong = _shows_offsets(old)
         self._old_sums_are_whole = _sums_are_whole(old)
-        self._notes = [*lines.notes, f"No values: {_WRONG_VALUES}."] if self._wrong else lines.notes
+        self._ending: Callable[[Outline], None] | None = None
+        notes = [*lines.notes, f"No values: {_WRONG_VALUES}."] if self._wrong else lines.notes
+        super().__init__(lines.title, len(self._starts) - 1, notes)
 
-    def __len__(self) -> int:
-        return len(self._starts) - 1
-
-    def _trace(self, number: int) -> Trace:
-        if number not in self._traces:
-            self._traces[number] = self._build(number)
-        return self._traces[number]
-
-    def notes(self) -> list[str]:
-        return self._notes
-
-    def holds(self, number: int) -> bool:
-        return True
+    def end_with(self, add_nodes: Callable[[Outline], None], note: str) -> None:
+        """The last evaluation goes on with nodes that the callback did not get to print."""
+        self._ending = add_nodes
+        self._notes.append(note)
 
     def warmup(self, number: int) -> bool:
         """Only a log with stderr in it tells. A warm-up has at most two tokens."""
+        if self._ending and number == len(self) - 1:
+            return False  # whatever it was for, it is the one to judge
         entry = self._entries[self._starts[number]]
         return entry.after_warm_up_message and entry.header.layout.ne[1] <= 2
 
-    def _build(self, number: int) -> Trace:
+    def _build(self, number: int) -> tuple[Outline, list[str]]:
         outline = Outline("a log", "prints only corners and sums")
         known: dict[tuple[str, Four], list[Tensor]] = {}
 
@@ -97,9 +89,9 @@ class Log(Evaluations):
             tensor = outline.leaf(name, layout) if is_leaf else outline.node(name, op, layout, src)
             known.setdefault(key, []).append(tensor)
             self._add_values(outline, tensor, entry)
-        place = {"evaluation": number, "recording": self} if len(self) > 1 else {}
-        notes = self._notes + self._later_nan(number)
-        return outline.trace(self.title, notes, warmup=self.warmup(number), **place)
+        if self._ending and number == len(self) - 1:
+            self._ending(outline)
+        return outline, self._later_nan(number)
 
     def _add_values(self, outline: Outline, tensor: Tensor, entry: Entry) -> None:
         if self._wrong:

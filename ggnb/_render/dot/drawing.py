@@ -12,6 +12,7 @@ import graphviz
 from ggnb._analysis.layers import layers as layers_of
 from ggnb._core import Error, printable, trimmed
 from ggnb._core.graph import Graph, in_order
+from ggnb._render.backends import backend_colours, shares
 
 _DRAWN = {"style": "filled", "shape": "record"}
 _STUB = {"style": "dashed", "shape": "record", "color": "gray40", "fontcolor": "gray40"}
@@ -25,6 +26,7 @@ class Drawing:
     def __init__(self, graph: Graph, layers: Any, fold: bool) -> None:
         self.graph = graph
         self.boxes = 0
+        self._colours = backend_colours(graph)
         self._layers = layers_of(graph) if fold or layers is not None else [None] * len(graph)
         chosen = set() if layers is None else _chosen(layers, set(self._layers) - {None})
         open_layers = chosen | ({None} if fold or layers is None else set())
@@ -85,18 +87,22 @@ class Drawing:
         if "param" in tensor.flags:
             colour = "yellow"
         elif index >= len(self.graph.nodes):
-            colour = "pink"
+            colour = "white" if self._colours else "pink"
         elif index in self.graph.index.gradients:
             colour = "green" if tensor in self._forward else "lightblue"
         else:
-            colour = "white"
+            colour = self._colours.get(tensor.backend or "", "white")
         return {"label": self._label(index), "fillcolor": colour, **_DRAWN}
 
     def _label(self, index: int, *, params: bool = True) -> str:
         graph, tensor = self.graph, self.graph[index]
         ne = list(tensor.ne[: max(2, len(trimmed(tensor.ne)))])
         title = _escaped(f"{graph.index.names[index][:200]} ({tensor.type})")
-        if index >= len(graph.nodes):
+        if self._colours:  # there is no type or shape to show
+            title = _escaped(graph.index.names[index][:200])
+            place = _escaped(tensor.backend or "")
+            fields = [title] if tensor.is_leaf else [title, place, self._operation(index, params)]
+        elif index >= len(graph.nodes):
             fields = [f"<x>{title}", f"CONST {index - len(graph.nodes)} {ne}"]
         else:
             fields = [title, f"{index} {ne}", f"<x>{self._operation(index, params)}"]
@@ -120,7 +126,8 @@ class Drawing:
 
         def likeness(layer: int) -> Any:
             nodes = (self.graph[i] for i in self._members[layer] if i < len(self.graph.nodes))
-            return None if layer in opened else [(node.op, node.ne) for node in nodes]
+            keys = [(node.op, node.ne, self._colours and node.backend) for node in nodes]
+            return None if layer in opened else keys
 
         groups = itertools.groupby(sorted(self._members), likeness)
         runs = [tuple(run) for like, run in groups if like is not None]
@@ -130,9 +137,15 @@ class Drawing:
         members = self._members[run[0]]
         nodes = sum(index < len(self.graph.nodes) for index in members)
         size = f"{nodes} nodes, {len(members) - nodes} leaves"
-        if len(run) == 1:
-            return {"label": f"layer {run[0]}\\n{size}", **_FOLDED}
-        return {"label": f"layers {run[0]} to {run[-1]}\\n{size} each", **_FOLDED}
+        label = f"layers {run[0]} to {run[-1]}\\n{size} each"
+        label = f"layer {run[0]}\\n{size}" if len(run) == 1 else label
+        if not (parts := shares(self.graph, map(self.graph.__getitem__, members))):
+            return {"label": label, **_FOLDED}
+        label += f"\\n{_escaped(', '.join(parts))}"
+        fill = ":".join(f"{self._colours[name]};{int(x * 100) / 100}" for name, x in parts.items())
+        if len(parts) == 1:
+            return {"label": label, **_FOLDED, "fillcolor": fill.partition(";")[0]}
+        return {"label": label, "style": "striped", "shape": "box", "fillcolor": fill}
 
 
 def _chosen(layers: Any, present: set[Any]) -> set[Any]:

@@ -53,6 +53,8 @@ def _is_log(trace: Trace) -> bool:
 
 
 def _other_input(a: Trace, b: Trace) -> Mismatch | None:
+    if any(_is_log(trace) and trace.store.losses() for trace in (a, b)):
+        return None  # its first node is not the run's, or has no shape
     mine, theirs = (next(iter(topology.working(trace.graph)), None) for trace in (a, b))
     if mine and theirs and mine.op == theirs.op and mine.ne != theirs.ne:
         text = f"it has shape {mine.shape}, but the reference's has {theirs.shape}"

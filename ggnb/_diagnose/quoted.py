@@ -1,0 +1,41 @@
+"""Failures that a backend's own check has printed. ggnb repeats them, and judges nothing."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ggnb._core import Report, Tensor, Trace, Value
+from ggnb._diagnose.findings import Fault, Ledger
+from ggnb._diagnose.kinds import AuditKind
+from ggnb._diagnose.subject import Subject
+from ggnb._formats.dumps.outline import Outline
+
+_NO_CAUSE = "ggnb only quotes this: the report lacks the inputs' values, and so shows no cause."
+_FIX = (
+    "To have the node recomputed from its inputs, run the program under `ggnb diagnose -- COMMAND`."
+)
+
+
+def failures(trace: Trace) -> Mapping[Tensor, str]:
+    return trace.store.failures if isinstance(trace.store, Outline) else {}
+
+
+def enter_quoted(ledger: Ledger, trace: Trace, focus: Value | None) -> None:
+    for node, words in failures(trace).items():
+        if focus is None or focus.tensor is node:
+            fault = Fault(trace, AuditKind.BACKEND_CHECK, [node], f"{words} {_NO_CAUSE}", _FIX)
+            ledger.add(node, fault).rank = (False, math.inf)  # the program aborts there
+
+
+def with_quoted(report: Report, subject: Subject) -> Report:
+    """A report that has them, whichever tool made it. They can only be in the last evaluation."""
+    if not isinstance(subject.first.store, Outline):
+        return report
+    enter_quoted(ledger := Ledger(""), subject.source[subject.numbers[-1]], subject.focus)
+    new = [found for found in ledger.report().findings if found not in report.findings]
+    if not new:
+        return report
+    gaps = [gap for gap in report.about.gaps if gap not in report.about.shortfalls]
+    notes = [note for note in report.notes if note not in map(str, report.about.shortfalls)]
+    about = report.about._replace(gaps=gaps, trace=new[0].about.trace)
+    return replace(report, findings=[*report.findings, *new], notes=notes, about=about)
