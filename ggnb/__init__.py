@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 # installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from ggnb._base.calls import exported
 from ggnb._base.errors import Error
+from ggnb._base.mistakes import no_attribute
+from ggnb._base.top_level import hint
 
 if TYPE_CHECKING:
     from ggnb import models, ops
@@ -103,10 +106,11 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("ggnb")
     if name not in _LAZY:
-        raise AttributeError(f"module 'ggnb' has no attribute {name!r}")
+        raise no_attribute(__name__, name, hint)
     if name != "record":  # which starts its program first
         importlib.import_module("ggnb.ops")  # it gives tensors their operators
-    globals()[name] = getattr(importlib.import_module(f"ggnb.{_LAZY[name]}"), name)
+    found = getattr(importlib.import_module(f"ggnb.{_LAZY[name]}"), name)
+    globals()[name] = found if isinstance(found, type) else exported(found)
     return globals()[name]
 
 

@@ -14,6 +14,7 @@ from IPython.core.magic import no_var_expand
 import ggnb as gg
 from ggnb._cli import commands
 from ggnb._cli.arguments import build_parser, parse
+from ggnb._cli.mistakes import Parser
 from ggnb._widgets.saving import MARK
 
 _SHOWN = (gg.Graph, gg.Trace, gg.Recording, gg.Value, gg.Report)
@@ -64,18 +65,18 @@ def _holds_debugger(widget: Any) -> bool:
     return isinstance(widget, Debugger) or any(map(_holds_debugger, children))
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(Parser):
     """Its errors are IPython's, which show no traceback."""
 
     def __init__(self, **options: Any) -> None:
         fixed = functools.partial(argparse.HelpFormatter, width=88)  # the same text everywhere
         super().__init__(formatter_class=fixed, allow_abbrev=False, **options)
 
-    def error(self, message: str) -> NoReturn:
+    def refuse(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     description = (
         "Each command gives its result, so `run = %ggnb load run.ggtrace` keeps it. "
         "`%ggnb COMMAND --help` lists its options. $name and {expression} are filled in. "

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ggnb._core import Error, Finding, Value
+from ggnb._core import Error, Finding, Report, Value
 from ggnb._core.coerce import trace_of
 from ggnb._formats.arrays import write_arrays
 from ggnb._formats.ggtrace.recording import Recording
@@ -77,8 +77,11 @@ def _program(obj: Any, path: Path) -> None:
 
 
 def _timeline(obj: Any, path: Path) -> None:
+    from ggnb._diagnose.profile import Profile
     from ggnb._diagnose.profile.timeline import write_timeline
 
+    if isinstance(obj, Report) and not isinstance(obj, Profile):
+        raise Error("save: a .json is a timeline. For a report, json.dump its .to_dict().")
     write_timeline(obj, path)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,12 @@ from ggnb._core.graph import Graph, detached
 from ggnb._core.store import Mapped
 
 _PLANS_KEPT = 8
+_NO_GRAPHS: list[tuple[Any, str]] = [
+    (Trace, " Pass its .graph."),
+    (str | os.PathLike, " gg.load(path).graph is a recording's; gg.record runs a program."),
+    (list | tuple, " gg.Graph(*tensors) has several outputs."),
+    (Sequence, " Pass its .first().graph."),
+]
 
 
 def run(
@@ -63,7 +70,7 @@ def graph_to_run(graph: Any) -> Graph:
     if isinstance(graph, Tensor):
         return Graph(graph)
     if not isinstance(graph, Graph):
-        hint = " Pass its .graph." if isinstance(graph, Trace) else ""
+        hint = next((text for kind, text in _NO_GRAPHS if isinstance(graph, kind)), "")
         raise Error(f"run takes a Graph, but got {type(graph).__name__}.{hint}")
     return graph
 

@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -19,9 +19,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A closing " Did you mean …?" sentence, or nothing when no known word is near."""
-    near = difflib.get_close_matches(word, list(dict.fromkeys(known)), n=3)
+def suggestion(word: str, known: Iterable[str], meant: Sequence[str] = ()) -> str:
+    """A closing " Did you mean …?" sentence, or nothing when no known word is near.
+
+    meant: the words to offer instead, if the caller knows better than their spelling does.
+    """
+    near = meant or difflib.get_close_matches(word, list(dict.fromkeys(known)), n=3)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 

@@ -40,6 +40,11 @@ class Source(NamedTuple):
         if text.startswith(("hf://", "https://")) and "/" in text.partition("//")[2]:
             return Source._on_hub(text, trust_remote_code)
         text = text.removeprefix("hf://")
+        if text.endswith((".gguf", ".ggtrace", ".safetensors", ".npz")) and os.path.isfile(text):
+            raise Error(
+                printable(f"from_transformers (--hf) takes a name or a folder, not {text}. ")
+                + "To compare with a file, give it as the reference (--against)."
+            )
         name, at, revision = text.partition("@")
         if not at or os.path.exists(text):
             return Source(text, None, trust_remote_code)

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from ggnb._base.assets import built
 from ggnb._base.errors import Error, printable
+from ggnb._capture.mistakes import why_no_program
 from ggnb._capture.record_options import PREFIX
 
 OUTPUTS = ("capture", "inherit", "stderr")
@@ -68,7 +69,8 @@ class Program:
         except (OSError, TypeError, ValueError) as error:
             self._cleanup.close()
             cause = _cause(error, argv[0])
-            raise Error(printable(f"record: cannot start {argv[0]}: {cause}.")) from None
+            hint = why_no_program(argv[0], cwd) if getattr(error, "filename", "") == argv[0] else ""
+            raise Error(printable(f"record: cannot start {argv[0]}: {cause}.{hint}")) from None
         command = os.path.join(cwd or "", argv[0]) if os.sep in argv[0] else argv[0]
         self._executable = shutil.which(command, path=env.get("PATH"))
 

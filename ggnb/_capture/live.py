@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ggnb._base.calls import explained
 from ggnb._capture.launch import NothingRecorded
+from ggnb._capture.mistakes import misplaced
 from ggnb._capture.take import Take
 from ggnb._core import printable
 from ggnb._formats.ggtrace.origins import Lines
@@ -56,6 +58,7 @@ class LiveRecording(Recording):
             return True
         return grown
 
+    @explained
     def wait(self, timeout: float | None = None) -> "LiveRecording":
         """Wait until the program ends or `timeout` seconds pass, and then `refresh`."""
         ended = self.about.program.ended.wait(timeout)
@@ -80,6 +83,7 @@ class LiveRecording(Recording):
         if self.returncode:
             last = [line for line in (self.stderr or "").splitlines() if line.strip()][-8:]
             failure = f"{name} {self.about.ending.outcome} before it computed any graph."
+            failure += printable(misplaced(self.command or ()))
             return "\n".join([failure, *(f"  {printable(line[:300])}" for line in last)])
         chosen = " that evaluations= chooses" if self.about.info["sampled"] else ""
         return (

@@ -49,7 +49,9 @@ def named_files(argv: Iterable[str], cwd: Any = None) -> list[str]:
 
 def choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise Error(f"record: {option} is one of {', '.join(map(repr, choices))}, not {value!r}.")
+        hint = " out= names the file." if option == "output" and "." in str(value) else ""
+        shown = ", ".join(map(repr, choices))
+        raise Error(f"record: {option} is one of {shown}, not {value!r}.{hint}")
 
 
 def patterns(keep: Any) -> list[str] | None:
@@ -114,6 +116,8 @@ def _whole(option: str, value: Any, least: int = 0) -> int:
 
 def _numbers(option: str, numbers: Iterable[Any]) -> str:
     """One line of "start stop step" for each run of numbers."""
+    if isinstance(numbers, str | bytes):
+        raise Error(f"record: {option} takes whole numbers, such as range(4), not {numbers!r}.")
     if isinstance(numbers, range) and numbers:
         first, last = sorted((_whole(option, numbers[0]), _whole(option, numbers[-1])))
         return f"{first} {last + 1} {abs(numbers.step)}\n"

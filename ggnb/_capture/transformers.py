@@ -81,6 +81,8 @@ class Pretrained:
         tokenizer: Any = None,
         trust_remote_code: bool = False,
     ) -> None:
+        if isinstance(tokenizer, str | os.PathLike):
+            raise Error("from_transformers: tokenizer= takes AutoTokenizer.from_pretrained(name).")
         require("torch", "gg.from_transformers", "torch")
         transformers = require("transformers", "gg.from_transformers", "torch")
         with _quiet(transformers):

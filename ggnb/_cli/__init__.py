@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -49,7 +50,12 @@ def _tune_process() -> None:
     if "OPENBLAS_THREAD_TIMEOUT" not in os.environ:
         os.putenv("OPENBLAS_THREAD_TIMEOUT", "18")
     gc.set_threshold(50_000)  # imports and graphs make many objects, and few cycles
+    warnings.formatwarning = _plain
     atexit.register(gc.freeze)  # or Python would take every module apart before it exits
+
+
+def _plain(message: Warning | str, *_: object, **__: object) -> str:
+    return f"ggnb: {message}\n"
 
 
 def _run(args: Namespace) -> int:

@@ -8,8 +8,7 @@ from typing import Any
 from ggnb._backends import BACKENDS
 from ggnb._capture.record_options import MODES
 from ggnb._cli import commands
-
-Parser = argparse.ArgumentParser
+from ggnb._cli.mistakes import Parser, Refusal, refuse
 
 _MAX_RANGE = 1_000_000
 _STATUS = (
@@ -20,6 +19,13 @@ _STATUS = (
 
 def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
     """What follows the first `--` is a program to run, untouched, in `.program`."""
+    try:
+        return _parsed(parser, argv)
+    except Refusal as refusal:
+        refuse(parser, argv, refusal)
+
+
+def _parsed(parser: Parser, argv: list[str]) -> argparse.Namespace:
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut])
     # In a notebook, `record` also takes a program with no `--` before it.
@@ -58,6 +64,7 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
     parser.set_defaults(notebook=notebook, program=[], wait=True)
     parser.set_defaults(**dict.fromkeys(("file", "weights", "reference", "hf", "out", "reproduce")))
     subparsers = parser.add_subparsers(metavar="COMMAND", prog=parser.prog)
+    parser.commands = subparsers.choices
 
     def command(name: str, run: Callable[..., Any], summary: str, usage: str = "") -> Parser:
         sub = subparsers.add_parser(

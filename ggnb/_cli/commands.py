@@ -15,6 +15,7 @@ from typing import Any
 import ggnb as gg
 from ggnb._base.assets import built
 from ggnb._base.errors import require
+from ggnb._capture.mistakes import check_prompt
 from ggnb._capture.record_options import named_files
 from ggnb._capture.take import Take
 from ggnb._formats.guard import check_output, replacing
@@ -172,6 +173,7 @@ def compare(args: Namespace) -> gg.Report:
     from ggnb._diagnose.accepting import rules_of
 
     rules_of(args.accept)  # a mistyped one should not cost the reference's loading
+    check_prompt(args.prompt, bool(args.hf))
     subject = _subject(args)
     reference = _transformers(subject, args) if args.hf else _opened(args.reference)
     return gg.compare(subject, reference, accept=args.accept)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ggnb._base.errors import Error
+from ggnb._base.mistakes import WrongCall
 from ggnb._core.foreign import is_array, to_numpy, widened
 from ggnb._core.types import Array
 
@@ -70,8 +71,15 @@ class Arithmetic:
 
     def __float__(self) -> float:
         if (array := self.__array__()).size != 1:
-            raise TypeError(f"Only a Value of one element is a number; this has {array.size}.")
+            raise WrongCall(f"Only a Value of one element is a number; this has {array.size}.")
         return float(array.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else str(self)
+
+    def __int__(self) -> int:
+        float(self)  # which refuses several elements, but may round an i64
+        return int(self.__array__().item())
 
     __add__, __radd__ = _both(np.add)
     __sub__, __rsub__ = _both(np.subtract)

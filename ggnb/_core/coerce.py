@@ -5,6 +5,7 @@ from typing import Any
 
 from ggnb._base.errors import Error
 from ggnb._core.evaluations import Evaluations
+from ggnb._core.foreign import is_array
 from ggnb._core.graph import Graph
 from ggnb._core.tensor import Tensor
 from ggnb._core.trace import Trace
@@ -22,6 +23,8 @@ def trace_of(obj: Any, caller: str) -> Trace:
     trace = obj.first() if isinstance(obj, Evaluations) else obj
     if not isinstance(trace, Trace):
         hint = " gg.load opens a file." if isinstance(obj, str | os.PathLike) else ""
+        if is_array(obj):
+            hint = " gg.run(gg.ops.tensor(array)) makes one of an array."
         kind = type(obj).__name__
         raise Error(f"{caller} takes a Graph, Trace, Recording or Value, but got {kind}.{hint}")
     return trace

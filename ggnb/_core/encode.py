@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from ggnb._base.errors import Error
+from ggnb._base.mistakes import AXIS_ORDER
 from ggnb._core import blocks
 from ggnb._core.foreign import is_real, to_numpy, widened
-from ggnb._core.layout import AXIS_ORDER, Layout, four, trimmed
+from ggnb._core.layout import Layout, four, trimmed
 from ggnb._core.strided import Strided, as_bytes
 from ggnb._core.types import TYPES, Array, ElementType, type_of_dtype
 from ggnb._core.value import Value, strided_of

@@ -1,12 +1,16 @@
 """The evaluations of a recording or a log. Each becomes a Trace only when it is asked for."""
 
+import numbers
 import operator
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, overload
 
 from ggnb._base.errors import Error
+from ggnb._base.mistakes import lacks
+from ggnb._core import absent
 from ggnb._core.trace import Trace
+from ggnb._core.value import Value
 
 
 class Source(Protocol):
@@ -38,6 +42,19 @@ class Evaluations(Sequence[Trace]):
         held = filter(self.about.holds, range(len(self)))
         return self[next((n for n in held if not self.about.warmup(n)), -1)]
 
+    def _samples(self) -> Iterable[int]:
+        """The numbers of evaluations that have every graph among them."""
+        return filter(self.about.holds, range(len(self)))
+
+    def __contains__(self, key: object) -> bool:
+        """Whether it has that Trace, or any evaluation has a tensor of that name."""
+        if isinstance(key, str):
+            return any(key in self._trace(number) for number in self._samples())
+        if isinstance(key, numbers.Integral):
+            return 0 <= int(key) < len(self)
+        trace = key.trace if isinstance(key, Value) else key
+        return isinstance(trace, Trace) and trace.about.recording is self
+
     def __iter__(self) -> Iterator[Trace]:
         return map(self._trace, range(len(self)))
 
@@ -57,6 +74,9 @@ class Evaluations(Sequence[Trace]):
             held = f"evaluations 0 to {len(self) - 1}, not {key}" if self else "no evaluation"
             raise _NoSuchEvaluation(f"{self.about.title} holds {held}.") from None
         return self._trace(number)
+
+
+lacks(Evaluations, absent.OF_RECORDING)
 
 
 def is_warmup(traces: Sequence[Trace], number: int) -> bool:

@@ -5,7 +5,10 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ggnb._base.calls import explained
 from ggnb._base.errors import Error
+from ggnb._base.mistakes import lacks
+from ggnb._core import absent
 from ggnb._core.index import Index
 from ggnb._core.store import Store, Unrun
 from ggnb._core.tensor import Tensor, dependencies
@@ -44,10 +47,12 @@ class Graph:
     store: Store
     metadata: Mapping[str, Any]
 
+    @explained
     def __init__(self, *outputs: Tensor) -> None:
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             got = ", ".join(type(output).__name__ for output in outputs) or "nothing"
-            raise Error(f"Graph takes one or more tensors made by ggnb.ops, but got {got}.")
+            hint = " Write Graph(*tensors)." if got in ("list", "tuple") else ""
+            raise Error(f"Graph takes one or more tensors made by ggnb.ops, but got {got}.{hint}")
         order = in_order(outputs)
         nodes = [t for t in order if not t.is_leaf or "param" in t.flags]
         leaves = [t for t in order if t.is_leaf and "param" not in t.flags]
@@ -57,6 +62,9 @@ class Graph:
         """A tensor by index or unique name. Negative indices count back from the last node."""
         return self.index.tensors[self.index.find(key)]
 
+    def __contains__(self, key: object) -> bool:
+        return self.index.has(key)
+
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.index.tensors)
 
@@ -65,6 +73,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes and {len(self.leaves)} leaves>"
+
+
+lacks(Graph, absent.OF_GRAPH)
 
 
 def graph_of(

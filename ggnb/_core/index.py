@@ -2,12 +2,15 @@
 
 import fnmatch
 import functools
+import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from ggnb._base.errors import Error, printable, suggestion
+from ggnb._base.mistakes import warn
+from ggnb._core import near
 from ggnb._core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -63,6 +66,20 @@ class Index:
             )
         return index + last if index < 0 else index
 
+    def has(self, key: Any) -> bool:
+        """Whether a name, index, Tensor or Value is of this graph."""
+        if isinstance(key, str):
+            if key not in self.by_name and "*" in key and self.matching(key):
+                warn(f"`in` takes a name, but {key!r} is a glob. Use find({key!r}).")
+            return key in self.by_name
+        if isinstance(tensor := getattr(key, "tensor", key), Tensor):
+            return tensor in self.of
+        return isinstance(key, numbers.Integral) and 0 <= int(key) < len(self.tensors)
+
+    def why_none(self, pattern: str) -> str:
+        """A closing sentence on a pattern that matches nothing, if it looks like a mistake."""
+        return near.of_pattern(pattern, self.by_name, {tensor.op for tensor in self.tensors})
+
     def matching(self, pattern: str) -> list[int]:
         """The indices of the tensors with this name or, failing that, matching it as a glob."""
         if not isinstance(pattern, str):
@@ -73,7 +90,12 @@ class Index:
     def _named(self, name: str) -> int:
         found = self.by_name.get(name)
         if not found:
-            raise Error(f"No tensor is named {name!r}.{suggestion(name, self.by_name)}")
+            hint = suggestion(name, self.by_name) or self.why_none(name)
+            if self.matching(name):
+                hint = f" For all that match, use find({name!r})."
+            elif name.isdecimal():
+                hint = f" For the tensor at that index, write {name} without quotes."
+            raise Error(f"No tensor is named {name!r}.{hint}")
         if len(found) > 1:
             shown = [f"{i} ({printable(self.tensors[i].op)})" for i in found[:_NAMESAKES_SHOWN]]
             if len(found) > len(shown):

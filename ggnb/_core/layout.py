@@ -11,7 +11,6 @@ Four = tuple[int, int, int, int]
 
 MAX_ELEMENTS = 2**40
 MAX_BYTES = 2**44
-AXIS_ORDER = "ne lists the fastest axis first, the reverse of NumPy's shape."
 
 
 def four(values: Sequence[int], fill: int = 1) -> Four:

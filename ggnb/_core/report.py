@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from ggnb._base.calls import explained
 from ggnb._base.errors import Error, printable
+from ggnb._base.mistakes import lacks, refusing
 from ggnb._base.words import counted
+from ggnb._core import absent
 from ggnb._core.store import Gap
 from ggnb._core.trace import Trace
 from ggnb._core.types import Array
@@ -121,6 +124,9 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
+    __getitem__ = __len__ = refusing(absent.NO_LIST)
+
+    @explained
     def raise_if_failed(self, *, strict: bool = False) -> None:
         """Raise a `gg.Error` unless `ok`; with `strict`, also if anything is unchecked."""
         if not self.ok or (strict and self.unchecked):
@@ -152,6 +158,10 @@ class Report:
         notes = remarks(self)
         lines += notes[:_NOTES_SHOWN] + _more(len(notes) - _NOTES_SHOWN, "more note")
         return "\n".join(map(printable, lines))
+
+
+lacks(Finding, absent.OF_FINDING)
+lacks(Report, absent.OF_REPORT)
 
 
 def caption_of(finding: Finding) -> Caption:

@@ -17,6 +17,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ggnb._base.errors import Error, printable
+from ggnb._base.mistakes import lacks, refusing
+from ggnb._core import absent
 from ggnb._core.layout import Four, Layout, trimmed
 from ggnb._core.types import Bytes
 
@@ -80,7 +82,7 @@ class Tensor:
     """A leaf or node of a graph: what to compute, not its values. `ggnb.ops` makes them."""
 
     op: str  # as `ggml_op_desc` has it ("MUL_MAT", "SILU", "SWIGLU"), or LEAF
-    layout: Layout
+    layout: Layout = field(default_factory=refusing(absent.NO_CONSTRUCTOR))
     src: tuple["Tensor | None", ...] = ()  # by ggml's slot numbers
     _: KW_ONLY
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -145,6 +147,13 @@ class Tensor:
 
     def __neg__(self) -> "Tensor":
         return OPERATORS["*"](self, -1.0)
+
+    __matmul__ = __rmatmul__ = refusing(f"Tensors have no @. {absent.MUL_MAT}")
+    __pow__ = refusing("Tensors have no **. ops.sqr squares, and ops.sqrt takes the root.")
+    __getitem__ = refusing(absent.NO_INDEXING)
+
+
+lacks(Tensor, absent.OF_TENSOR)
 
 
 Sources = Sequence[Tensor | None]  # by slot

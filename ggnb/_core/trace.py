@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ggnb._base.errors import printable
+from ggnb._base.calls import explained
+from ggnb._base.errors import Error, printable
+from ggnb._base.mistakes import lacks, refusing, warn
+from ggnb._core import absent, near
 from ggnb._core.graph import Graph, with_values
 from ggnb._core.request import Request
 from ggnb._core.store import Store
@@ -35,6 +38,7 @@ class Trace:
     trace's place in its Recording, if it has one.
     """
 
+    @explained
     def __init__(
         self,
         graph: Graph,
@@ -60,11 +64,19 @@ class Trace:
         """A Value by index or unique name. Negative indices count back from the last node."""
         return Value(self, self.graph.index.find(key))
 
+    @explained
     def find(self, pattern: str = "*", *, op: str | None = None) -> list[Value]:
         """The Values whose name matches a glob, and whose op is `op` if that is given."""
-        values = (Value(self, index) for index in self.graph.index.matching(pattern))
-        return [value for value in values if op is None or value.op == str(op).upper()]
+        index = self.graph.index
+        named = [Value(self, number) for number in index.matching(pattern)]
+        found = [value for value in named if op is None or value.op == str(op).upper()]
+        if not named and (hint := index.why_none(pattern)):
+            warn(f"find: no tensor matches {pattern!r}.{hint}")
+        if not found and op is not None and (why := near.of_op(op, {t.op for t in self.graph})):
+            warn(f"find: {why}")
+        return found
 
+    @explained
     def predictions(self, k: int = 5, *, layer: int | None = None) -> "Predictions":
         """For each output row, the `k` likeliest next tokens, best first.
 
@@ -73,8 +85,9 @@ class Trace:
         """
         from ggnb._views.predictions import predictions
 
-        return predictions(self, k, layer)
+        return predictions(self._as_run("predictions"), k, layer)
 
+    @explained
     def attention(self, layer: int | str | Value) -> "Attention":
         """A layer's `probabilities` by head, query and key, with its `queries` and `keys` tokens.
 
@@ -83,16 +96,27 @@ class Trace:
         """
         from ggnb._views.attention import attention
 
-        return attention(self, layer)
+        return attention(self._as_run("attention"), layer)
 
+    @explained
     def experts(self, layer: int | str | Value) -> "Experts":
         """For each of a layer's `tokens`, its `experts` and their final `weights`."""
         from ggnb._views.experts import experts
 
-        return experts(self, layer)
+        return experts(self._as_run("experts"), layer)
 
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self.graph.index.by_name
+    def _as_run(self, caller: str) -> "Trace":
+        if not self.graph.nodes and all("weight" in leaf.flags for leaf in self.graph.leaves):
+            raise Error(
+                f"{caller}: {self.about.title} holds only weights, and this needs a run. "
+                "gg.record records a program that runs the model."
+            )
+        return self
+
+    def __contains__(self, key: object) -> bool:
+        return self.graph.index.has(key)
+
+    __setitem__ = refusing("A Trace cannot be written to. gg.run's patch= gives new values.")
 
     def __iter__(self) -> Iterator[Value]:
         return (Value(self, index) for index in range(len(self)))
@@ -117,3 +141,6 @@ class Trace:
                 place += " (a warm-up)"
         lines = (f"<Trace {self.about.title}{place}: {size}>", *self.about.notes)
         return "\n".join(map(printable, lines))
+
+
+lacks(Trace, absent.OF_TRACE)

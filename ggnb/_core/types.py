@@ -1,6 +1,7 @@
 """ggml's element types, by name."""
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,13 +95,19 @@ _ALL = (
 TYPES = {element.name: element for element in _ALL}
 _BY_LOWER_NAME = {name.lower(): element for name, element in TYPES.items()}
 _BY_STORAGE = {element.storage: element for element in TYPES.values() if not element.quantised}
+_C_NAMES = {"float": "float32", "half": "float16", "double": "float64", "int": "int32"}
 
 
-def element_type(name: str) -> ElementType:
+def element_type(name: Any) -> ElementType:
     """The type that ggml calls `name`, in either case."""
     if isinstance(name, str) and (element := _BY_LOWER_NAME.get(name.lower())):
         return element
-    hint = suggestion(str(name).lower(), TYPES) or f" The types are {', '.join(TYPES)}."
+    # Such as np.float16, torch.float16, "fp16", "GGML_TYPE_F16", or gguf's enum.
+    word = str(getattr(name, "__name__", getattr(name, "name", name))).lower()
+    word = re.sub(r"^(torch\.|ggml_type_)|(?<=f)p(?=\d)", "", word)
+    found = _BY_LOWER_NAME.get(word) or _BY_STORAGE.get(_C_NAMES.get(word, word))
+    meant = [found.name] if found else [t.name for t in _ALL if type(name) is int and t.id == name]
+    hint = suggestion(word, TYPES, meant) or f" The types are {', '.join(TYPES)}."
     raise Error(f"{name!r} is not a ggml element type.{hint}")
 
 

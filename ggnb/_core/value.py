@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggnb._base.calls import explained
 from ggnb._base.errors import Error
+from ggnb._base.mistakes import lacks, refusing
+from ggnb._core import absent
 from ggnb._core.arithmetic import Arithmetic, is_operand
 from ggnb._core.layout import Four
 from ggnb._core.stats import Stats
@@ -86,6 +89,7 @@ class Value(Arithmetic):
         # A copy is the caller's to change, and outlives the file that it was mapped from.
         return (array if self.tensor.layout.type.quantised else array.copy()).reshape(self.shape)
 
+    @explained
     def format(self, *, style: str = "ggnb", **options: Any) -> str:
         """The value as text, in ggnb's own style or that of "llama" or "ollama"."""
         from ggnb._core.text import format_value
@@ -119,6 +123,18 @@ class Value(Arithmetic):
     def __iter__(self) -> Any:
         return iter(self.numpy())
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """Whatever its length and its values."""
+        return True
+
+    def __contains__(self, number: Any) -> bool:
+        return number in self.numpy()
+
+    __setitem__ = refusing("A Value cannot be written to. gg.run's patch= gives it new values.")
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
@@ -136,6 +152,9 @@ class Value(Arithmetic):
 
     def __repr__(self) -> str:
         return self.format()
+
+
+lacks(Value, absent.OF_VALUE)
 
 
 def label_of(value: Value) -> str:

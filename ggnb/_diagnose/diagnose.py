@@ -13,6 +13,7 @@ from ggnb._capture import record_options
 from ggnb._capture.follow import Follower, Leader
 from ggnb._capture.launch import NothingRecorded
 from ggnb._capture.live import LiveRecording
+from ggnb._capture.mistakes import check_prompt
 from ggnb._capture.transformers import Pretrained
 from ggnb._core import Error, Gap, Report, Trace, Value, counted
 from ggnb._core.progress import progress
@@ -90,6 +91,7 @@ class Diagnosis:
         self, command: Any, out: PathLike | None, evaluations: Any, output: str = "capture"
     ) -> Report:
         argv = record_options.arguments(command)
+        check_prompt(self.prompt, self.hf is not None, argv)
         other = self.reference.path if isinstance(self.reference, Recording) else self.reference
         if isinstance(out, str | os.PathLike) and isinstance(other, str | os.PathLike):
             check_output(out, Kind.GGTRACE, [other])
@@ -105,6 +107,7 @@ class Diagnosis:
             return self._report(title, len(recording), _whole(recording))
 
     def of_run(self, run: Any, evaluations: Any) -> Report:
+        check_prompt(self.prompt, self.hf is not None)
         if isinstance(run, LiveRecording) and run.running and evaluations is None:
             self._judge(run.about.title, run, Follower(run))
             return self._report(run.about.title, len(run), _whole(run))

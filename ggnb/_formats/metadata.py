@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ggnb._base.mistakes import NoKey
 from ggnb._core import printable
 from ggnb._core.provenance import PREFIX, without_provenance
 
@@ -33,6 +34,10 @@ class Metadata(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if self._own and isinstance(key, str) and key.startswith(PREFIX):
             return self._own()[key]
+        if key not in self._entries:
+            error = NoKey(key)
+            error.known = self._entries
+            raise error
         if isinstance(entry := self._entries[key], Deferred):
             entry = self._entries[key] = entry.read()
         return entry

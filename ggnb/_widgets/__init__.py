@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ggnb._backends import BACKENDS
 from ggnb._core import Error
 from ggnb._formats.in_memory import adopted, adopted_reference
 
@@ -40,6 +41,8 @@ def show(
 
     if height is not None and not (isinstance(height, int) and height >= 200):
         raise Error(f"show: height is a whole number of pixels from 200, but got {height!r}.")
+    if backend not in BACKENDS:
+        raise Error(f"show: backend is one of {', '.join(map(repr, BACKENDS))}, not {backend!r}.")
     session = Session(adopted("show", obj), inputs=inputs, backend=backend)
     if select is not None:
         session.selected = session.trace.graph.index.find(select)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -82,6 +83,8 @@ def _same_memory(a: Value, b: Value) -> bool:
 
 
 def of_tensor(reference: Any, trace: Trace, selected: int | None) -> Reference:
+    if isinstance(reference, str | os.PathLike):
+        raise Error("show: reference= takes no path. gg.load opens a file.")
     if selected is None:
         raise Error("show: a Value or array is the reference of one tensor; select it first.")
     other = reference if isinstance(reference, Value) else as_numbers("show", reference)

@@ -17,6 +17,8 @@ import traitlets
 from ggnb._analysis.identity import index_in
 from ggnb._backends.watching import watchers
 from ggnb._base.assets import asset
+from ggnb._base.calls import explained
+from ggnb._base.mistakes import Unsettable, lacks
 from ggnb._core import Error, Graph, Report, Trace, Value, printable
 from ggnb._formats.ggtrace.recording import Recording
 from ggnb._formats.in_memory import adopted, adopted_reference
@@ -73,6 +75,7 @@ class Debugger(anywidget.AnyWidget):
                 watchers(before).discard(self._watcher)
             self._follow_runs()
 
+    @explained
     def outline(self, layer: int | None = None) -> str:
         """The folded graph as text; or one layer, with its parts and their nodes."""
         return outline(self.trace.graph, layer)
@@ -174,15 +177,18 @@ class Debugger(anywidget.AnyWidget):
         """The last node stepped to: -1 before the first, and None when not stepping."""
         return self._session.position
 
+    @explained
     def step(self, count: int = 1) -> None:
         """Go forward by `count` nodes, and select the last of them."""
         with self._changing() as session:
             session.step(operator.index(count))
 
+    @explained
     def back(self, count: int = 1) -> None:
         """Go back by `count` nodes."""
         self.step(-count)
 
+    @explained
     def run_to(self, node: Any) -> None:
         """Go forward or back to a node, given by index, name, Tensor or Value."""
         with self._changing() as session:
@@ -193,6 +199,7 @@ class Debugger(anywidget.AnyWidget):
         with self._changing() as session:
             session.resume(math.inf)
 
+    @explained
     def edit(self, patch: Mapping[Any, Any]) -> None:
         """Change values or parameters as `gg.run`'s `patch` does, and show what that changes."""
         with self._changing() as session:
@@ -289,6 +296,14 @@ class Debugger(anywidget.AnyWidget):
                 self._picture = data["image/png"] = base64.b64encode(png).decode()
         self._tether.displayed()
         return data, metadata | MARK
+
+
+_MISSPELT = {
+    "color": "Use .colour.",
+    "select selected": "Use .selection.",
+    "breakpoint": "Use .breakpoints.",
+}
+lacks(Debugger, _MISSPELT, Unsettable)
 
 
 def _poll(recording: Recording, tell: Callable[[], Callable[..., bool] | None]) -> None:

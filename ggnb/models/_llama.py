@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggnb import ops
+from ggnb._base.calls import explained
 from ggnb._core import Array, Error, Graph, Tensor, Trace
 from ggnb.models._checkpoint import Checkpoint
 
@@ -19,6 +20,7 @@ class _Batch(NamedTuple):
     flash_attention: bool
 
 
+@explained
 def llama(
     weights: Trace,
     token_ids: Sequence[int] | Array,

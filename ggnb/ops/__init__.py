@@ -1,5 +1,10 @@
 """The DSL: ggml's ops under their own names, with its operand order and its `ne` order."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ggnb._base.calls import exported as _exported
+from ggnb._base.mistakes import no_attribute as _no_attribute
+from ggnb.ops import _other_names
 from ggnb.ops._arithmetic import *
 from ggnb.ops._attention import *
 from ggnb.ops._conv import *
@@ -30,4 +35,10 @@ from ggnb.ops._views import *
 from ggnb.ops._windowed_attention import *
 
 # Type checkers go by each family's `__all__`, and would take a computed one here for an empty one.
-globals()["__all__"] = [name for name in dir() if not name.startswith("_")]
+globals()["__all__"] = _NAMES = [name for name in dir() if not name.startswith("_")]
+globals().update({name: _exported(globals()[name]) for name in _NAMES})
+
+if not _TYPE_CHECKING:  # which would let any name pass
+
+    def __getattr__(name: str) -> None:
+        raise _no_attribute(__name__, name, lambda name: _other_names.hint(name, _NAMES))

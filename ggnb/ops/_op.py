@@ -2,13 +2,17 @@
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ggnb._core import Error, Layout, printable, suggestion
+from ggnb._base.calls import explained
+from ggnb._base.mistakes import keyword_hint
+from ggnb._core import Error, Layout, printable
+from ggnb._core.near import OP_NAMES
 from ggnb._core.tensor import Origin, Tensor
 from ggnb.ops._params import Param
 from ggnb.ops._traits import VIEW, WRITE, Trait
@@ -24,8 +28,9 @@ OPAQUE: dict[str, str] = {
     "SLEEP": "it only waits",
     "FLASH_ATTN_BACK": "ggml itself cannot make this op",
 }
+OP_NAMES.update(OPAQUE)
 
-_OWN_FILES = (str(Path(__file__).parent), inspect.getfile(Tensor))
+_OWN_FILES = (str(Path(__file__).parent), inspect.getfile(Tensor), inspect.getfile(explained))
 _LONGEST_NAME = 63  # as in ggml
 
 
@@ -76,6 +81,7 @@ class Op:
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
+        OP_NAMES.add(self.name)
         for trait in self.traits:
             trait.add(self.name)
         if self.formula is None:
@@ -100,7 +106,8 @@ class Op:
             layout = self.shape(*sources, **params)
             layout.check("the result")
         except Error as error:
-            raise Error(f"{self.name.lower()}: {error}") from None
+            hint = " It would take its operands in the other order." * self._swaps(sources, given)
+            raise Error(f"{self.name.lower()}: {error}{hint}") from None
         first = sources[0] if sources else None
         written = next((s for slot, s in enumerate(sources) if slot == self.writes), None)
         name = f"{first.name} ({self.suffix})" if first and first.name and self.suffix else ""
@@ -114,6 +121,14 @@ class Op:
             over=written.owner if written else None,
             origin=caller(),
         )
+
+    def _swaps(self, sources: Sequence[Any], given: Mapping[str, Any]) -> bool:
+        try:
+            self.check_sources(swapped := [*sources[1::-1], *sources[2:]])
+            self.shape(*swapped, **self.checked(given)).check("")
+        except Error:
+            return False
+        return True
 
     def check_sources(self, sources: Sequence[Any]) -> None:
         """Refuse sources that the shape rule could not be called with."""
@@ -134,7 +149,7 @@ class Op:
         known = {param.name: param for param in self.params}
         for name in given:
             if name not in known:
-                hint = suggestion(str(name), known) or f" It has {', '.join(known) or 'none'}."
+                hint = keyword_hint(str(name), known) or f" It has {', '.join(known) or 'none'}."
                 raise Error(f"there is no parameter {name!r}.{hint}")
         values = ((name, p.checked(given.get(name, p.default))) for name, p in known.items())
         return {name: value for name, value in values if value is not None}
@@ -163,10 +178,10 @@ def variants(op: str) -> list[str]:
 
 def _check_tensor(source: Any) -> None:
     if not isinstance(source, Tensor):
-        raise Error(
-            f"operands are tensors, but got {type(source).__name__}. "
-            "Wrap arrays and Values in ops.tensor."
-        )
+        hint = "Wrap arrays and Values in ops.tensor."
+        if isinstance(source, numbers.Number):
+            hint = "A parameter follows them, mostly by name; and x * 2 and x + 1 take numbers."
+        raise Error(f"operands are tensors, but got {type(source).__name__}. {hint}")
 
 
 @contextmanager

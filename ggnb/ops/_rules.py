@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ggnb._base.mistakes import AXIS_ORDER
 from ggnb._core import TYPES, ElementType, Error, Tensor, blocks, printable
-from ggnb._core.layout import AXIS_ORDER, Layout, four, trimmed
+from ggnb._core.layout import Layout, four, trimmed
 
 FLOATS = ("f32", "f16", "bf16", "f64")
 

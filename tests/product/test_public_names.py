@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import ggnb as gg
+from ggnb._base.mistakes import Absent
 from ggnb._capture.live import LiveRecording
 from ggnb._cli.arguments import build_parser
 from ggnb._core.report import Table, Unchecked
@@ -40,7 +41,8 @@ def members(cls, instance=None):
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
     for name in sorted(names | set(getattr(instance, "__dict__", ()))):
         if not name.startswith("_") and name not in HANDLES.get(cls, ()):
-            member = inspect.getattr_static(cls, name, None)
+            if isinstance(member := inspect.getattr_static(cls, name, None), Absent):
+                continue
             yield f"{cls.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ggnb._base.errors import Error, suggestion
+from ggnb._base.errors import Error
+from ggnb._base.mistakes import keyword_hint
 from ggnb._core.text import llama, ollama, own
 from ggnb._core.value import Value
 
@@ -24,7 +25,7 @@ def checked_options(style: str, options: dict[str, Any]) -> dict[str, Any]:
     given = {name: option for name, option in options.items() if option is not None}
     for name, option in given.items():
         if name not in known:
-            hint = suggestion(name, known) or f" It has {', '.join(known)}."
+            hint = keyword_hint(name, known) or f" It has {', '.join(known)}."
             raise Error(f"The style {style!r} has no option {name!r}.{hint}")
         allowed = _RANGES.get(name)
         if allowed and not (hasattr(option, "__index__") and int(option) in allowed):

@@ -49,7 +49,8 @@ def parameter_patch(trace: Trace, nodes: Sequence[Tensor], change: Mapping[str, 
     many = len(nodes) > 4 and "op" not in change
 
     def picked(glob: str) -> set[int]:
-        return {v.index for v in trace.find(glob) if change.keys() <= v.params.keys()}
+        found = trace.graph.index.matching(glob)
+        return {index for index in found if change.keys() <= trace[index].params.keys()}
 
     patch: Patch = {}
     for value in (trace[node] for node in nodes):

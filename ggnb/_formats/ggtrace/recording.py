@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from ggnb._base.calls import explained
 from ggnb._base.words import counted
 from ggnb._core import Error, Gap, Provenance, Trace, printable
 from ggnb._core.evaluations import Evaluations
@@ -42,6 +43,7 @@ class Recording(Evaluations):
 
     about: "TraceFile"
 
+    @explained
     def __init__(
         self, path: PathLike, *, weights: PathLike | Iterable[PathLike] | None = None
     ) -> None:
@@ -73,6 +75,9 @@ class Recording(Evaluations):
 
     def _trace(self, number: int) -> Trace:
         return self.about.trace(number)
+
+    def _samples(self) -> Iterator[int]:
+        return self.about.first_with_each_graph()
 
     def __len__(self) -> int:
         return self.about.count
@@ -200,14 +205,18 @@ class TraceFile:
     def _fields(self, number: int) -> EvalFields:
         return self.reader.fields(self.reader.evaluation(number, self.count))
 
-    def _all_models(self) -> Iterator[Model]:
+    def first_with_each_graph(self) -> Iterator[int]:
         seen = set()
         for number in filter(self.holds, range(self.count)):
             if (offset := self._fields(number).graph) not in seen:
                 seen.add(offset)
-                content = self.reader.json(self.reader.header(offset, b"GRPH"))
-                with self.reader.parsing("a graph's list of files"):
-                    yield from map(Model.of, content.get("files", ()))
+                yield number
+
+    def _all_models(self) -> Iterator[Model]:
+        for number in self.first_with_each_graph():
+            content = self.reader.json(self.reader.header(self._fields(number).graph, b"GRPH"))
+            with self.reader.parsing("a graph's list of files"):
+                yield from map(Model.of, content.get("files", ()))
 
     def _build(self, number: int) -> Trace:
         header = self.reader.evaluation(number, self.count)

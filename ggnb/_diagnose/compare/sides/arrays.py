@@ -40,7 +40,11 @@ def _by_names(
 ) -> dict[Value, Value | None]:
     pairs = {mine[key]: None if name is None else theirs[name] for key, name in chosen.items()}
     for other in others:
-        namesakes = [v for v in mine.find(other.name) if v.name == other.name and fits(v, other)]
+        namesakes = [
+            v
+            for v in map(mine.__getitem__, mine.graph.index.by_name.get(other.name, ()))
+            if fits(v, other)
+        ]
         if namesakes and other not in pairs.values():
             pairs.setdefault(focus if focus in namesakes else namesakes[-1], other)
     if focus:
