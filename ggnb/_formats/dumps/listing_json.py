@@ -8,6 +8,7 @@ from typing import Any
 from ggnb._core import Trace
 from ggnb._formats.dumps.lines import Lines
 from ggnb._formats.dumps.listed import Model, traces_of
+from ggnb._formats.dumps.listing_values import scalar
 from ggnb._formats.safetensors import MAX_JSON
 
 _FIELD = r'"(?:index|type|offset|array_types|shape|value)"'
@@ -24,20 +25,37 @@ def starts(line: str) -> bool:
 
 
 def read(lines: Lines) -> Sequence[Trace]:
-    model = Model()
-    for name, entry in _entries(json_text(lines), lines):
-        lines.found_tensor()
-        shape, value = entry.get("shape"), entry.get("value")
+    model, entries = Model(), list(_entries(json_text(lines), lines))
+    for name, entry in sorted(entries, key=lambda it: _number("i", it[1].get("index")) or 0):
+        shape = entry.get("shape")
+        ne = [_number("i", n) for n in shape] if isinstance(shape, list) else [None]
         if shape is None:
-            items = value if isinstance(value, list) else [value]
-            model.put(name, value if all(isinstance(x, int | float | str) for x in items) else None)
-        elif isinstance(shape, list) and len(shape) <= 4 and all(type(n) is int for n in shape):
-            model.add_tensor(
-                name, str(entry.get("type"))[:32], str(shape)[1:-1], lines, lines.number
-            )
+            model.put(name, _value(entry))
+        elif len(ne) <= 4 and None not in ne:
+            model.add_tensor(name, str(entry.get("type"))[:32], str(ne)[1:-1], lines, lines.number)
         else:
             lines.note(f"the shape of {name} is not one of ggml's, so it is left out")
     return traces_of([model], lines)
+
+
+def _value(entry: dict[str, Any]) -> Any:
+    """As its stated type: a tool that rewrites JSON may add a point to a number, or drop one."""
+    value, types = entry.get("value"), entry.get("array_types")
+    type = str(types[-1] if isinstance(types, list) and types else entry.get("type")).lower()
+    items = value if isinstance(value, list) else [value]
+    if type != "string":
+        items = [_number(type, item) for item in items]
+    if not all(isinstance(item, int | float | str) for item in items):
+        return None
+    return items if isinstance(value, list) else items[0]
+
+
+def _number(type: str, given: object) -> Any:
+    return (
+        scalar(type, str(given).removesuffix(".0"))
+        if isinstance(given, int | float | str)
+        else None
+    )
 
 
 def json_text(lines: Lines) -> str:
@@ -62,4 +80,5 @@ def _entries(text: str, lines: Lines) -> Iterator[tuple[str, dict[str, Any]]]:
             at, damaged = found.end(), damaged + 1
             lines.note(f"the entry {found[1]} is cut off or damaged", text.count("\n", 0, at) + 1)
         else:
+            lines.found_tensor()
             yield name, entry
