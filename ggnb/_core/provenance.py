@@ -29,6 +29,8 @@ class Provenance(NamedTuple):
     threads: int | None = None
     # Of a model's folder.
     tokenizer: str | None = None  # the path of its tokenizer.json
+    # Of a text: each node at which a backend's own check failed, as its index and the words.
+    failures: list[list[Any]] | None = None
     # Of a PyTorch module.
     calls: list[dict[str, Any]] | None = None  # module, kind, inputs, outputs, weights, innermost
     buffers: list[str] | None = None  # the weights that are not parameters

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ggnb._core import Report, Tensor, Trace, Value
+from ggnb._core import Provenance, Report, Tensor, Trace, Value
 from ggnb._diagnose.findings import Fault, Ledger
 from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.subject import Subject
@@ -17,7 +17,15 @@ _FIX = (
 
 
 def failures(trace: Trace) -> Mapping[Tensor, str]:
-    return trace.store.failures if isinstance(trace.store, Outline) else {}
+    """They are in the metadata, so that they are saved with the trace. A file may have anything."""
+    nodes = trace.graph.nodes
+    told = Provenance.of(trace.metadata).failures if nodes and nodes[-1].opaque else None
+    found = {}
+    for entry in told if isinstance(told, list) else ():
+        match entry:
+            case [int(index), str(words)] if 0 <= index < len(nodes):
+                found[nodes[index]] = words
+    return found
 
 
 def enter_quoted(ledger: Ledger, trace: Trace, focus: Value | None) -> None:
@@ -29,7 +37,7 @@ def enter_quoted(ledger: Ledger, trace: Trace, focus: Value | None) -> None:
 
 def with_quoted(report: Report, subject: Subject) -> Report:
     """A report that has them, whichever tool made it. They can only be in the last evaluation."""
-    if not isinstance(subject.first.store, Outline):
+    if len(subject) > 1 and not isinstance(subject.first.store, Outline):
         return report
     enter_quoted(ledger := Ledger(""), subject.source[subject.numbers[-1]], subject.focus)
     new = [found for found in ledger.report().findings if found not in report.findings]

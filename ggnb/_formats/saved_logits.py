@@ -85,22 +85,23 @@ def read_folder(folder: Path, sets: list[str]) -> Trace:
 
 def is_part(path: Path) -> bool:
     """Whether a file without a format of its own is of a set."""
-    if path.name.endswith(_IDS):
+    if _end(path) == _IDS:
         return _beside(_base(path), _RAW).is_file()
     if path.suffix == _RAW and (path.name.startswith(_OWN) or _beside(_base(path), _IDS).is_file()):
         return True  # though it is cut off in a value
     with lines_of(path) as lines:
         opening = list(itertools.islice(filter(None, map(plain, lines)), _OPENING))
-    if path.name.endswith(_PROMPT):
+    if _end(path) == _PROMPT:
         return any("prompt:" in line for line in opening)
-    indices = [found[1] for line in opening if (found := _VALUE.search(line[-MAX_WORDS:]))]
-    return indices[:2] == ["0", "1"]
+    values = [found for line in opening if (found := _VALUE.search(line[-MAX_WORDS:]))]
+    is_vulkans = all(re.search(r"\.\d\d$", found[2]) for found in values)  # a table's rows
+    return [found[1] for found in values[:2]] == ["0", "1"] and not is_vulkans
 
 
 def read(path: Path, *, is_raw: bool = False) -> Trace:
     """The whole set of which `path` is one file."""
     base, is_raw = _base(path), is_raw or path.suffix == _RAW
-    has_values = not path.name.endswith((_IDS, _PROMPT))
+    has_values = _end(path) not in (_IDS, _PROMPT)
     raw = path if has_values and is_raw else _beside(base, _RAW)
     text = path if has_values and not is_raw else _beside(base, _TEXT)
     source = next((file for file in (raw, text) if file.is_file()), None)
@@ -118,12 +119,20 @@ def read(path: Path, *, is_raw: bool = False) -> Trace:
 
 
 def _base(path: Path) -> Path:
-    end = next((end for end in (_IDS, _PROMPT, _RAW, _TEXT) if path.name.endswith(end)), "")
-    return path.parent / (path.name.removesuffix(end) or path.name)
+    return path.parent / (path.name[: len(path.name) - len(_end(path))] or path.name)
+
+
+def _end(path: Path) -> str:
+    return next(
+        (end for end in (_IDS, _PROMPT, _RAW, _TEXT) if path.name.lower().endswith(end)), ""
+    )
 
 
 def _beside(base: Path, end: str) -> Path:
-    return base.parent / (base.name + end)
+    """Its extension may have come back from Windows in capitals."""
+    path = base.parent / (base.name + end)
+    other = path.with_suffix(path.suffix.upper())
+    return other if other.is_file() and not path.is_file() else path
 
 
 def _elements(file: MappedFile, dtype: str) -> Array:
@@ -181,7 +190,8 @@ def _read_input(saved: Saved, notes: list[str]) -> None:
             text = "".join(lines)
         found = _PROMPT_FILE.match(text, max(text.find("prompt:"), 0))
         told = found and [int(id) for id in found[3].replace(",", " ").split()]
-        saved.prompt = found[1] if found else None
+        padding = re.search(r"n_tokens: \d++([ \t]*+)", text)  # that an editor has given each line
+        saved.prompt = found[1].removesuffix(padding[1] if padding else "") if found else None
         if not found or len(told or ()) != int(found[2]):
             told = None
             notes.append(f"{path.name} is cut off or damaged.")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -173,3 +174,22 @@ def test_no_converted_model_contradicts_its_configuration(tmp_path, exhaustive):
         for part in (text, text[:middle], text[middle:]):
             for reference in (folder, folder / "config.json"):
                 assert not gg.compare(loaded(tmp_path, part), reference).findings, name
+
+
+@pytest.mark.parametrize("style", ["text", "loader"])
+def test_a_wrapped_listing_is_not_misread(tmp_path, path, style):
+    text = LOADER[: LOADER.index("print_info")] if style == "loader" else dumped(path, style)
+    clean = loaded(tmp_path, text)
+    for width in range(50, 125, 3):
+        trace = loaded(tmp_path, re.sub(f"(.{{{width}}})(?=.)", "\\1\n", text))
+        numbers = {k: v for k, v in trace.metadata.items() if k.startswith("llama.")}
+        assert numbers.items() <= clean.metadata.items(), width
+        assert tensors(trace).items() <= tensors(clean).items(), width
+        assert trace.metadata["general.architecture"] == "llama", width
+
+
+def test_json_that_another_tool_has_rewritten(tmp_path, path):
+    text = dumped(path, "json")
+    changed = re.sub(r"(?<=[\[ ])(\d+)(?=[,\]}])", r"\1.0", text.replace("500000.0", '"500000"'))
+    changed = json.dumps(json.loads(changed), sort_keys=True)
+    assert repr(reading(loaded(tmp_path, changed))) == repr(reading(loaded(tmp_path, text)))

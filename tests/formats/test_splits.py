@@ -61,6 +61,7 @@ def test_no_tool_takes_it_for_ok_or_finds_a_fault_in_it(tmp_path):
     trace = loaded(tmp_path, NODES)
     reports = [tool(trace) for tool in (gg.check, gg.audit, gg.diagnose)]
     reports += [gg.compare(trace, layered_trace()), gg.compare(trace, trace)]
+    reports.append(gg.compare(trace, layered_trace()["result_output"].numpy()))
     assert {report.verdict for report in reports} == {"incomplete"}
 
 

@@ -108,6 +108,14 @@ def test_a_cut_end_keeps_the_finding_and_invents_no_value(tmp_path, text):
             assert np.array_equal(found.values, whole.values[..., :rows], equal_nan=True)
 
 
+@pytest.mark.parametrize("tool", TOOLS)
+def test_the_failure_is_saved_with_the_trace(tmp_path, tool):
+    gg.save(trace := loaded(tmp_path, AVERAGE), tmp_path / "saved.ggtrace")
+    assert [f.message for f in tool(tmp_path / "saved.ggtrace").findings] == [
+        f.message for f in tool(trace).findings
+    ]
+
+
 def test_a_report_without_its_node_says_what_to_paste(tmp_path):
     with pytest.raises(gg.Error, match="Paste it from the line that starts with ERROR"):
         loaded(tmp_path, AVERAGE[AVERAGE.index("First error") :])

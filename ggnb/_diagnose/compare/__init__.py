@@ -182,6 +182,9 @@ def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> 
             return both.conclude(ledger)
         case Side.RUN | Side.LOG, Side.RUN | Side.LOG:
             return logs.against_log(ledger, list(mine), list(theirs), chosen)
+        case Side.LOG, _ if logs.is_excerpt(a) and not chosen:
+            ledger.cover(a, (), "nothing says which of the reference's tensors it is")
+            return Shown(a)
         case sides if Side.MODEL in sides and not {Side.LOG, Side.ARRAYS} & {*sides}:
             return files.against_file(ledger, _scaled(ledger, a), _scaled(ledger, b), chosen)
     if not chosen:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 
+from ggnb._analysis.weights import named_like_weight
 from ggnb._core import Trace
 from ggnb._formats.dumps import listing_values as values
 from ggnb._formats.dumps.lines import MAX_WORDS, Lines, Statement, plain, statements
@@ -66,6 +67,8 @@ _Handler = Callable[[re.Match[str], Statement], None]
 
 
 def starts(line: str) -> bool:
+    if "llama_model_loader" in line and _START.search(line[:MAX_WORDS]):
+        return True
     return any(hint in line for hint in _HINTS) and _form(plain(line)) is not None
 
 
@@ -90,13 +93,18 @@ def _opens(text: str) -> object:
 
 
 def _goes_on(text: str, following: str) -> bool:
-    """A value that is wrapped cannot be told from the next message, unless it is one word."""
-    form = _form(text)
-    is_word = re.fullmatch(r"[\w.=-]*\w|=\s\S++", following) is not None
-    if form is None or text.endswith("="):
-        return form is None or is_word
-    is_valueless = form[0] in ("loader_key", "dump_key") and form[1]["value"] is None
-    return is_valueless and following.startswith("=")
+    """The rest of a wrapped text cannot be told from the next message, unless it is one word."""
+    if (form := _form(text)) is None:
+        return True
+    kind, fields = form[0], form[1].groupdict()
+    is_word = re.fullmatch(r"[\w.-]*\w", following) is not None
+    if kind == "dump_tensor":
+        return is_word and not named_like_weight(text)
+    if kind not in ("loader_key", "dump_key"):
+        return False
+    if fields["value"] is None:  # as in older releases, or the line is broken before it
+        return re.match(r"[\w.\[\],-]*+\s*+=", following) is not None and ":" not in following
+    return is_word and (not fields["value"] or fields["key"] == ARCHITECTURE)
 
 
 class _Reader:

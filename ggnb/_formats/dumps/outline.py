@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggnb._analysis.weights import named_like_weight
-from ggnb._core import Corners, Error, Gap, Layout, Store, Trace, graph_of
+from ggnb._core import Corners, Error, Gap, Layout, Provenance, Store, Trace, graph_of
 from ggnb._core.evaluations import Evaluations
 from ggnb._core.tensor import LEAF, Flag, Tensor
 from ggnb._core.types import TYPES, unknown_type
@@ -97,6 +97,8 @@ class Outline(Store):
         graph.index.gradients = {
             graph.index.find(t): graph.index.find(g) for t, g in self.gradients.items()
         }
+        if failures := [[graph.index.of[node], words] for node, words in self.failures.items()]:
+            place["metadata"] = Provenance(failures=failures).metadata()
         return Trace(graph, self, title=title, notes=notes, **place)
 
     def corners(self, tensor: Tensor) -> Corners | None:

@@ -59,10 +59,10 @@ class Shapes:
         found = [Stated("", 1)]
         for key in keys:
             options = dict.fromkeys(
-                Stated(name, n)
+                Stated(name, int(n))
                 for name, value in self._stated.get(key, ())
                 for n in (value if isinstance(value, list) else [value])
-                if type(n) is int and n > 0
+                if type(n) in (int, float) and n > 0 and n % 1 == 0
             )
             found = [
                 Stated(" × ".join(filter(None, (a.name, _factor(b.name, keys)))), a.value * b.value)

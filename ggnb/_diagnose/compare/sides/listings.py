@@ -211,6 +211,8 @@ def _enter_missing(
         text = f"The file has {count} layers, but no tensor of these: {ranges(empty)}."
         fault = Fault(mine, Kind.WEIGHT_MISSING, [], text, "Convert them too.", rank=_MISSING)
         ledger.add("layers", fault)
+    if _is_gguf(theirs) and theirs.graph.nodes:
+        return  # a run's weights include copies and adapters
     paired = set(partners.values())
     due = {unnumbered(other.name) for other in paired}
     due |= set(map(bias_of, due))

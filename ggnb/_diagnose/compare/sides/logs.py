@@ -48,13 +48,18 @@ def against_log(
     return values.conclude(ledger, *shown, "a log")
 
 
+def is_excerpt(trace: Trace) -> bool:
+    """Whether a text's first and last nodes are not those of a run, or have no shape."""
+    return _is_log(trace) and bool(trace.store.losses())
+
+
 def _is_log(trace: Trace) -> bool:
     return isinstance(trace.store, Outline)
 
 
 def _other_input(a: Trace, b: Trace) -> Mismatch | None:
-    if any(_is_log(trace) and trace.store.losses() for trace in (a, b)):
-        return None  # its first node is not the run's, or has no shape
+    if is_excerpt(a) or is_excerpt(b):
+        return None
     mine, theirs = (next(iter(topology.working(trace.graph)), None) for trace in (a, b))
     if mine and theirs and mine.op == theirs.op and mine.ne != theirs.ne:
         text = f"it has shape {mine.shape}, but the reference's has {theirs.shape}"
