@@ -238,7 +238,7 @@ def _stored(transformers: Any, source: Source, config: Any, kind: Any) -> dict[s
     names = indexed_files(main) if main.suffix == ".json" else [main.name]
     paths = [path for name in names if (path := fetch(name, required=True))]
     leaves = Leaves(source.name)
-    read_safetensors([path for path in paths if path.suffix == ".safetensors"], leaves)
+    read_safetensors([path for path in paths if path.suffix == ".safetensors"], leaves, widen=True)
     if leaves.damaged:
         raise Error(leaves.flaws[0].text)
     for path in (path for path in paths if path.suffix != ".safetensors"):

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ class Follower:
 
     def __init__(self, recording: LiveRecording) -> None:
         self.recording = recording
+        # Other work for while no evaluation is ready. It says whether there was any.
+        self.meanwhile: Callable[[], bool] = lambda: False
         self._walked, self._grown_at = START.size, time.monotonic()
         self._ends: dict[int, int] = {}  # of the finished evaluations, by their offsets
 
@@ -55,7 +57,8 @@ class Follower:
             elif ended:
                 return
             self._reach(number, None, file.reader.end)
-            self.recording.wait(_POLL)
+            if not self.meanwhile():
+                self.recording.wait(_POLL)
 
     def _take_in(self) -> None:
         reader = self.recording.wait(0).about.reader

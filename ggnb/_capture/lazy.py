@@ -45,7 +45,7 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
         stored: Callable[[], Array] | None = None,
     ) -> None:
         self.make, self.parents, self.is_view, self.stored = make, parents, is_view, stored
-        self._is_mapped: bool | None = None
+        self._is_mapped: list[bool] = []
         self.holders = 0  # the running modules that own it
         self.kept: Any = None  # its values, while it has holders
         self.pinned: Any = None  # its values, once they have been written to
@@ -53,7 +53,16 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def of(shape: tuple[int, ...], stored: Callable[[], Array]) -> "Lazy":
         like = torch.empty(shape, dtype=torch.float32, device="meta")
-        return Lazy(like, lambda: as_torch(stored(), np.float32).view(shape), stored=stored)
+        is_mapped_f32: list[bool] = []  # known once it has been read
+
+        def read() -> Array:
+            array = stored()
+            is_mapped_f32[:] = [array.dtype == np.float32 and is_mapped(array)]
+            return array
+
+        made = Lazy(like, lambda: as_torch(read(), np.float32).view(shape), stored=read)
+        made._is_mapped = is_mapped_f32
+        return made
 
     def dense(self) -> Any:
         """An ordinary tensor, which may lie in a read-only mapping."""
@@ -87,10 +96,9 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
             return self.parents[0].is_in_its_file()
         if self.stored is None:  # see `spool_once`
             return not self.parents
-        if self._is_mapped is None:
-            array = self.stored()
-            self._is_mapped = array.dtype == np.float32 and is_mapped(array)
-        return self._is_mapped
+        if not self._is_mapped:
+            self.stored()
+        return self._is_mapped[0]
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.dense().detach().numpy()

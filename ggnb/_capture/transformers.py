@@ -66,6 +66,10 @@ def from_transformers(
     return model.run([]) if run is None else model.following(*run)
 
 
+def require_torch() -> None:
+    require("torch", "gg.from_transformers", "torch")
+
+
 def model_behind(reference: Trace) -> "Pretrained | None":
     """The model that made a Trace, unless that has been saved and loaded since."""
     return _MODELS.get(reference)
@@ -83,7 +87,7 @@ class Pretrained:
     ) -> None:
         if isinstance(tokenizer, str | os.PathLike):
             raise Error("from_transformers: tokenizer= takes AutoTokenizer.from_pretrained(name).")
-        require("torch", "gg.from_transformers", "torch")
+        require_torch()
         transformers = require("transformers", "gg.from_transformers", "torch")
         with _quiet(transformers):
             loaded = load_model(transformers, name_or_model, trust_remote_code)

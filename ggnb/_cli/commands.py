@@ -14,7 +14,7 @@ from typing import Any
 
 import ggnb as gg
 from ggnb._base.assets import built
-from ggnb._base.errors import require
+from ggnb._base.errors import printable, require
 from ggnb._capture.mistakes import check_prompt
 from ggnb._capture.record_options import named_files
 from ggnb._capture.take import Take
@@ -182,12 +182,18 @@ def compare(args: Namespace) -> gg.Report:
 def diagnose(args: Namespace) -> gg.Report:
     from ggnb._diagnose.diagnose import Diagnosis
 
-    diagnosis = Diagnosis(args.hf, args.reference, args.prompt, args.trust_remote_code, args.accept)
+    options = args.hf, args.reference, args.prompt, args.trust_remote_code, args.accept
+    diagnosis = Diagnosis(*options, announce=None if args.notebook else _announce)
     with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
         if not args.program:
             return diagnosis.of_run(_opened(args.file, args.weights), args.evaluations)
         output = "capture" if args.notebook else "stderr"
         return diagnosis.of_command(args.program, args.out, args.evaluations, output)
+
+
+def _announce(finding: gg.Finding) -> None:
+    lines = f"\nggnb: the first finding so far, while the rest is judged:\n{finding}".split("\n")
+    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def _recorded(args: Namespace, **options: Any) -> gg.Recording:

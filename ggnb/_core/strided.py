@@ -27,6 +27,10 @@ def decode(type: ElementType, elements: Array) -> Array:
     return values.reshape(*elements.shape[:-2], elements.shape[-2] * type.block)
 
 
+def from_bf16(data: Bytes) -> Array:
+    return _native.decode("bf16", data)
+
+
 class Strided(NamedTuple):
     """A buffer and a layout within it. Nothing is decoded until it is asked for."""
 
@@ -51,6 +55,8 @@ class Strided(NamedTuple):
         type = self.layout.type
         if not type.quantised:
             return decode(type, self.elements()[np.ix_(*indices)])
+        if np.array_equal(indices[3], np.arange(self.layout.ne[0])):  # whole rows
+            return decode(type, self.elements()[np.ix_(*indices[:3])])
         blocks, where = np.unique(indices[3] // type.block, return_inverse=True)
         rows = decode(type, self.elements()[np.ix_(*indices[:3], blocks)])
         return rows[..., where * type.block + indices[3] % type.block]

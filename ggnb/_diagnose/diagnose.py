@@ -14,8 +14,8 @@ from ggnb._capture.follow import Follower, Leader
 from ggnb._capture.launch import NothingRecorded
 from ggnb._capture.live import LiveRecording
 from ggnb._capture.mistakes import check_prompt
-from ggnb._capture.transformers import Pretrained
-from ggnb._core import Error, Gap, Report, Trace, Value, counted
+from ggnb._capture.transformers import Pretrained, require_torch
+from ggnb._core import Error, Finding, Gap, Report, Trace, Value, counted
 from ggnb._core.progress import progress
 from ggnb._diagnose.accepting import accepting, rules_of
 from ggnb._diagnose.audit import Audit
@@ -69,10 +69,19 @@ def diagnose(
 
 
 class Diagnosis:
-    """Feeds the tools. Whatever goes wrong with one is entered in `gaps`, and the rest go on."""
+    """Feeds the tools. Whatever goes wrong with one is entered in `gaps`, and the rest go on.
+
+    announce: is given the first finding as soon as there is one, unless the report is next anyway.
+    """
 
     def __init__(
-        self, hf: Any, reference: Any, prompt: Any, trust_remote_code: bool, accept: Any = ()
+        self,
+        hf: Any,
+        reference: Any,
+        prompt: Any,
+        trust_remote_code: bool,
+        accept: Any = (),
+        announce: Callable[[Finding], None] | None = None,
     ) -> None:
         if hf is not None and reference is not None:
             raise Error("diagnose compares with either hf= or reference=, but got both.")
@@ -86,6 +95,10 @@ class Diagnosis:
         self.done = 0  # evaluations that every tool has had, or that could not be read
         self.unreadable = 0
         self.leader: Leader | None = None
+        self.announce = announce
+        self._faults: dict[str, int] = {}  # how many each tool had when it was last asked
+        self._loading: list[Callable[[], object]] = []  # the steps that compare still needs
+        self._has_more: Callable[[], bool] = lambda: True  # evaluations to judge
 
     def of_command(
         self, command: Any, out: PathLike | None, evaluations: Any, output: str = "capture"
@@ -98,7 +111,7 @@ class Diagnosis:
         title = Path(argv[0]).name
         with Leader(argv, out, evaluations=evaluations, output=output, fused=True) as leader:
             self.leader, recording = leader, leader.recording
-            self._judge(title, recording, leader)
+            self._follow(title, leader)
             leader.end()
             if leader.interrupted:
                 has_worked = not all(map(recording.about.warmup, range(len(recording))))
@@ -109,14 +122,20 @@ class Diagnosis:
     def of_run(self, run: Any, evaluations: Any) -> Report:
         check_prompt(self.prompt, self.hf is not None)
         if isinstance(run, LiveRecording) and run.running and evaluations is None:
-            self._judge(run.about.title, run, Follower(run))
+            self._follow(run.about.title, Follower(run))
             return self._report(run.about.title, len(run), _whole(run))
         subject = subject_of("diagnose", run)
         if evaluations is not None:
             subject = subject.only(evaluations)
         title, count = subject.title, len(subject) + len(subject.warmups)
+        self._has_more = lambda: self.done < count
         self._judge(title, subject.source, subject.visit(), count, subject.focus)
         return self._report(title, count, subject)
+
+    def _follow(self, title: str, follower: Follower) -> None:
+        recording, follower.meanwhile = follower.recording, self._load_more
+        self._has_more = lambda: recording.running or self.done < len(recording)
+        self._judge(title, recording, follower)
 
     def _judge(
         self,
@@ -128,12 +147,23 @@ class Diagnosis:
     ) -> None:
         try:
             self.tools = {"check": Check(title, focus), "audit": Audit(title, focus)}
-            if self.hf is not None or self.reference is not None:
+            if self.hf is not None:
+                self._loading = [require_torch, self._load_reference]
+            elif self.reference is not None:
                 self._attempt("compare", self._load_reference)
             traces = self._traces(source, progress(numbers, "evaluations", total))
             self._attempt("reading", self._feed, traces)
         except KeyboardInterrupt:
             self.interrupted = True
+
+    def _load_more(self) -> bool:
+        """One step towards the model that `hf` names, if any is left. Each takes seconds."""
+        if not self._loading:
+            return False
+        self._attempt("compare", self._loading.pop(0))
+        if "compare" in self.failed:
+            self._loading.clear()
+        return True
 
     def _load_reference(self) -> None:
         self.failed.add("compare")  # unless it gets to the end
@@ -155,11 +185,40 @@ class Diagnosis:
                 self.done += 1
 
     def _feed(self, traces: Iterable[Trace]) -> None:
+        """check and audit need not wait for the reference, but run only one evaluation ahead."""
+        waiting: list[Trace] = []
         for trace in in_turn(traces):
-            for name, tool in self.tools.items():
-                if name not in self.failed:
-                    self._attempt(name, tool.feed, trace)
-            self.done += 1
+            waiting.append(trace)
+            self._give(trace, "check", "audit")
+            if self._loading and trace.warmup:
+                continue
+            if self._loading:
+                self._tell_first()
+            while self._load_more():
+                pass
+            while waiting:
+                self._give(waiting.pop(0), "compare")
+                self.done += 1
+            if self._has_more() or self.hf is not None:
+                self._tell_first()
+
+    def _give(self, trace: Trace, *names: str) -> None:
+        for name in names:
+            if name in self.tools and name not in self.failed:
+                self._attempt(name, self.tools[name].feed, trace)
+
+    def _tell_first(self) -> None:
+        if not self.announce:
+            return
+        faults = {name: n for name, tool in self.tools.items() if (n := tool.fault_count())}
+        if faults == self._faults:
+            return
+        self._faults = faults
+        reports = {name: self._attempt(name, self.tools[name].report) for name in faults}
+        so_far = _merged("", {name: found for name, found in reports.items() if found is not None})
+        for finding in accepting(so_far, self.rules).findings[:1]:
+            self.announce(finding)
+            self.announce = None
 
     def _attempt(self, name: str, step: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -204,10 +263,6 @@ class Diagnosis:
             with contextlib.suppress(Error):  # it is unreadable, which `gaps` has already
                 losses, notes = subject.losses, subject.notes
         reports = {name: amended(report, losses) for name, report in self._reports().items()}
-        if "check" in reports and "audit" in reports:
-            reports["check"] = without_symptoms(reports["check"], reports["audit"])
-        if "check" in reports and "compare" in reports:
-            reports["compare"] = without_echoes(reports["compare"], reports["check"])
         gaps = list(self.gaps)
         if self.done < count:
             missing = f"of {counted(count, 'recorded evaluation')}, the last {count - self.done:,}"
@@ -218,11 +273,19 @@ class Diagnosis:
         elif self.leader and self.leader.interrupted:
             after = counted(count, "evaluation")
             notes = [f"You ended the run after {after}, while the program was idle.", *notes]
-        report = combined(f"diagnosis of {title}", reports)
+        report = _merged(title, reports)
         if self.leader:  # first, since a long list of notes is cut when it is printed
             report = dataclasses.replace(report, notes=[*self.leader.notes(), *report.notes])
         report = accepting(amended(report, gaps, notes), self.rules)
         return dataclasses.replace(report, about=report.about._replace(own_fault=self.own_fault))
+
+
+def _merged(title: str, reports: dict[str, Report]) -> Report:
+    if "check" in reports and "audit" in reports:
+        reports["check"] = without_symptoms(reports["check"], reports["audit"])
+    if "check" in reports and "compare" in reports:
+        reports["compare"] = without_echoes(reports["compare"], reports["check"])
+    return combined(f"diagnosis of {title}", reports)
 
 
 def _whole(recording: Recording) -> Subject | None:

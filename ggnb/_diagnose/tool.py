@@ -22,6 +22,9 @@ class Tool(Protocol):
     def feed(self, trace: Trace) -> None:
         """Take the next evaluation. Warm-ups come too, with `trace.warmup` set."""
 
+    def fault_count(self) -> int:
+        """Changes when `report` may have a new finding, and costs nothing."""
+
     def report(self) -> Report:
         """What is known so far. It may be asked at any time, and more than once."""
 

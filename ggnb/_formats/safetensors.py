@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ggnb._core import Error, printable
-from ggnb._core.types import dtype_named, type_of_dtype
+from ggnb._core.strided import from_bf16
+from ggnb._core.types import TYPES, dtype_named, type_of_dtype
 from ggnb._formats.flaws import CUT_OFF, DAMAGED, Flaw, overlaps
 from ggnb._formats.kinds import Kind, kind_of
 from ggnb._formats.leaves import MAX_RANK, Leaves
@@ -47,8 +48,13 @@ def json_object(region: Region) -> dict[str, Any]:
     return parsed
 
 
-def read_safetensors(paths: Sequence[Path], leaves: Leaves) -> dict[str, Any]:
-    """Add the tensors of each file to `leaves`, and return the files' own metadata."""
+def read_safetensors(
+    paths: Sequence[Path], leaves: Leaves, *, widen: bool = False
+) -> dict[str, Any]:
+    """Add the tensors of each file to `leaves`, and return the files' own metadata.
+
+    widen: give bf16 as f32. That is faster than NumPy's cast, and spares importing ml_dtypes.
+    """
     metadata: dict[str, Any] = {}
     for path in paths:
         file = MappedFile(path)
@@ -66,7 +72,7 @@ def read_safetensors(paths: Sequence[Path], leaves: Leaves) -> dict[str, Any]:
         spans = []
         for given, entry in header.items():
             name = given.encode(errors="backslashreplace").decode()
-            spans.append(_add(leaves, file, 8 + size, name, entry))
+            spans.append(_add(leaves, file, 8 + size, name, entry, widen))
         if None not in spans:
             leaves.flaws += _misplaced(list(filter(None, spans)))
     if len(leaves) == 1 and leaves.damaged:  # there is nothing else to open
@@ -74,7 +80,9 @@ def read_safetensors(paths: Sequence[Path], leaves: Leaves) -> dict[str, Any]:
     return metadata
 
 
-def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) -> _Span | None:
+def _add(
+    leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any, widen: bool
+) -> _Span | None:
     """Gives the tensor's place, unless that is in doubt."""
     what = f"the tensor {name[:80]!r}"
     match entry:
@@ -83,7 +91,8 @@ def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) ->
             and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
             and begin <= end
         ):
-            dtype = dtype_named(_DTYPES[kind]) if kind in _DTYPES else None
+            widen &= kind == "BF16"
+            dtype = dtype_named("uint16" if widen else _DTYPES[kind]) if kind in _DTYPES else None
         case _:
             text = f"{file.name} is damaged: {what} lacks a valid dtype, shape or offsets."
             leaves.add_damaged(name, None, (), DAMAGED, text)
@@ -101,7 +110,10 @@ def _add(leaves: Leaves, file: MappedFile, start: int, name: str, entry: Any) ->
         leaves.add_undecodable(name, printable(kind[:32].lower()), shape)
     else:
         region = file.region(start + begin, end - begin, what)
-        leaves.add_array(name, dtype, shape, lambda: region().view(dtype))
+        if widen:
+            leaves.add_array(name, TYPES["f32"].dtype, shape, lambda: from_bf16(region()))
+        else:
+            leaves.add_array(name, dtype, shape, lambda: region().view(dtype))
     return begin, end, name
 
 

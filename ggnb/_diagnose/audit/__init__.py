@@ -194,6 +194,9 @@ class Audit:
             misses = [fit(parts(), miss.arithmetic, self.backend, whole=True) for miss in misses]
         return min(misses, key=_distance)
 
+    def fault_count(self) -> int:
+        return len(self.ledger.faults)
+
     def report(self) -> Report:
         if self.shown is None:
             return self.ledger.report()

@@ -83,6 +83,9 @@ class Check:
         except Error as error:  # a damaged part of a file need not hide the rest
             self.ledger.skip(flow.trace, tensor, str(error))
 
+    def fault_count(self) -> int:
+        return len(self.ledger.faults)
+
     def report(self) -> Report:
         self.ledger.tables["headroom"] = self.ledger.headroom.table()
         first = min(self.ledger.faults.values(), key=lambda fault: fault.rank or (), default=None)

@@ -94,6 +94,9 @@ class Comparison:
                 self._side = self._side or self._begin(trace)
                 self._side.feed(trace)
 
+    def fault_count(self) -> int:
+        return len(self._side.ledger.faults) if self._side else 0
+
     def report(self) -> Report:
         side, theirs = self._side, self._reference
         if side is None:
