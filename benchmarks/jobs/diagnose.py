@@ -9,14 +9,14 @@ from pathlib import Path
 
 import ggnb as gg
 from benchmarks.harness import Pair, Seconds, job
-from benchmarks.jobs.recording import _completion
+from benchmarks.jobs.recording import completion
 
 _PLAIN = "plain llama-completion"
 
 
 def _diagnosed(diagnose: Callable[[Path], gg.Report]) -> Iterator[Pair]:
     """Our side starts from the file's path; the peer is a whole run of the recorded program."""
-    command = _completion()
+    command = completion()
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "run.ggtrace")
         gg.record(command, out=out)
@@ -26,12 +26,14 @@ def _diagnosed(diagnose: Callable[[Path], gg.Report]) -> Iterator[Pair]:
         )
 
 
-@job("audit", "Audit a recording of 64 tokens", peer=_PLAIN, target=10.0, rounds=5)
+@job(
+    "audit-reference", "Audit 64 tokens on the reference alone", peer=_PLAIN, target=10.0, rounds=5
+)
 def audit() -> Iterator[Pair]:
-    yield from _diagnosed(gg.audit)
+    yield from _diagnosed(functools.partial(gg.audit, backend="reference"))
 
 
-@job("audit-native", "The same on the native backend", peer=_PLAIN, target=10.0, rounds=5)
+@job("audit-native", "The same on the native backend alone", peer=_PLAIN, target=10.0, rounds=5)
 def audit_native() -> Iterator[Pair]:
     yield from _diagnosed(functools.partial(gg.audit, backend="native"))
 

@@ -20,7 +20,7 @@ model.eval(range(100, 164))
 """
 
 
-def _completion(*flags: str) -> list[str]:
+def completion(*flags: str) -> list[str]:
     flags = ("-t", str(THREADS), "-c", "4096", *flags)
     return recordings.completion_command(models.smollm2_gguf("Q8_0"), PROMPT, flags=flags)
 
@@ -39,7 +39,7 @@ def _recorded(command: list[str], mode: str = "full") -> Iterator[Pair]:
 
 @job("record", "Record 64 tokens, every value", peer="plain llama-completion", target=1.6)
 def record() -> Iterator[Pair]:
-    yield from _recorded(_completion())
+    yield from _recorded(completion())
 
 
 @job("record-python", "The same in llama-cpp-python", peer="the plain program", target=1.6)
@@ -56,7 +56,7 @@ def record_python() -> Iterator[Pair]:
     rounds=5,
 )
 def record_flight() -> Iterator[Pair]:
-    yield from _recorded(_completion("-n", "32", "--ignore-eos"), "flight")
+    yield from _recorded(completion("-n", "32", "--ignore-eos"), "flight")
 
 
 @job(
@@ -69,8 +69,8 @@ def open_recording() -> Iterator[Pair]:
     folder = Path(tempfile.mkdtemp())
     try:
         long, short = folder / "long.ggtrace", folder / "short.ggtrace"
-        gg.record(_completion("-n", "199", "--ignore-eos"), out=long)
-        gg.record(_completion(), out=short)
+        gg.record(completion("-n", "199", "--ignore-eos"), out=long)
+        gg.record(completion(), out=short)
         yield Pair(
             lambda: gg.Recording(long)[-1][-1].numpy(),
             lambda: gg.Recording(short)[-1][-1].numpy(),

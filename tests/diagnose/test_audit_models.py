@@ -47,7 +47,7 @@ def ops_of(recording):
 
 @pytest.mark.parametrize(("name", "flash"), models.COVERING)
 def test_tiny_models_that_cover_every_op(name, flash):
-    assert_healthy(recordings.tiny(name, flash), "reference", "native")
+    assert_healthy(recordings.tiny(name, flash), None, "reference", "native")
 
 
 def test_the_subset_covers_every_op():

@@ -44,7 +44,7 @@ def test_ggml_passes_and_a_factor_of_1_001_does_not(name, exhaustive):
         if not is_one_op(value) or stored.quantised:
             continue
         theirs = by_ggml(value, CASES[name].release, call)
-        for backend in ("reference", "native"):
+        for backend in (None, "reference", "native"):
             gg.audit(theirs, backend=backend).raise_if_failed(strict=True)
         values = theirs.numpy()
         if stored.name == "f32" and (np.abs(values[np.isfinite(values)]) > 0.1).sum() > 16:

@@ -268,6 +268,34 @@ def test_a_mistyped_model(stream, tmp_path):
     assert gg.check(kept_file(report)).ok
 
 
+def test_the_first_finding_is_printed_while_the_program_runs(started, stream):
+    process = started("--", *stream(3, bad=1, server=True))
+    read_until(process, "ggnb: the first finding so far, while the rest is judged:")
+    assert "square" in process.stderr.readline()
+    process.send_signal(signal.SIGINT)
+    out, errors = process.communicate()
+    assert json.loads(out)["findings"][0]["node"] == "square"
+    assert "first finding" not in errors
+
+
+def test_an_accepted_finding_is_not_printed_early(stream, capfd):
+    command = stream(LONG, bad=1)
+    (kind,) = {finding.kind for finding in gg.diagnose(command).findings}
+    main(["diagnose", "--accept", kind, "--", *command])
+    assert "first finding" not in capfd.readouterr().err
+
+
+def test_check_and_audit_do_not_wait_for_the_reference(stream, monkeypatch, capfd):
+    def load(*_, **__):
+        raise gg.Error(f"By now: {capfd.readouterr().err}")
+
+    monkeypatch.setattr("ggnb._diagnose.diagnose.require_torch", lambda: None)
+    monkeypatch.setattr("ggnb._diagnose.diagnose.Pretrained", load)
+    recording = gg.record(stream(1, bad=0), out=Path(tempfile.gettempdir(), "run.ggtrace"))
+    assert main(["diagnose", "--hf", "a/model", str(recording.path)]) == 1
+    assert "the first finding so far" in capfd.readouterr().out
+
+
 def test_our_own_exception_exits_3_with_the_findings(stream, monkeypatch, capfd):
     on_evaluation(monkeypatch, LONG, lambda _: 1 / 0)
     assert main(["diagnose", "--", *stream(2 * LONG, bad=LONG + 9)]) == 3
@@ -306,7 +334,9 @@ def test_against_another_run(tmp_path, capfd):
 def product(seed, backend="reference"):
     rng = np.random.default_rng(seed)
     a, b = (gg.ops.tensor(rng.normal(size=(8, 64)).astype(np.float32)) for _ in range(2))
-    return gg.run(gg.ops.mul_mat(a, b), backend=backend)
+    trace = gg.run(gg.ops.mul_mat(a, b), backend=backend)
+    trace.metadata = {"ggnb.ggml_version": "1.0.0"}  # only then is it screened
+    return trace
 
 
 def test_a_later_evaluation_gets_the_finding_that_audit_gives():
