@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from ggnb._core import Error, Graph, Provenance, Strided, Tensor, Trace
+from ggnb._core import Error, Graph, Provenance, Strided, Trace
 from ggnb._core.rerun import Outcome
 from ggnb._diagnose.audit.judge import fit
 from ggnb._diagnose.audit.miss import Miss
@@ -15,6 +15,7 @@ from ggnb._diagnose.isolate import on_gpu
 from ggnb._diagnose.pieces import attended, pieces
 from ggnb._formats.ggtrace.recording import Recording
 from ggnb.ops import _traits as traits
+from ggnb.ops._in_place import overwritten_slot
 
 if TYPE_CHECKING:
     from ggnb._capture.ggml import Build
@@ -87,19 +88,13 @@ def _results(miss: Miss, build: "Build") -> Iterator[Strided]:
     for ours, theirs in zip((node, *node.src), (miss.tensor, *miss.tensor.src), strict=False):
         if ours and theirs:
             ours.named(theirs.name)
-    if node.src and (first := node.src[0]) and _is_in_place(miss.tensor):
+    if node.src and (first := node.src[0]) and overwritten_slot(miss.tensor) == 0:
         node = dataclasses.replace(node, layout=first.layout, over=first)
     longest = max((n for x in miss.node.operands if x for n in x.layout.ne[:2]), default=1)
     is_sum = node.op in traits.PRODUCT | traits.FLASH_ATTENTION | traits.RECURRENCE
     runs = min(max(_WORK // (node.layout.size * (longest if is_sum else 1)), _FEWEST), _RUNS)
     for buffers in build.runs(Graph(node), [node], runs):
         yield Strided(buffers[0], node.layout)
-
-
-def _is_in_place(node: Tensor) -> bool:
-    first = node.src[0]
-    is_same = first is not None and first.layout == node.layout and node.reads[0] is node.over
-    return is_same and node.op not in traits.WRITE
 
 
 def _build(trace: Trace, device: str | None) -> "Build | None":

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggnb._core import Array
 from ggnb._diagnose.compare import tolerances as tol
-from ggnb._diagnose.compare.numbers import roundings
+from ggnb._diagnose.wording import roundings
 
 _STEPS = 30
 _LONGEST_STEP = 3  # in e-folds

@@ -4,8 +4,8 @@ import math
 import re
 
 from ggnb._diagnose.compare.tolerances import FLOOR
+from ggnb._diagnose.wording import DIGITS, roundings
 
-DIGITS = 7  # of an f32
 _PLAIN = 0.1, 1e10  # the range that is printed without an exponent
 
 
@@ -32,11 +32,6 @@ def literal(value: object) -> str:
 def term(value: float) -> str:
     """As in "+ 1" and "- 0.5"."""
     return f"{'-' if value < 0 else '+'} {literal(abs(value))}"
-
-
-def roundings(value: float) -> list[float]:
-    """`value` to one digit, to two, and so on."""
-    return [float(f"{value:.{digits}g}") for digits in range(1, DIGITS + 1)]
 
 
 def simplest(value: float, margin: float) -> float:

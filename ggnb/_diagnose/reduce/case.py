@@ -16,6 +16,7 @@ from ggnb._core.memory import Place
 from ggnb._diagnose.isolate import isolate
 from ggnb._diagnose.reduce.operand import Operand
 from ggnb.ops import _traits as traits
+from ggnb.ops._in_place import overwritten_slot
 from ggnb.ops._op import OPS
 
 
@@ -181,12 +182,10 @@ def _is_made_of(source: Tensor, owner: Tensor | None) -> bool:
 
 def _in_place(trace: Trace, node: Tensor) -> int | None:
     """The slot that it wrote over: because the program said so, or by the allocator's choice."""
-    if node.op in traits.WRITE:
-        return None
+    if (slot := overwritten_slot(node)) is not None or node.op in traits.WRITE:
+        return slot
     own = trace.store.place(node)
-    for slot, (source, owner) in enumerate(zip(node.src, node.reads, strict=True)):
-        if source and source.layout == node.layout and owner is node.over:
-            return slot
+    for slot, source in enumerate(node.src):
         is_alike = source and source.layout[:3] == node.layout[:3]
         if source and is_alike and own and trace.store.place(source) == own:
             return slot

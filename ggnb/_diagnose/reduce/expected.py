@@ -14,7 +14,7 @@ from ggnb._analysis.topology import working
 from ggnb._core import Array, Bytes, ElementType, Graph, Layout, Provenance, Strided, Tensor
 from ggnb._core.encode import stored
 from ggnb._core.tensor import buffers_used
-from ggnb._diagnose.audit import limits
+from ggnb._diagnose.audit import limits, terms
 from ggnb._diagnose.audit.arithmetic import Arithmetic, Setting, legitimate
 from ggnb._diagnose.isolate import Isolated
 from ggnb.ops import _traits as traits
@@ -153,7 +153,9 @@ class Expected:
         slack = {node: np.zeros_like(band.values) for node, band in bands.items()}
         random = np.random.default_rng(_SEED)
         for _ in range(_PROBES if loose else 0):
-            moves = {n: _finite(own[n]) * random.choice((-1.0, 1.0), own[n].shape) for n in loose}
+            moves = {
+                n: terms.finite(own[n]) * random.choice((-1.0, 1.0), own[n].shape) for n in loose
+            }
             for way in (1, -1):
                 moved = self._computed(chosen, {n: way * move for n, move in moves.items()})
                 for node, old in slack.items():
@@ -183,7 +185,7 @@ class Expected:
         values = Strided(memory[node], node.layout).numpy()
         if node.op in traits.SELECTION:
             return _ties(node, alone, values)
-        finite, type = _finite(values), node.layout.type
+        finite, type = terms.finite(values), node.layout.type
         case = limits.Case(alone, arithmetic, self._backend, type, finite, finite)
         limit: Array = np.maximum.reduce(np.broadcast_arrays(finite * 0, *limits.limits(case)))
         if not type.integer and len(self.nodes) > 1:  # it was rounded from other values than ours
@@ -236,7 +238,3 @@ def _covers(wide: Reading, narrow: Reading) -> bool:
         and (tolerance <= wide.bands[node].tolerance * (1 + 1 / 16)).all()
         for node, (values, tolerance) in narrow.bands.items()
     )
-
-
-def _finite(values: Array) -> Array:
-    return np.where(np.isfinite(values), values, 0).astype(np.float64)

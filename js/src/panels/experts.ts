@@ -4,7 +4,7 @@ import type { App } from "../app";
 import { button, div, h, span } from "../dom";
 import { count, parse, plural, short } from "../format";
 import { CATEGORIES, css } from "../palette";
-import { areSeveral, layerChips, note, pager, siteTools, tokenCell } from "./parts";
+import { areSeveral, layerChips, note, pager, sideHeading, siteTools, tokenCell } from "./parts";
 import type { Context, PanelAnswers, Routed } from "./types";
 
 /** With more experts than this, the bars of their load go without numbers. */
@@ -31,13 +31,7 @@ export async function expertsPanel(app: App, context: Context): Promise<HTMLElem
       paired > 0 && h("b", { title: differs && "The experts differ" }, differs && "≠"),
       paired > 0 && (theirs ? bar(theirs, mine) : span("gg-muted", "none with this context")),
     );
-  const heading = div(
-    "gg-entry gg-columns",
-    span(""),
-    span("", "this run"),
-    span(""),
-    span("", "reference"),
-  );
+  const heading = sideHeading();
   const next = differing.find((row) => row > (context.row ?? -1)) ?? differing[0];
   const verdict = differing.length
     ? button(

@@ -102,3 +102,9 @@ export function siteTools(app: App, { offer, choose }: Context): (HTMLElement | 
     button("Open node", open, { class: "gg-button gg-outlined" }),
   ];
 }
+
+/** Over rows that have this run beside the reference. */
+export function sideHeading(...more: HTMLElement[]): HTMLElement {
+  const titles = ["", "this run", "", "reference"].map((title) => span("", title));
+  return div("gg-entry gg-columns", ...titles, ...more);
+}

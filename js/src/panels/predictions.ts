@@ -3,7 +3,16 @@
 import type { App } from "../app";
 import { div, h, span } from "../dom";
 import { parse, short } from "../format";
-import { areSeveral, layerChips, note, pager, percent, spelled, tokenCell } from "./parts";
+import {
+  areSeveral,
+  layerChips,
+  note,
+  pager,
+  percent,
+  sideHeading,
+  spelled,
+  tokenCell,
+} from "./parts";
 import type { Candidate, Context, Predicted } from "./types";
 
 export async function predictionsPanel(app: App, context: Context): Promise<HTMLElement> {
@@ -94,12 +103,7 @@ function table(rows: Row[], followed?: number | null): HTMLElement {
       compared && side(theirs),
       compared && span("gg-muted gg-figure", error !== null && short(error, 1)),
     );
-  const heading = div(
-    "gg-entry gg-columns",
-    span(""),
-    span("", "this run"),
-    span(""),
-    span("", "reference"),
+  const heading = sideHeading(
     h("span", { class: "gg-figure", title: "Of the logits, about their mean" }, "NMSE"),
   );
   return div(

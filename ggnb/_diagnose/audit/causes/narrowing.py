@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ggnb._core import Array
+from ggnb._diagnose.wording import roundings
 
-DIGITS = 7  # of an f32
 _FINE = 8  # steps of each grid after the first
 _HOPELESS = 0.7  # of the error. If the second grid still leaves so much, no finer one will help.
 _STARTS = (0.0, -7.0, -2.0, 2.0, 7.0)  # logarithms of factors, far and near
@@ -52,6 +52,5 @@ def roots(errors: Callable[[float], Array]) -> Iterator[float]:
 
 
 def shortened(value: float) -> list[float]:
-    """`value` to one digit, to two, and so on."""
-    found = (float(f"{value:.{digits}g}") for digits in range(1, DIGITS + 1))
-    return list(dict.fromkeys(found)) if math.isfinite(value) else []
+    """Each distinct rounding of a finite value."""
+    return list(dict.fromkeys(roundings(value))) if math.isfinite(value) else []

@@ -10,10 +10,10 @@ import numpy as np
 from ggnb._core import Array
 from ggnb._diagnose.alternatives import alternatives
 from ggnb._diagnose.audit.causes.formula import Over, Slips
-from ggnb._diagnose.audit.causes.narrowing import DIGITS, roots, shortened
+from ggnb._diagnose.audit.causes.narrowing import roots, shortened
 from ggnb._diagnose.audit.causes.suspect import Mistake, Suspect
 from ggnb._diagnose.kinds import AuditKind as Kind
-from ggnb._diagnose.wording import number
+from ggnb._diagnose.wording import DIGITS, number
 from ggnb.ops import _traits as traits
 from ggnb.ops._op import OPS, variants
 from ggnb.ops._params import HINTS, Float, Param

@@ -7,10 +7,10 @@ import numpy as np
 
 from ggnb._core import Array, Strided
 from ggnb._diagnose.audit.arithmetic import Arithmetic
-from ggnb._diagnose.audit.causes.narrowing import DIGITS, shortened
+from ggnb._diagnose.audit.causes.narrowing import shortened
 from ggnb._diagnose.audit.causes.suspect import Mistake, Suspect
 from ggnb._diagnose.kinds import AuditKind as Kind
-from ggnb._diagnose.wording import number
+from ggnb._diagnose.wording import DIGITS, number
 
 UNWRITTEN = "unwritten"  # the rule of every part that was not written
 _ROUND = 4  # digits

@@ -16,8 +16,9 @@ from ggnb._diagnose.compare.hypotheses import (
     hypothesis,
     on_operand,
 )
-from ggnb._diagnose.compare.numbers import literal, roundings
+from ggnb._diagnose.compare.numbers import literal
 from ggnb._diagnose.compare.replay import Operands, Replay, Rule
+from ggnb._diagnose.wording import roundings
 from ggnb.ops import _traits as traits
 
 _FIX = "Check the conversion of the RoPE scaling: rope_freqs.weight, or the YaRN keys."

@@ -11,7 +11,7 @@ from ggnb._core import Array, Table, Tensor, Trace, Value, listed
 from ggnb._diagnose.compare import key_faults
 from ggnb._diagnose.compare.config import keys
 from ggnb._diagnose.compare.mismatch import Mismatch
-from ggnb._diagnose.compare.numbers import error_text, roundings
+from ggnb._diagnose.compare.numbers import error_text
 from ggnb._diagnose.compare.sides import Chosen, Shown
 from ggnb._diagnose.compare.weights.deviations import TRANSPOSED, ZERO
 from ggnb._diagnose.compare.weights.faults import enter_unpaired, enter_weight, notes_on
@@ -25,6 +25,7 @@ from ggnb._diagnose.compare.weights.rows import Catalogue
 from ggnb._diagnose.compare.weights.scales import enter_scales
 from ggnb._diagnose.findings import Ledger, Rank
 from ggnb._diagnose.kinds import CompareKind as Kind
+from ggnb._diagnose.wording import roundings
 
 _CONVENTION = "it differs as in every layer, which the graph may expect; compare a run to find out"
 _RUN_IT = "Compare with a run of the reference: --hf, gg.from_transformers or another recording."
