@@ -10,6 +10,7 @@ import pytest
 
 import ggnb as gg
 from ggnb._core import blocks
+from ggnb._core.blocks.bits import divide
 from ggnb._core.types import TYPES
 from support import needs
 
@@ -69,9 +70,7 @@ def apply(request):
         import jax
 
         bound = functools.partial(function, jax.numpy, *arguments[:-1], **options)
-        with jax.enable_x64():
-            program = jax.jit(bound, compiler_options={"xla_allow_excess_precision": False})
-            return np.asarray(program(arguments[-1]))
+        return np.asarray(jax.jit(bound)(arguments[-1]))
 
     return in_numpy if request.param == "numpy" else in_jax
 
@@ -178,3 +177,17 @@ def test_keeps_leading_axes_even_empty_ones(name, shape):
 def test_other_types_say_to_adopt_blocks(name):
     with pytest.raises(gg.Error, match=f"cannot quantise to it. Adopt .* a {name} Value"):
         blocks.encode(np, TYPES[name], np.zeros(256, np.float32))
+
+
+def test_division_is_correctly_rounded_without_f64(apply):
+    rng = np.random.default_rng(0)
+    digits = rng.integers(2**23, 2**24, (2, 200_000))
+    ends = [2**23, 2**23 + 1, 2**24 - 2, 2**24 - 1]
+    digits[:, :16] = np.repeat(ends, 4), np.tile(ends, 4)
+    signed = digits * rng.choice([-1, 1], digits.shape)
+    pairs = np.ldexp(signed, rng.integers(-80, 40, digits.shape)).astype(np.float32)
+    pairs[:, -3:] = [[0, 1, np.inf], [1, 0, 2]]
+    with np.errstate(divide="ignore"):
+        expected = pairs[0] / pairs[1]
+        quotients = apply(lambda xp, pairs: divide(xp, *pairs), pairs)
+    np.testing.assert_array_equal(quotients, expected)

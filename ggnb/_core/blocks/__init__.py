@@ -1,4 +1,4 @@
-"""Quantised blocks in array code, for any `xp` that is `numpy` or `jax.numpy` (with x64 on).
+"""Quantised blocks in array code, for any `xp` that is `numpy` or `jax.numpy`.
 
 Blocks are bytes shaped (…, blocks, size); values are f32 shaped (…, blocks * block). Where a
 function takes a `rule`, it is one of `RULES`, ggml's quantisers for q8_0 and q8_1: see `q8.py`.
@@ -74,7 +74,7 @@ def round_to(xp: Any, type: ElementType, values: Any, *, rule: str = "x86") -> A
     if not values.size:
         return values
     block = q8.rounded(xp, type.name, values.reshape(-1, type.block), rule)
-    return (block.stored_scale(type.name) * block.codes.astype("float32")).reshape(values.shape)
+    return (block.stored_scale(xp, type.name) * block.codes.astype("float32")).reshape(values.shape)
 
 
 @np.errstate(all="ignore")
@@ -83,7 +83,7 @@ def block_sums(xp: Any, values: Any, *, rule: str = "x86") -> Any:
 
     ggml multiplies the offsets of q4_1 and q5_1 by these, not by the sums of the rounded values.
     """
-    sums = q8.rounded(xp, "q8_1", _rows(xp, values, 32), rule).block_sum(xp).astype("float32")
+    sums = q8.rounded(xp, "q8_1", _rows(xp, values, 32), rule).block_sum(xp)
     return _unflattened(sums, (*values.shape[:-1], values.shape[-1] // 32))[..., 0]
 
 

@@ -58,6 +58,13 @@ def half_bytes(xp: Any, values: Any) -> Any:
     return word_bytes(xp, values.astype("float16"))
 
 
+def through_half(xp: Any, column: Any) -> Any:
+    """An f32 column as f16 holds it. XLA may drop two conversions in a row, but not the bytes."""
+    if xp is np:
+        return column.astype("float16").astype("float32")
+    return half(half_bytes(xp, column), 0)
+
+
 def signed(codes: Any, zero: int = 0) -> Any:
     """Unsigned codes as i8, counted from `zero`."""
     return codes.astype("int8") - zero
@@ -70,10 +77,27 @@ def look_up(xp: Any, table: Any, index: Any) -> Any:
 def divide(xp: Any, a: Any, b: Any) -> Any:
     """The correctly rounded f32 quotient.
 
-    XLA turns an f32 division into a product or regroups it, and on a GPU approximates it. The
-    error that the same does in f64 is too small to change the f32 result.
+    XLA turns an f32 division into a product or regroups it, and on a GPU approximates it. So the
+    quotient of two normal numbers is put right by its remainder, which is exact in i32.
     """
-    return (xp.asarray(a, "float64") / xp.asarray(b, "float64")).astype("float32")
+    if xp is np:
+        return (np.asarray(a, "float64") / np.asarray(b, "float64")).astype("float32")
+    a, b = xp.asarray(a, "float32"), xp.asarray(b, "float32")
+    (high, top), (low, bottom) = _exponent_and_digits(a), _exponent_and_digits(b)
+    is_normal = (high > 0) & (high < 255) & (low > 0) & (low < 255)
+    exponent = high - low + 127 - (top < bottom)
+    top = xp.where(top < bottom, 2 * top, top)
+    digits = (top.astype("float32") / bottom.astype("float32") * 2**23).astype("int32")
+    remainder = (top << 23) - digits * bottom  # both terms wrap around, but it is small
+    digits = digits + (2 * remainder + bottom) // (2 * bottom)  # no quotient is a tie
+    bits = (exponent - 1 << 23) + digits | (a.view("int32") ^ b.view("int32")) & -(2**31)
+    return xp.where(is_normal & (exponent > 0) & (exponent < 255), bits.view("float32"), a / b)
+
+
+def _exponent_and_digits(values: Any) -> tuple[Any, Any]:
+    """Of normal f32 values: the biased exponent, and the significand as a whole number."""
+    bits = values.view("int32")
+    return bits >> 23 & 255, bits & 2**23 - 1 | 2**23
 
 
 def reciprocal(xp: Any, d: Any, numerator: float = 1.0) -> Any:

@@ -26,6 +26,18 @@ _EXPONENTS = _BYTES >> 3 & 15
 _E4M3 = np.ldexp(_BYTES % 8 + 8.0 * (_EXPONENTS > 0), np.maximum(_EXPONENTS, 1) - 11).astype("f4")
 _E4M3[0x7F] = 0  # ggml reads this NaN as zero, and ignores the sign bit of the other bytes
 
+_LOGARITHMS = np.arange(-149, 129, dtype=np.float32)  # the whole ones that an f32 can have
+
+
+def _least_with(logarithms: Any) -> Any:
+    """ggml's f32 logarithm rounds up to a whole number for values just below a power of two."""
+    edges = np.exp2((logarithms + np.nextafter(logarithms, -np.inf).astype(np.float64)) / 2)
+    nearest = edges.astype(np.float32)
+    return np.where(nearest < edges, np.nextafter(nearest, np.inf), nearest)
+
+
+_STEPS = _least_with(_LOGARITHMS)
+
 
 def _mxfp4(xp: Any, data: Any) -> Unpacked:
     codes = look_up(xp, _LEVELS, fields(xp, data[:, 1:], 4, 16))
@@ -49,10 +61,9 @@ def _nearest(xp: Any, values: Any, scale: Any) -> Any:
 
 def _encode_mxfp4(xp: Any, values: Any) -> Any:
     top = magnitudes(xp, values).max(axis=-1, keepdims=True)
-    # ggml's f32 logarithm rounds up to a whole number for values just below a power of two.
-    fraction, exponent = xp.frexp(top.astype("float64"))
-    logarithm = (xp.log2(2 * fraction) + (exponent - 1)).astype("float32")
-    scale = to_int(xp, xp.floor(logarithm) + 125).astype("uint8")
+    passed = xp.searchsorted(_STEPS.view("int32"), top.view("int32"), side="right")
+    logarithm = passed + int(_LOGARITHMS[0]) - 1
+    scale = xp.where((passed > 0) & (top < np.inf), logarithm + 125, 0).astype("uint8")
     codes = _nearest(xp, values, look_up(xp, _E8M0, scale))
     return xp.hstack([scale, pack_fields(xp, codes, 4, 16)])
 

@@ -24,6 +24,7 @@ from ggnb._core.blocks.bits import (
     half_bytes,
     reciprocal,
     round_away,
+    through_half,
     to_int,
     word_bytes,
     words,
@@ -37,12 +38,12 @@ class Rounded(NamedTuple):
     codes: Any  # i8
     summed: Any  # the codes as ggml has them when it adds them up for q8_1
 
-    def stored_scale(self, type: str) -> Any:
-        return self.scale if type == "q8_K" else self.scale.astype("float16").astype("float32")
+    def stored_scale(self, xp: Any, type: str) -> Any:
+        return self.scale if type == "q8_K" else through_half(xp, self.scale)
 
     def block_sum(self, xp: Any) -> Any:
         total = xp.sum(self.summed, axis=-1, keepdims=True, dtype="int32")
-        return (self.scale * total.astype("float32")).astype("float16")
+        return through_half(xp, self.scale * total.astype("float32"))
 
 
 def _x86(xp: Any, values: Any) -> Rounded:
@@ -93,7 +94,7 @@ def encode(xp: Any, type: str, values: Any, rule: str) -> Any:
     if type == "q8_K":
         sums = xp.sum(block.codes.reshape(-1, 16, 16), axis=-1, dtype="int16")
         return xp.hstack([word_bytes(xp, block.scale), codes, word_bytes(xp, sums)])
-    sums = [word_bytes(xp, block.block_sum(xp))] if type == "q8_1" else []
+    sums = [half_bytes(xp, block.block_sum(xp))] if type == "q8_1" else []
     return xp.hstack([half_bytes(xp, block.scale), *sums, codes])
 
 
