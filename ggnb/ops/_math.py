@@ -7,11 +7,15 @@ from ggnb.ops._namespace import Namespace
 
 
 def sigmoid(xp: Namespace, x: Any) -> Any:
-    return 1 / (1 + xp.exp(-x))
+    return xp.with_slope(
+        x, lambda x: 1 / (1 + xp.exp(-x)), lambda x: sigmoid(xp, x) * sigmoid(xp, -x)
+    )
 
 
 def softplus(xp: Namespace, x: Any) -> Any:
-    return xp.where(x > 20, x, xp.log1p(xp.exp(x)))
+    return xp.with_slope(
+        x, lambda x: xp.where(x > 20, x, xp.log1p(xp.exp(x))), lambda x: sigmoid(xp, x)
+    )
 
 
 def softmax(xp: Namespace, x: Any) -> Any:

@@ -56,7 +56,8 @@ class Namespace(ABC):
         if not isinstance(value, Packed):
             return value.reshape(node.ne[::-1])
         tail = (value.type.size,) if value.type.quantised else ()
-        return Packed(value.type, value.data.reshape(node.layout.blocks[::-1] + tail))
+        counts = node.layout._replace(type=value.type).blocks[::-1]
+        return Packed(value.type, value.data.reshape(counts + tail))
 
     def decode(self, packed: Packed) -> Any:
         type, data = packed
@@ -95,6 +96,10 @@ class Namespace(ABC):
         excess = sums - rounded.reshape(*sums.shape, 32).sum(-1)
         minima = half(weights.data[..., 2:4].reshape(-1, 2), 0).reshape(weights.data.shape[:-1])
         return product + self.matmul(excess, minima.astype(self.float).mT)
+
+    def with_slope(self, x: Any, function: Callable[..., Any], slope: Callable[..., Any]) -> Any:
+        """`function(x)`, whose derivative is `slope(x)`, where the chain rule would meet 0 · ∞."""
+        return function(x)
 
     def cond(self, holds: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """As `jax.lax.cond`. A subclass can spare itself the branch that is not taken."""

@@ -57,7 +57,11 @@ def norm(a: Tensor, *, eps: float) -> Tensor:
 
 @declare(elementwise, params=_EPS, traits=[traits.ROW_NORM])
 def L2_NORM(xp: Namespace, node: Tensor, a: Any, *, eps: float) -> Any:
-    return a / xp.fmax(xp.sqrt((a * a).sum(-1, keepdims=True)), eps)
+    def slope(square: Any) -> Any:  # at 0 it is `eps` that divides, so any finite slope will do
+        return 0.5 / xp.sqrt(xp.where(square > 0, square, 1))
+
+    length = xp.with_slope((a * a).sum(-1, keepdims=True), lambda square: xp.sqrt(square), slope)
+    return a / xp.fmax(length, eps)
 
 
 def l2_norm(a: Tensor, *, eps: float) -> Tensor:

@@ -93,7 +93,16 @@ def gelu_quick_formula(xp: Namespace, x: Any) -> Any:
 
 
 def silu_formula(xp: Namespace, x: Any) -> Any:
-    return x / (1 + xp.exp(-x))
+    def slope(x: Any) -> Any:
+        return _math.sigmoid(xp, x) * (1 + x * _math.sigmoid(xp, -x))
+
+    return xp.with_slope(x, lambda x: x / (1 + xp.exp(-x)), slope)
+
+
+def _elu(xp: Namespace, x: Any) -> Any:
+    return xp.with_slope(
+        x, lambda x: xp.where(x > 0, x, xp.expm1(x)), lambda x: xp.exp(xp.minimum(x, 0))
+    )
 
 
 def _step(xp: Namespace, x: Any) -> Any:
@@ -129,9 +138,7 @@ sgn: _Function = _declare("sgn", 1, "−1, 0 or 1.", [EXACT], _sign, lambda g, a
 neg: _Function = _declare("neg", 2, "−a.", [EXACT], lambda xp, x: -x, lambda g, a, y: neg(g))
 step = _declare("step", 3, "1 where a > 0, else 0.", [EXACT], _step, lambda g, a, y: None)
 tanh = _declare("tanh", 4, "tanh a.", [ACTIVATION, FAST_MATH])
-elu = _declare(
-    "elu", 5, "a if a > 0, else eᵃ − 1.", [FAST_MATH], lambda xp, x: xp.where(x > 0, x, xp.expm1(x))
-)
+elu = _declare("elu", 5, "a if a > 0, else eᵃ − 1.", [FAST_MATH], _elu)
 relu = _declare(
     "relu", 6, "a if a > 0, else 0.", [ACTIVATION, EXACT], _relu, lambda g, a, y: g * step(a)
 )
