@@ -12,7 +12,7 @@ from jaxlib import _jax
 
 import ggnb as gg
 from ggnb import ops
-from ggnb._backends.jax import placement, programs
+from ggnb._backends.jax import programs, residents
 from support import rounding
 
 
@@ -57,7 +57,7 @@ def main(address=None, rank=None):
     mesh = jax.make_mesh((2, 2), ("hosts", "devices"))
     graph, inputs = model(), {"ids": [5, 1000, 77]}
     trace = gg.run(graph, inputs, backend="jax", device=mesh, rounding="none")
-    weights = [resident.array for resident in placement._latest if resident.array.nbytes > 1000]
+    weights = [resident.array for resident in residents._latest if resident.array.nbytes > 1000]
     expected = gg.run(graph, inputs, backend="reference", rounding="none")
     limits = {n: rounding.limit(n, graph, inputs, rounding="none", sides=1) for n in graph.nodes}
     report = {

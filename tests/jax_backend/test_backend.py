@@ -10,7 +10,7 @@ import pytest
 import ggnb as gg
 from ggnb import ops
 from ggnb._backends import jax as backend
-from ggnb._backends.jax import namespace, placement, programs, settings
+from ggnb._backends.jax import namespace, programs, residents, settings
 from support import rounding
 
 
@@ -83,7 +83,7 @@ def test_the_cache_keeps_no_graph_or_weights_alive():
 
 
 def test_weights_move_to_the_device_once_and_stay_quantised(monkeypatch):
-    moves = spy(monkeypatch, placement, "_moved")
+    moves = spy(monkeypatch, residents, "_moved")
     weights = ops.tensor(normal(8, 64), type="q4_0")
     for _ in range(3):
         run(layer(weights), {"x": normal(3, 64)})
@@ -151,12 +151,12 @@ def test_the_first_bad_index_is_an_error(monkeypatch, index, max_cost):
 
 
 def test_a_long_chain_runs(compiles, exhaustive):
-    length = 100_000 if exhaustive else 4 * backend.MAX_COST
+    length = 100_000 if exhaustive else 5000
     x = one = ops.tensor([1.0])
     for _ in range(length):
         x = x + one
     assert run(x, keep=[])[-1].numpy().tolist() == [length + 1]
-    assert len(compiles) <= 2
+    assert len(compiles) == 1
 
 
 def test_options_that_xla_lacks_are_left_out(monkeypatch):

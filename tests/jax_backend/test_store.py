@@ -6,6 +6,7 @@ import pytest
 
 from ggnb import ops
 from ggnb._backends.jax.settings import exact
+from ggnb._backends.jax.stacks import Home
 from ggnb._backends.jax.store import DeviceStore
 from ggnb._core.store import Store
 from ggnb._core.types import TYPES
@@ -13,8 +14,9 @@ from support.statistics import assert_describes
 
 
 def on_device(leaf, monkeypatch):
+    rows = np.stack([np.zeros_like(leaf.data()), leaf.data()]).view(leaf.layout.type.dtype)
     with exact("testing"):
-        store = DeviceStore({leaf: jax.device_put(leaf.data().view(leaf.layout.type.dtype))})
+        store = DeviceStore({leaf: Home(jax.device_put(rows), 1)})
     monkeypatch.setattr(store, "buffer", lambda owner: pytest.fail("fetched a whole buffer"))
     return store
 

@@ -1,24 +1,14 @@
-"""Where a run happens, and the given buffers that are already there."""
+"""Where a run happens."""
 
-import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from ggnb._backends.jax import views
-from ggnb._core import Bytes, Error, Tensor
-
-
-class Form(NamedTuple):
-    """The array that a given buffer becomes."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    sharding: Any
+from ggnb._backends.jax.settings import start
+from ggnb._backends.jax.views import Form
+from ggnb._core import Error, Tensor
 
 
 class Placement(NamedTuple):
@@ -29,6 +19,7 @@ class Placement(NamedTuple):
 
     @staticmethod
     def of(device: Any) -> "Placement":
+        start()
         if device is None:
             device = jax.config.jax_default_device or jax.default_backend()
         if isinstance(device, str):
@@ -55,15 +46,15 @@ class Placement(NamedTuple):
         return str(next(iter(self.whole.device_set)).platform)
 
     def form(self, owner: Tensor, *, written: bool) -> Form:
-        dtype = owner.layout.type.dtype
-        if not owner.layout.fills(owner.capacity):
-            dtype = np.dtype(np.uint8) if owner.capacity % dtype.itemsize else dtype
-            return Form((owner.capacity // dtype.itemsize,), dtype, self.whole)
-        shape = views.stored_shape(owner.layout)
+        form = views.form_of(owner.layout, owner.capacity)
         is_constant = owner.is_leaf and not written and "input" not in owner.flags
-        if self.mesh and is_constant and len(owner.shape) > 1 and not owner.layout.type.integer:
-            return Form(shape, dtype, self._split(shape))
-        return Form(shape, dtype, self.whole)
+        is_matrix = len(owner.shape) > 1 and len(form.shape) > 1 and not owner.layout.type.integer
+        if self.mesh and is_constant and is_matrix:
+            return form._replace(sharding=self._split(form.shape))
+        return form
+
+    def placed(self, form: Form) -> Form:
+        return form if form.sharding else form._replace(sharding=self.whole)
 
     def _split(self, shape: tuple[int, ...]) -> Any:
         """Each mesh axis splits the rows if it divides them, or else another axis that it does."""
@@ -76,35 +67,11 @@ class Placement(NamedTuple):
         return NamedSharding(self.mesh, PartitionSpec(*(group or None for group in names)))
 
 
-@dataclass(frozen=True, eq=False)
-class Resident:
-    """A buffer on its devices. Holding `host` keeps its address from naming other bytes."""
-
-    host: Bytes
-    array: Any
-
-
-# Buffers never change, so their addresses identify them across plans and graphs.
-_residents: weakref.WeakValueDictionary[tuple[int, Form], Resident] = weakref.WeakValueDictionary()
-_latest: list[Resident] = []  # outlives its graph, for a loop that builds a new graph each time
-
-
-def place(buffers: Sequence[Bytes], forms: Sequence[Form]) -> list[Resident]:
-    """Move to the devices those buffers that are not there yet. They stay while they are held."""
-    keys = [(buffer.ctypes.data, form) for buffer, form in zip(buffers, forms, strict=True)]
-    _latest[:] = filter(None, map(_residents.get, keys))  # frees the rest before more arrives
-    placed = []
-    for buffer, key in zip(buffers, keys, strict=True):
-        if (resident := _residents.get(key)) is None:
-            resident = _residents[key] = Resident(buffer, _moved(buffer, key[1]))
-        placed.append(resident)
-    _latest[:] = placed
-    return placed
-
-
-def _moved(buffer: Bytes, form: Form) -> Any:
-    host = np.ndarray(form.shape, form.dtype, buffer)
-    if isinstance(form.sharding, SingleDeviceSharding):
-        return jax.device_put(host, form.sharding)
-    # Asks only for the parts of this process's devices, so the rest of a file is never read.
-    return jax.make_array_from_callback(form.shape, form.sharding, host.__getitem__)
+def stacked_form(form: Form, count: int) -> Form:
+    """The array that holds `count` buffers of this form."""
+    shape, dtype, sharding = form
+    if count == 1:
+        return form
+    if isinstance(sharding, NamedSharding):
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec))
+    return Form((count, *shape), dtype, sharding)

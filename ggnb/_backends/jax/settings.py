@@ -2,19 +2,80 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from ggnb._core import Error
 
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+# With any of these, the user has chosen how JAX takes a GPU's memory.
+_MEMORY_SETTINGS = (
+    _PREALLOCATE,
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
+_HAS_AVX512 = not {"X86_V4", "AVX512F"}.isdisjoint(
+    np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
+)
+
 _CPU_OPTIONS = {
     # Keeps the barriers between nodes. Fused, a MUL and an ADD would lose a rounding.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-    # Eigen's matmul reads the weights where they lie, which is quicker than YNNPACK's packing.
-    "xla_cpu_experimental_ynn_fusion_type": "",
+    # The second pass makes one kernel of a small loop, and aborts the process at a barrier in it.
+    "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
+    # YNNPACK has the quicker matmul with AVX-512, and Eigen with AVX2.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" * _HAS_AVX512,
 }
+
+
+class Mode(NamedTuple):
+    """How a plan is traced."""
+
+    rounding: str | None  # as in `gg.run`; None is `gg.to_jax`'s default
+    sharded: bool = False  # then a weight is not cut into panels, which would gather it
+    branches: bool = False  # see `Structure.stay_apart`
+    weights_first: bool = False  # in a product; Eigen then packs only the smaller activations
+    differentiable: bool = False  # it is part of the user's program, and not compiled by ggnb
+    varying: tuple[Any, ...] = ()  # inside `jax.shard_map`, the axes along which the operands vary
+
+
+def compiled_mode(rounding: str, platform: str, sharded: bool) -> Mode:
+    """For a program that is compiled with `compiler_options`."""
+    on_cpu = platform == "cpu"
+    return Mode(rounding, sharded, on_cpu and not sharded, on_cpu and not _HAS_AVX512)
+
+
+def axes_of(array: Any) -> frozenset[Any]:
+    """The axes of `jax.shard_map` along which an array varies."""
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def varying(arrays: Any, axes: tuple[Any, ...]) -> Any:
+    """The arrays, marked as varying along `axes`. A loop's state must be so from the start."""
+
+    def marked(array: Any) -> Any:
+        return jax.lax.pcast(array, tuple(a for a in axes if a not in axes_of(array)), to="varying")
+
+    return jax.tree.map(marked, arrays) if axes else arrays
+
+
+@functools.cache
+def start() -> None:
+    """Start JAX's backends so that they take a GPU's memory as they need it, and not 75% at once.
+
+    The plugins read the variable only now, so no program that is started later inherits it.
+    """
+    if any(name in os.environ for name in _MEMORY_SETTINGS):
+        return
+    os.environ[_PREALLOCATE] = "false"
+    try:
+        jax.devices()
+    finally:
+        os.environ.pop(_PREALLOCATE, None)
 
 
 @functools.cache
@@ -36,14 +97,20 @@ def _works(name: str, value: Any) -> bool:
 
 
 @contextlib.contextmanager
+def numpys_rules() -> Iterator[None]:
+    """The formulas broadcast and promote as NumPy does."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextlib.contextmanager
 def exact(doing: str) -> Iterator[None]:
     """For this thread and block only: 64-bit types, NumPy's rules, and NaN as a plain value."""
     try:
         with (
             jax.enable_x64(True),
             jax.default_matmul_precision("highest"),
-            jax.numpy_rank_promotion("allow"),
-            jax.numpy_dtype_promotion("standard"),
+            numpys_rules(),
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.disable_jit(False),

@@ -11,30 +11,41 @@ import numpy as np
 
 from ggnb._backends.jax import views
 from ggnb._backends.jax.settings import exact
+from ggnb._backends.jax.stacks import Home
 from ggnb._core import Array, Bytes, Layout, Stats, Store, Strided, Tensor, as_bytes, blocks
 
 
 class HostStore(Store):
     """For CPU devices, whose arrays are host memory already and are read where they are."""
 
-    def __init__(self, arrays: Mapping[Tensor, Any]) -> None:
+    def __init__(self, homes: Mapping[Tensor, Home]) -> None:
         super().__init__()
-        self.arrays = arrays
+        self.homes = homes
 
     def has(self, owner: Tensor) -> bool:
-        return owner in self.arrays
+        return owner in self.homes
+
+    def buffer(self, owner: Tensor) -> Bytes:
+        with exact("fetching a result"):
+            array, row = self._home(owner)
+            return as_bytes(np.asarray(array) if row is None else np.asarray(array)[row])
+
+    def _home(self, owner: Tensor) -> Home:
+        """In this process's copy, so that looking at a value needs no other process."""
+        array, row = self.homes[owner]
+        return Home(array.addressable_data(0), row)
+
+
+class DeviceStore(HostStore):
+    """For accelerators: only statistics and the chosen elements cross to the host."""
 
     def buffer(self, owner: Tensor) -> Bytes:
         with exact("fetching a result"):
             return as_bytes(np.asarray(self._local(owner)))
 
     def _local(self, owner: Tensor) -> Any:
-        """This process's copy, so that looking at a value needs no other process."""
-        return self.arrays[owner].addressable_data(0)
-
-
-class DeviceStore(HostStore):
-    """For accelerators: only statistics and the chosen elements cross to the host."""
+        array, row = self._home(owner)
+        return array if row is None else jax.lax.dynamic_index_in_dim(array, row, keepdims=False)
 
     def take(self, tensor: Tensor, indices: Sequence[Array]) -> Array:
         type = tensor.layout.type

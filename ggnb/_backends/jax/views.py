@@ -6,13 +6,26 @@ becomes a gather, or a scatter.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ggnb._core import Layout
+from ggnb._core import ElementType, Error, Layout, Tensor
+
+# The owners whose arrays hold their values in another type than their own, one element for each.
+Held = Mapping[Tensor | None, ElementType]
+
+
+class Form(NamedTuple):
+    """The array that a buffer becomes."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    sharding: Any = None  # None if it is not split
 
 
 class _Axis(NamedTuple):
@@ -24,6 +37,36 @@ def stored_shape(layout: Layout) -> tuple[int, ...]:
     """(ne3, ne2, ne1, ne0), or (…, blocks, bytes) for a quantised type."""
     shape = layout.blocks[::-1]
     return (*shape, layout.type.size) if layout.type.dtype == np.uint8 else shape
+
+
+def form_of(layout: Layout, capacity: int) -> Form:
+    """The array for a buffer of `capacity` bytes, whose owner has `layout`."""
+    dtype = layout.type.dtype
+    if layout.fills(capacity):
+        return Form(stored_shape(layout), dtype)
+    dtype = np.dtype(np.uint8) if capacity % dtype.itemsize else dtype
+    return Form((capacity // dtype.itemsize,), dtype)
+
+
+def owners_form(owner: Tensor, held: Held) -> Form:
+    own, type = owner.layout.type, held.get(owner)
+    capacity = _rescaled(owner.capacity, own, type) if type else owner.capacity
+    return form_of(retyped(owner.layout, type), capacity)
+
+
+def retyped(layout: Layout, type: ElementType | None) -> Layout:
+    """The same values, in a buffer that holds each as one element of `type`."""
+    if type is None:
+        return layout
+    nb0, nb1, nb2, nb3, offset = (
+        _rescaled(n, layout.type, type) for n in (*layout.nb, layout.offset)
+    )
+    nb0 = type.size if layout.type.quantised else nb0
+    return Layout(type, layout.ne, (nb0, nb1, nb2, nb3), offset)
+
+
+def _rescaled(count: int, old: ElementType, new: ElementType) -> int:
+    return count // old.size * old.block * new.size
 
 
 def read(buffer: Any, layout: Layout) -> Any:
@@ -50,7 +93,8 @@ def write(buffer: Any, layout: Layout, elements: Any) -> Any:
     if not layout.size:
         return buffer
     if buffer.dtype != layout.type.dtype:
-        return write(_bytes(buffer), _in_bytes(layout), _bytes(elements))
+        written = write(_bytes(buffer), _in_bytes(layout), _bytes(elements))
+        return written.view(buffer.dtype).reshape(buffer.shape)
     if layout.fills(buffer.nbytes):
         return elements.reshape(buffer.shape)
     elements = elements.reshape(stored_shape(layout))
@@ -136,5 +180,8 @@ def _updated(array: Any, axes: list[_Axis], offset: int, elements: Any) -> Any:
 
 
 def _positions(axes: list[_Axis], offset: int) -> Any:
-    grid = jnp.indices([axis.length for axis in axes], np.int64, sparse=True)
+    dtype = jax.dtypes.canonicalize_dtype(np.int64)
+    if offset + _extent(axes) > np.iinfo(dtype).max:
+        raise Error("to_jax: a view whose elements interleave over 2^31 places needs JAX's x64.")
+    grid = jnp.indices([axis.length for axis in axes], dtype, sparse=True)
     return offset + sum(index * axis.stride for index, axis in zip(grid, axes, strict=True))
