@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from ggnb._render.dot import to_dot
     from ggnb._run import run
     from ggnb._save import save
+    from ggnb._to_jax import to_jax
     from ggnb._widgets import show
     from ggnb.ops._backward import backward
 
@@ -65,6 +66,7 @@ _LAZY = {
     "save": "_save",
     "show": "_widgets",
     "to_dot": "_render.dot",
+    "to_jax": "_to_jax",
     "to_log": "_formats.log_writer",
     "unload_ipython_extension": "_ipython",
 }
@@ -96,6 +98,7 @@ __all__ = [
     "save",
     "show",
     "to_dot",
+    "to_jax",
     "to_log",
 ]
 

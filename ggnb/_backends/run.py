@@ -107,10 +107,13 @@ def _planner(graph: Graph) -> Callable[..., Plan]:
 
 
 def _plan(graph: Graph, keep: tuple[str, ...] | None, last: int, known: frozenset[Tensor]) -> Plan:
-    plan = Plan.of(graph, wanted(graph, keep, last), known)
+    return computable(Plan.of(graph, wanted(graph, keep, last), known))
+
+
+def computable(plan: Plan) -> Plan:
     for node in plan.steps:
         if node.opaque:
-            raise Error(f"run: {graph.index.label(node)} cannot be computed: {node.opaque}.")
+            raise Error(f"run: {plan.graph.index.label(node)} cannot be computed: {node.opaque}.")
     return plan
 
 

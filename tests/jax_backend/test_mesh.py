@@ -12,11 +12,11 @@ import pytest
 SCRIPT = Path(__file__).with_name("sharded.py")
 
 
-def reports(*argument_lists):
+def reports(*argument_lists, script=SCRIPT):
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # for `support`
     processes = [
-        subprocess.Popen([sys.executable, SCRIPT, *given], stdout=subprocess.PIPE, env=environment)
+        subprocess.Popen([sys.executable, script, *given], stdout=subprocess.PIPE, env=environment)
         for given in argument_lists
     ]
     try:
@@ -38,6 +38,11 @@ def check(report, share):
 @pytest.mark.slow
 def test_four_devices():
     check(*reports([]), share=1)
+
+
+@pytest.mark.slow
+def test_loops_and_the_function_of_to_jax_on_a_mesh():
+    reports([], script=SCRIPT.with_name("transformed.py"))
 
 
 @pytest.mark.slow
