@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
@@ -27,22 +28,26 @@ _CONFIG = {
     "rope_theta": 100000,
     "tie_word_embeddings": True,
 }
-_LAYER = {
-    "input_layernorm": (576,),
-    "self_attn.q_proj": (576, 576),
-    "self_attn.k_proj": (192, 576),
-    "self_attn.v_proj": (192, 576),
-    "self_attn.o_proj": (576, 576),
-    "post_attention_layernorm": (576,),
-    "mlp.gate_proj": (1536, 576),
-    "mlp.up_proj": (1536, 576),
-    "mlp.down_proj": (576, 1536),
-}
+_NARROW = {"hidden_size": 72, "intermediate_size": 128}
 
 
-def _random_weights() -> dict[str, np.ndarray]:
-    shapes = {"embed_tokens": (49152, 576), "norm": (576,)}
-    shapes |= {f"layers.{n}.{name}": shape for n in range(30) for name, shape in _LAYER.items()}
+def _random_weights(config: dict[str, Any]) -> dict[str, np.ndarray]:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    shared = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (shared, width),
+        "self_attn.v_proj": (shared, width),
+        "self_attn.o_proj": (width, width),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    shapes = {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
+    for n in range(config["num_hidden_layers"]):
+        shapes |= {f"layers.{n}.{name}": shape for name, shape in layer.items()}
     rng = np.random.default_rng(0)
     return {
         f"model.{name}.weight": rng.standard_normal(shape, np.float32) / 32 + (len(shape) == 1)
@@ -51,21 +56,29 @@ def _random_weights() -> dict[str, np.ndarray]:
 
 
 @contextlib.contextmanager
+def _checkpoint(config: dict[str, Any], weights: dict[str, np.ndarray]) -> Iterator[Path]:
+    from safetensors.numpy import save_file
+
+    with tempfile.TemporaryDirectory() as folder:
+        wide = {name: weight.astype(np.float32) for name, weight in weights.items()}
+        save_file(wide, Path(folder, "model.safetensors"), {"format": "pt"})
+        Path(folder, "config.json").write_text(json.dumps(config))
+        yield Path(folder)
+
+
+@contextlib.contextmanager
 def _model() -> Iterator[tuple[Path, str]]:
     """A folder with f32 weights, and a note on the set-up. Offline, the weights are random."""
     import jax
-    from safetensors.numpy import load_file, save_file
+    from safetensors.numpy import load_file
 
     note = f"on {jax.local_devices()[0].device_kind}"
     try:
         weights = load_file(models.hub_folder() / "model.safetensors")
     except (pytest.skip.Exception, pytest.fail.Exception):
-        weights, note = _random_weights(), f"{note}, random weights"
-    with tempfile.TemporaryDirectory() as folder:
-        wide = {name: weight.astype(np.float32) for name, weight in weights.items()}
-        save_file(wide, Path(folder, "model.safetensors"), {"format": "pt"})
-        Path(folder, "config.json").write_text(json.dumps(_CONFIG))
-        yield Path(folder), note
+        weights, note = _random_weights(_CONFIG), f"{note}, random weights"
+    with _checkpoint(_CONFIG, weights) as folder:
+        yield folder, note
 
 
 def _logits(
@@ -95,7 +108,7 @@ def _against_transformers(keep: str | None) -> Iterator[Pair]:
         yield Pair(lambda: _logits(graph, keep=keep), peer, f"{note}, the peer on {device}")
 
 
-@job("jax-64", "JAX, 64 tokens, f32, keeping the logits", peer="transformers", target=1.0)
+@job("jax-64", "JAX, 64 tokens, f32, keeping the logits", peer="transformers", target=0.7)
 def logits_only() -> Iterator[Pair]:
     yield from _against_transformers("result_output")
 
@@ -105,21 +118,46 @@ def keep_all() -> Iterator[Pair]:
     yield from _against_transformers(None)
 
 
-@job("jax-compile", "JAX, the first such run, with compiling", peer="10 s", target=1.0, rounds=2)
-def first_run() -> Iterator[Pair]:
+def _forget_programs() -> None:
     import jax
 
     from ggnb._backends.jax import kernel, programs
 
+    programs.PROGRAMS.clear()
+    kernel.traced.cache_clear()
+    jax.clear_caches()
+
+
+@job("jax-compile", "JAX, the first such run, with compiling", peer="10 s", target=1.0, rounds=2)
+def first_run() -> Iterator[Pair]:
     with _model() as (folder, note):
 
         def cold() -> None:
-            programs.PROGRAMS.clear()
-            kernel.traced.cache_clear()
-            jax.clear_caches()
+            _forget_programs()
             _logits(gg.models.llama(gg.load(folder), _IDS), keep=None)
 
         yield Pair(cold, lambda: Seconds(10), note)
+
+
+@job("jax-depth", "`gg.to_jax` and compiling, 300 layers", peer="30 layers", target=None, rounds=3)
+def depth() -> Iterator[Pair]:
+    """Of a narrow llama, from the graph to the executable."""
+    import jax
+
+    def cold(graph: gg.Graph) -> None:
+        _forget_programs()
+        f = gg.to_jax(graph)
+        jax.jit(f).lower({}, f.weights).compile()
+
+    with contextlib.ExitStack() as stack:
+        graphs = []
+        for layers in (300, 30):
+            config = _CONFIG | _NARROW | {"num_hidden_layers": layers}
+            folder = stack.enter_context(_checkpoint(config, _random_weights(config)))
+            graphs.append(gg.models.llama(gg.load(folder), _IDS))
+        deep, shallow = graphs
+        note = f"{len(deep.nodes):,} and {len(shallow.nodes):,} nodes"
+        yield Pair(lambda: cold(deep), lambda: cold(shallow), note)
 
 
 @job("jax-native", "JAX, 64 tokens, f32, keeping the logits", peer="ggnb's native", target=None)
