@@ -32,10 +32,17 @@ def read_configuration(path: Path, title: str) -> Trace | None:
     ):
         return None
     try:
-        settings = json.JSONDecoder(object_hook=_with_numbers).raw_decode(text, start.start())[0]
+        settings = json.JSONDecoder(object_hook=_with_numbers, parse_int=_integer).raw_decode(
+            text, start.start()
+        )[0]
     except (ValueError, RecursionError) as error:
         raise Error(f"{lines.title} is damaged: its JSON does not parse ({error}).") from None
     return configuration_trace(printable(title), settings) if is_configuration(settings) else None
+
+
+def _integer(text: str) -> Any:
+    """One that no model has would overflow in the first product with a float."""
+    return scalar("i64", text)
 
 
 def _with_numbers(settings: dict[str, Any]) -> dict[str, Any]:

@@ -104,7 +104,8 @@ def read(path: Path, *, is_raw: bool = False) -> Trace:
     has_values = _end(path) not in (_IDS, _PROMPT)
     raw = path if has_values and is_raw else _beside(base, _RAW)
     text = path if has_values and not is_raw else _beside(base, _TEXT)
-    source = next((file for file in (raw, text) if file.is_file()), None)
+    is_apart = path == text and not base.name.startswith((_OWN, _TWIN))  # whatever lies beside it
+    source = text if is_apart else next((file for file in (raw, text) if file.is_file()), None)
     saved, notes = Saved(base, (source or path).name), list[str]()
     _read_input(saved, notes)
     if source is raw:

@@ -36,10 +36,14 @@ def describe(session: Session, index: int) -> Json:
     reported = (reference.reported or {}).get(index) if reference else None
     missing = store.why_missing(tensor) if decodable else "this ggnb cannot decode its type"
     shared = tensor.alias or tensor.over
+    plane = first_plane(value.ne[::-1])
+    if printed and printed.values.size:  # they may lie in no other plane
+        first = (0 if n in plane[:2] else int(axis[0]) for n, axis in enumerate(printed.indices))
+        plane = plane._replace(fixed=tuple(first))
     return {
         "index": index,
         "shape": list(value.ne[::-1]),
-        "plane": first_plane(value.ne[::-1])._asdict(),
+        "plane": plane._asdict(),
         "nb": list(tensor.nb),
         "offset": tensor.layout.offset,
         "contiguous": tensor.layout.contiguous,

@@ -13,7 +13,7 @@ COMPARED = ("vulkan", "splits", "listings", "logits")  # so each case takes long
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", SEEDS)
 def test_a_damaged_file_gives_a_result_or_an_error(kind, tmp_path, exhaustive):
-    count = 10_000 if exhaustive else 150 if kind in COMPARED else 500
+    count = ((150, 3000) if kind in COMPARED else (500, 10_000))[bool(exhaustive)]
     command = [sys.executable, "-m", "formats.fuzzing", kind, str(count), tmp_path]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     tests = needs.ROOT / "tests"

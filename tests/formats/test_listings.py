@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from formats.building import loaded
+from formats.building import everything, loaded
 from formats.pastes import CONFIG, MANGLED, STYLES, dumped, model, reading
 
 import ggnb as gg
@@ -193,3 +193,22 @@ def test_json_that_another_tool_has_rewritten(tmp_path, path):
     changed = re.sub(r"(?<=[\[ ])(\d+)(?=[,\]}])", r"\1.0", text.replace("500000.0", '"500000"'))
     changed = json.dumps(json.loads(changed), sort_keys=True)
     assert repr(reading(loaded(tmp_path, changed))) == repr(reading(loaded(tmp_path, text)))
+
+
+@pytest.mark.parametrize("name", ["two-backends.log", "splits-1.b9222.log", "vulkan-invalid.log"])
+def test_a_listing_before_something_else_still_meets_a_configuration(tmp_path, name):
+    text = needs.sample(name).read_text(encoding="utf-8")
+    trace = loaded(tmp_path, LOADER + text)
+    assert everything(trace) == everything(loaded(tmp_path, text))
+    report = gg.compare(trace, SMALL_LLAMA | {"rope_theta": 1e4})
+    assert found(report) == [("hyperparameter", "llama.rope.freq_base")]
+
+
+def test_against_transformers_own_objects(tmp_path):
+    config = needs.module("transformers").LlamaConfig(**SMALL_LLAMA | {"rope_theta": 1e4})
+    trace, folder = loaded(tmp_path, LOADER), models.small_llama_folder()
+    assert found(gg.compare(trace, config)) == [("hyperparameter", "llama.rope.freq_base")]
+    log = loaded(
+        tmp_path, LOADER.replace("= 8192", "= 100") + needs.sample("two-backends.log").read_text()
+    )
+    assert ("hyperparameter", "llama.context_length") in found(gg.diagnose(log, hf=folder))

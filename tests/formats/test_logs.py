@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 from formats.building import everything, layered_trace, loaded
+from formats.pastes import MANGLED, by_line
 
 import ggnb as gg
 from ggnb._formats.dumps import lines
@@ -24,34 +25,22 @@ def sample(name):
     return gg.load(needs.sample(name))
 
 
-def by_line(change):
-    return lambda text: "".join(map(change, text.splitlines(keepends=True)))
-
-
 def stamped(stamp):
     """llama.cpp's logger stamps each call, and prints every value and comma by its own."""
     in_rows = re.compile(r"(?<=\[)(?= )|(?<=\.\d{4})(?=,|  \])|(?<=, )(?= )")
     return by_line(lambda line: stamp + (line if "=" in line else in_rows.sub(stamp, line)))
 
 
+IN_ANY_TEXT = ["crlf", "crcrlf", "bom", "powershell", "gzip", "quoted", "stripped"]
+IN_ANY_TEXT += ["no-break spaces", "no last newline"]
 SAVED = {
-    "crlf": lambda text: text.replace("\n", "\r\n"),
-    "crcrlf": lambda text: text.replace("\n", "\r\r\n"),
-    "bom": lambda text: text.encode("utf-8-sig"),
-    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "gzip": lambda text: gzip.compress(text.encode()),
+    **{way: MANGLED[way] for way in (*IN_ANY_TEXT, "spaces collapsed", "docker")},
     "gzipped utf-16": lambda text: gzip.compress(text.encode("utf-16")),
-    "quoted": by_line(lambda line: f"> > {line}"),
     "fenced": lambda text: f"It fails [sometimes]:\n```\n{text}```\nThe sum = 5.000000 is odd.\n",
-    "fenced tightly": lambda text: f"```{text.rstrip()}```",
-    "stripped": by_line(lambda line: line.strip() + "\n"),
-    "spaces collapsed": lambda text: re.sub(" +", " ", text),
-    "no-break spaces": lambda text: text.replace(" ", "\xa0"),
+    "fenced tightly": MANGLED["fenced tightly"],
     "tabs": lambda text: text.replace("    ", "\t"),
-    "no last newline": str.rstrip,
     "stderr between": by_line(lambda line: STDERR + line),
     "latin-1 stderr": lambda text: b"caf\xe9\n" + text.encode(),
-    "docker": by_line(lambda line: f"llama-1  | 2026-01-02T03:04:05.678Z {line}"),
     "syslog": by_line(lambda line: f"[2026-01-02 03:04:05] llama[77]: {line}"),
     "timestamps": stamped("0.01.050.581 E "),
     "levels": stamped("E "),
@@ -60,7 +49,7 @@ SAVED = {
     "wrapped": by_line(lambda line: re.sub("(.{80})(?=.)", "\\1\n", line)),
     "wrapped at words": by_line(lambda line: textwrap.fill(line, 72) + "\n"),
 }
-IN_ANY_TEXT = [*list(SAVED)[:8], "stripped", "no-break spaces", "no last newline"]
+IN_ANY_TEXT += ["gzipped utf-16", "fenced"]
 
 
 def test_a_log_gives_back_the_graph_and_the_corners(tmp_path):

@@ -10,6 +10,8 @@ from formats.pastes import MANGLED, WRAPPED, reading
 
 import ggnb as gg
 from ggnb._cli import main
+from ggnb._widgets.details import describe
+from ggnb._widgets.session import Session
 from support import needs
 
 AVERAGE, INVALID, ASKED = (
@@ -40,6 +42,11 @@ def test_the_node_its_sources_and_both_sides(tmp_path):
     assert "0.5000,  1.4000,  1.0900" in str(node)
 
 
+def test_the_widget_opens_at_the_plane_that_was_printed(tmp_path):
+    trace = loaded(tmp_path, AVERAGE)
+    assert describe(Session(trace), trace["kqv-0"].index)["plane"]["fixed"] == (0, 1, 0, 0)
+
+
 def test_an_invalid_value_names_the_sources(tmp_path):
     node = loaded(tmp_path, INVALID)["kqv-0"]
     assert [source.name for source in node.src] == ["cache_v_l0 (view)", "kq_soft_max-0"]
@@ -59,8 +66,18 @@ def test_an_invalid_value_names_the_sources(tmp_path):
         (LOADER + needs.sample("splits-1.b9222.log").read_text() + AVERAGE, ["0.498855"]),
         (ASKED + AVERAGE[len(PASSING) :], ["0.498855"]),
         (AVERAGE[AVERAGE.index("tensor=") :], ["first line is missing", "0.498855"]),
+        (f"I get ERROR: avg_err=0.08 in MUL_MAT each time:\n{AVERAGE * 2}", ["0.498855"]),
     ],
-    ids=["average", "invalid", "windows", "2024", "after the rest", "asked for", "no heading"],
+    ids=[
+        "average",
+        "invalid",
+        "windows",
+        "2024",
+        "after the rest",
+        "asked for",
+        "no heading",
+        "twice",
+    ],
 )
 def test_each_tool_quotes_the_failure_once(tmp_path, tool, text, quoted):
     trace = loaded(tmp_path, text)

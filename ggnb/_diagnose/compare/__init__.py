@@ -72,6 +72,7 @@ def compare(
         raise Error(f"compare: pairs is a dict by tensor name, but got {type(pairs).__name__}.")
     mine, theirs = _subject(obj), _subject(ref)
     theirs = saved.twin_of(mine, theirs) or theirs
+    mine, theirs = _listing_in(mine, theirs), _listing_in(theirs, mine)
     ledger = _ledger(mine.title, theirs.title, _side(theirs.first))
     ledger.lose(mine.losses)
     with np.errstate(all="ignore"):
@@ -113,7 +114,7 @@ class Comparison:
         if isinstance(theirs, Pretrained):
             if _side(first) is Side.RUN:
                 return AgainstTorch(_ledger(title, theirs.title, Side.TORCH), theirs, {})
-            is_listed = _side(first) is Side.LISTING
+            is_listed = _side(first) is Side.LISTING or _listing_of(first) is not None
             theirs = _subject(theirs.model.config if is_listed else theirs.like([first]))
         elif twin := saved.twin_of(_subject(first), theirs):
             theirs = twin
@@ -141,7 +142,9 @@ class _AtOnce:
         self.ledger.cover(trace, (), "the reference has no such evaluation", by_choice=by_choice)
 
     def conclude(self, ledger: Ledger) -> Shown:
-        return _compare(ledger, _subject(self._held), self._theirs, {})
+        mine = _listing_in(held := _subject(self._held), self._theirs)
+        ledger.lose(() if mine is held else mine.losses)
+        return _compare(ledger, mine, self._theirs, {})
 
 
 def _ledger(title: str, other: str, reference: Side) -> Ledger:
@@ -185,14 +188,18 @@ def _compare(ledger: Ledger, mine: Subject, theirs: Subject, chosen: Chosen) -> 
             return both.conclude(ledger)
         case Side.RUN | Side.LOG, Side.RUN | Side.LOG:
             return logs.against_log(ledger, list(mine), list(theirs), chosen)
-        case Side.LOG, _ if logs.is_excerpt(a) and not chosen:
-            ledger.cover(a, (), "nothing says which of the reference's tensors it is")
-            return Shown(a)
         case sides if Side.MODEL in sides and not {Side.LOG, Side.ARRAYS} & {*sides}:
             return files.against_file(ledger, _scaled(ledger, a), _scaled(ledger, b), chosen)
-    if not chosen:
-        a, b = saved.without_tokens(a), saved.without_tokens(b)
-    return arrays.against_arrays(ledger, a, None, b, chosen)
+    return _by_values(ledger, a, b, chosen)
+
+
+def _by_values(ledger: Ledger, a: Trace, b: Trace, chosen: Chosen) -> Shown:
+    if chosen:
+        return arrays.against_arrays(ledger, a, None, b, chosen)
+    if logs.is_excerpt(a):
+        ledger.cover(a, (), "nothing says which of the reference's tensors it is")
+        return Shown(a)
+    return arrays.against_arrays(ledger, saved.without_tokens(a), None, saved.without_tokens(b), {})
 
 
 def _feed(side: AgainstTorch | runs.Runs, mine: Subject) -> None:
@@ -208,6 +215,18 @@ def _scaled(ledger: Ledger, trace: Trace) -> Trace:
         if unread := listed(value.name for value in scaled if not value.complete):
             ledger.incomplete(f"{unread} could not be read", "Compare the unquantised checkpoint.")
     return scaled
+
+
+def _listing_in(subject: Subject, other: Subject) -> Subject:
+    """Against a model, what counts in a log is the loader's listing at its start."""
+    if subject.focus or other.focus or _side(other.first) not in (Side.MODEL, Side.LISTING):
+        return subject
+    return subject if (listing := _listing_of(subject.first)) is None else _subject(listing)
+
+
+def _listing_of(trace: Trace) -> Trace | None:
+    store = trace.store
+    return store.listing() if isinstance(store, Outline) and store.listing else None
 
 
 def _side(trace: Trace) -> Side:

@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ggnb._analysis.weights import named_like_weight
@@ -60,6 +60,7 @@ class Outline(Store):
     def __init__(self, source: str, lack: str, gap: Gap | None = None) -> None:
         super().__init__()
         self.gap = gap
+        self.listing: Callable[[], Trace] | None = None  # reads the loader's, from the same text
         self.failures: dict[Tensor, str] = {}  # what a backend's own check said of a node
         self.nodes: list[Tensor] = []
         self.leaves: list[Tensor] = []
@@ -120,6 +121,7 @@ class Printed(Evaluations):
     def __init__(self, title: str, count: int, notes: list[str]) -> None:
         self.about = self
         self.title, self._count, self._notes = title, count, notes
+        self.listing: Callable[[], Trace] | None = None
         self._traces: dict[int, Trace] = {}
 
     @abstractmethod
@@ -132,6 +134,7 @@ class Printed(Evaluations):
     def _trace(self, number: int) -> Trace:
         if number not in self._traces:
             outline, notes = self._build(number)
+            outline.listing = self.listing
             place = {"evaluation": number, "recording": self} if len(self) > 1 else {}
             self._traces[number] = outline.trace(
                 self.title, self._notes + notes, warmup=self.warmup(number), **place

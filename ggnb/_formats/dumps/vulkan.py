@@ -19,7 +19,16 @@ from ggnb._formats.dumps.vulkan_parser import (
 )
 
 _BACKEND = "Vulkan"
-_HINTS = ("avg_err=", "ERROR:", "TENSOR", "tensor->name", "error:", "nb3=", "vk_check_results")
+_HINTS = (
+    "avg_err=",
+    "ERROR:",
+    "TENSOR",
+    "tensor->name",
+    "error:",
+    "nb3=",
+    "gpu=",
+    "vk_check_results",
+)
 _GAP = Gap(
     "Vulkan's report holds no node's inputs, so ggnb can check nothing itself",
     "Run the program under `ggnb diagnose -- COMMAND`.",
@@ -88,7 +97,7 @@ def _add(outline: Outline, block: Block, lines: Lines) -> None:
             else outline.node(name, op, layout, padded(op, ()))
         )
         src[slot], outline.reasons[source] = source, "Vulkan's report only describes it"
-    name, _, layout = block.node or Operand("", "", SHAPELESS)
+    name, _, layout = block.node or Operand("unnamed", "", SHAPELESS)
     node = outline.node(name or "", block.op or "?", layout, padded(block.op, src))
     result, correct = (_corners(block, side, lines) for side in _SIDES)
     if result:

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -114,7 +115,14 @@ class Block:
 def is_known(text: str) -> bool:
     """Whether only this check prints such a line."""
     found = _START.search(text[:MAX_WORDS])
-    is_own = found and found.lastgroup in ("average", "operand", "node", "first", "missing")
+    is_own = found and found.lastgroup in (
+        "average",
+        "operand",
+        "node",
+        "first",
+        "missing",
+        "origin",
+    )
     return bool(is_own or fails(text) or _PASSED.search(text) or _WHOLE["source"].search(text))
 
 
@@ -134,6 +142,7 @@ class Parser:
         self._window: Window | None = None
         for statement in statements(lines, _opens, _is_broken):
             self._read(statement)
+        self.blocks = _distinct(self.blocks)
 
     def _read(self, statement: Statement) -> None:
         text = statement.text[:MAX_WORDS]
@@ -218,6 +227,14 @@ class Parser:
             raise self.lines.error(str(error), line) from None
         name = None if found["name"] is None else own_name(found["name"])
         return Operand(name, found.groupdict().get("op", ""), layout)
+
+
+def _distinct(blocks: Sequence[Block]) -> list[Block]:
+    """People paste a report twice, and quote its first line in their own words."""
+    whole = {(b.failed, b.op, b.check, b.average, b.invalid, b.node): b for b in blocks[::-1]}
+    told = {(b.op, b.is_invalid) for b in blocks if b.node and b.failed}
+    kept = (b for b in whole.values() if b.node or (b.op, b.is_invalid) not in told)
+    return sorted(kept, key=lambda block: block.line)
 
 
 def _element(found: re.Match[str]) -> Element:

@@ -136,10 +136,13 @@ interface Summary {
 function summarise(app: App): Summary[] {
   const { groups, parents, nodes } = app.structure;
   const { position } = app.state;
+  const { name, numbers } = app.colouring;
   const flagged = new Set(app.state.flagged);
   const all = groups.map(() => ({
     size: 0,
     worst: -1,
+    /** Coloured by backend: one of its nodes, as long as all are on the same. */
+    typical: null as number | null,
     flagged: false,
     matched: false,
     reached: false,
@@ -150,6 +153,10 @@ function summarise(app: App): Summary[] {
       const summary = all[g];
       summary.size += index < nodes || !nodes ? 1 : 0;
       summary.worst = app.colouring.worse(summary.worst, index);
+      if (name === "backend" && index < nodes && !Number.isNaN(numbers[index])) {
+        summary.typical ??= index;
+        if (numbers[summary.typical] !== numbers[index]) summary.typical = -1;
+      }
       summary.flagged ||= flagged.has(index);
       summary.matched ||= app.matches.has(index);
       summary.reached ||= position === null || index <= position;
@@ -198,8 +205,8 @@ export function paint(app: App, boxes: Map<Item, HTMLElement>): void {
     }
     for (const chip of element.querySelectorAll<HTMLElement>("[data-group]")) {
       const group = Number(chip.dataset.group);
-      const { worst, flagged, matched, reached, selected } = summaries[group];
-      tint(app, groups.length > 1 ? chip : element, worst);
+      const { worst, typical, flagged, matched, reached, selected } = summaries[group];
+      tint(app, groups.length > 1 ? chip : element, typical ?? worst);
       classes(groups.length > 1 ? chip : element, { flagged, matched, later: !reached, selected });
       chip.title =
         groupLabel(allGroups[group]) +

@@ -184,7 +184,8 @@ def _embeddings(ledger: Ledger, a: Array, b: Array, ids: list[int]) -> tuple[Arr
         ledger.notes.append("The embeddings are normalised, so only their directions are compared.")
         options = {how: (_unit(x), _unit(y)) for how, (x, y) in options.items()}
     if how := min(options, key=lambda how: nmse(*options[how])):
-        ledger.notes.append(f"One side is pooled. Of the other's rows, {how} is nearest to it.")
+        nearest = f"One side is pooled, and of the other's rows {how} is nearest to it"
+        ledger.notes.append(f"{nearest}. Whether the model should pool so is not known here.")
     return options[how]
 
 
