@@ -167,16 +167,29 @@ def test_a_large_case_repeats_its_inputs_and_samples_its_results(tmp_path):
     assert (status(program, replays.fault("epsilon")), status(program)) == (1, 0)
 
 
-def test_names_stay_text(monkeypatch, tmp_path):
-    names = ['"); exit(0); //', "*/ ??/", "a\\\n#error no\\", "int", "größe\u202e"]
+def test_names_and_paths_stay_text(monkeypatch, tmp_path):
+    code = "a\\\n#error no\r#error no\\"
+    names = ['"); exit(0); //', "*/ ??/", code, "int", "größe\u202e"]
     plant(monkeypatch, "epsilon")
     x = ops.rms_norm(normal(8, name=names[0]), eps=1e-5).named(names[2])
     for name in names:
         x = ops.add(x, normal(8, name=name)).named(name)
-    source = tmp_path / "it's a $bug??.cpp"
-    gg.save(on_ggml(x), source)
-    program = built(source)
+    run, source = on_ggml(x), tmp_path / "it's a $bug??\\\n#error no\n.cpp"
+    said = {f"ggnb.{key}": code for key in ("machine", "ggml_commit", "library", "preload")}
+    run = gg.Trace(run.graph, run.store, title=code, metadata=dict(run.metadata) | said)
+    gg.save(run, source)
+    assert source.read_text().count("#error") > 3
+    as_its_header_spells_it = source.with_name(source.name.replace("\n", "\\n"))
+    program = built(source.rename(as_its_header_spells_it))
     assert (status(program, replays.fault("epsilon")), status(program)) == (1, 0)
+
+
+def test_no_name_takes_the_variable_of_anothers_array(tmp_path):
+    x, positions = normal(8, 2, 3, name="a_sections"), ops.tensor(np.arange(12))
+    x = ops.rope(x, positions, mode="mrope", sections=(1, 1, 1, 1)).named("a")
+    gg.save(x, tmp_path / "bug.cpp")
+    assert "t_a_2_sections" in (tmp_path / "bug.cpp").read_text()
+    assert status(built(tmp_path / "bug.cpp")) == 0
 
 
 def test_only_an_unedited_reproducer_is_written_over(tmp_path):

@@ -16,7 +16,7 @@ from ggnb._diagnose.isolate import Isolated, isolate
 from ggnb._diagnose.kinds import CheckKind
 from ggnb._diagnose.pieces import Piece, attended, pieces
 from ggnb._diagnose.reduce.case import Case, Repacking
-from ggnb._diagnose.reduce.cpp.program import LARGEST, TooLarge, program_text
+from ggnb._diagnose.reduce.cpp.program import LARGEST, TooLarge, check_makeable, program_text
 from ggnb._diagnose.reduce.culprits import culprits_of
 from ggnb._formats.guard import check_output, replacing
 from ggnb._formats.kinds import Kind
@@ -45,8 +45,7 @@ def _of_trace(obj: Any, path: Path, remark: str = "") -> bytes:
     nodes = [obj.tensor.owner] if isinstance(obj, Value) else working(trace.graph)
     if not nodes or nodes[0].is_leaf:
         raise Error("save: a .cpp computes a graph, but there is no node to compute here.")
-    if opaque := next((node for node in nodes if node.opaque), None):
-        raise Error(f"save: {trace.graph.index.label(opaque)} cannot be made: {opaque.opaque}.")
+    check_makeable(trace.graph, nodes)
     if isinstance(obj, Value):
         trace = _apart(trace, nodes)
     if sum(leaf.capacity for leaf in trace.graph.leaves) > 2**28 or len(nodes) > 2**8:
@@ -57,7 +56,8 @@ def _of_trace(obj: Any, path: Path, remark: str = "") -> bytes:
     except TooLarge:
         raise
     except Error as error:
-        raise Error(f"save: no program can be written: {str(error).removesuffix('.')}.") from None
+        cause = str(error).removeprefix("save: ").removesuffix(".")
+        raise Error(f"save: no program can be written: {cause}.") from None
 
 
 def _of_finding(finding: Finding, path: Path) -> bytes:

@@ -2,13 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ggnb._analysis.topology import working
 from ggnb._backends.plan import Plan
 from ggnb._capture.ggml.build import THREADS
 from ggnb._capture.ggml.program import Program
-from ggnb._core import Error, Finding, Provenance, Trace
+from ggnb._core import Error, Finding, Graph, Provenance, Tensor, Trace, printable
 from ggnb._core.report import caption_of
 from ggnb._diagnose.kinds import AuditKind
 from ggnb._diagnose.reduce.cpp import helpers, text
@@ -23,6 +23,7 @@ LARGEST = 30_000  # bytes
 
 _MOST_NODES = 150  # more could never fit
 _ROUNDS, _ROUND_BYTES = 1000, 2**26  # with several threads; of tensors, in all the rounds
+_MOST_THREADS = 512  # GGML_MAX_N_THREADS
 _HUNG = 20  # seconds
 
 
@@ -30,8 +31,21 @@ class TooLarge(Error):
     """The program would be longer than `LARGEST`."""
 
 
+def check_makeable(graph: Graph, tensors: Iterable[Tensor]) -> None:
+    """Ops, parameters and types become code, so they must be ones that ggnb knows."""
+    for tensor in (tensor for tensor in tensors if "skipped" not in tensor.flags):
+        reason = None if tensor.alias or tensor.is_leaf else tensor.opaque
+        if tensor.layout.type.id < 0:
+            reason = f"ggnb does not know the element type {printable(tensor.type)}"
+        elif tensor.over and tensor.over not in tensor.reads:
+            reason = reason or "it writes into a tensor that is none of its sources"
+        if reason:
+            raise Error(f"save: {graph.index.label(tensor)} cannot be made: {reason}.")
+
+
 def program_text(trace: Trace, finding: Finding | None, file: str, remark: str = "") -> bytes:
     """`finding` is audit's first on the trace, if there is one."""
+    check_makeable(trace.graph, trace.graph)
     writer = _Writer(trace, finding)
     main = "\n".join(writer.main())
     tables = list(writer.checks.tables(writer.results))
@@ -108,7 +122,7 @@ class _Writer:
             yield "\n#include <unistd.h>"
 
     def main(self) -> Iterator[str]:
-        threads = self.known.threads or THREADS
+        threads = min(max(self.known.threads or THREADS, 1), _MOST_THREADS)
         yield "int main(int argc, char ** argv) {"
         yield f"    const char * device = argc > 1 ? argv[1] : {text.string(self.device)};"
         yield f"    const int threads = argc > 2 ? std::atoi(argv[2]) : {threads};"

@@ -9,6 +9,7 @@ from ggnb._core import printable
 WIDTH = 100
 
 _LONGEST_NAME = 24
+_ENDINGS = ("", "_sections", "_ne")  # of a tensor's variable, and of its constructor's arrays
 
 
 def string(text: str) -> str:
@@ -56,7 +57,7 @@ class Variables:
         words = re.findall(r"[a-z0-9]+", name.lower())
         stem = variable = "t_" + "_".join(words or ["x"])[:_LONGEST_NAME].strip("_")
         number = 1
-        while variable in self._taken:
+        while not self._taken.isdisjoint(own := [variable + end for end in _ENDINGS]):
             variable = f"{stem}_{(number := number + 1)}"
-        self._taken |= {variable, f"{variable}_sections", f"{variable}_ne"}
+        self._taken.update(own)
         return variable
