@@ -81,6 +81,10 @@ class NoKey(Error, KeyError):
 
     known: Iterable[str] = ()
 
+    def among(self, known: Iterable[str]) -> "NoKey":
+        self.known = known
+        return self
+
     def __str__(self) -> str:
         key = self.args[0]
         longer = [name for name in self.known if name.endswith(f".{key}")]

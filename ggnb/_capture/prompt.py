@@ -118,8 +118,9 @@ def without_special(tokenizer: Any, text: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    """With its own line ends, as llama.cpp tokenises it."""
     try:
-        return path.read_text(encoding="utf-8") if path.is_file() else ""
+        return path.read_bytes().decode() if path.is_file() else ""
     except (OSError, UnicodeError):
         return ""
 

@@ -12,7 +12,6 @@ from ggnb._core.provenance import without_provenance
 from ggnb._formats.dumps.lines import lines_of
 from ggnb._formats.dumps.listed import Listed, Model
 from ggnb._formats.dumps.listing_json import json_text
-from ggnb._formats.dumps.listing_values import scalar
 from ggnb._formats.metadata import Metadata
 
 _OPENING = 16  # lines, within which its brace comes
@@ -27,29 +26,14 @@ def read_configuration(path: Path, title: str) -> Trace | None:
             return None
         lines.again(*opening)
         text = json_text(lines)
-    if not (start := re.search(r'\{\s*+"', text)) or not re.search(
-        '"(model_type|hidden_size)"', text
-    ):
+    start = re.search(r'\{\s*+"', text)
+    if not start or not re.search('"(model_type|hidden_size)"', text):
         return None
     try:
-        settings = json.JSONDecoder(object_hook=_with_numbers, parse_int=_integer).raw_decode(
-            text, start.start()
-        )[0]
+        settings = json.JSONDecoder().raw_decode(text, start.start())[0]
     except (ValueError, RecursionError) as error:
         raise Error(f"{lines.title} is damaged: its JSON does not parse ({error}).") from None
     return configuration_trace(printable(title), settings) if is_configuration(settings) else None
-
-
-def _integer(text: str) -> Any:
-    """One that no model has would overflow in the first product with a float."""
-    return scalar("i64", text)
-
-
-def _with_numbers(settings: dict[str, Any]) -> dict[str, Any]:
-    """A number in quotes would go unchecked."""
-    texts = ((k, v) for k, v in settings.items() if isinstance(v, str) and "version" not in k)
-    numbers = {k: scalar("f64" if re.search("[.e]", v) else "i64", v) for k, v in texts}
-    return settings | {key: number for key, number in numbers.items() if number is not None}
 
 
 def configuration_trace(title: str, settings: Mapping[str, Any]) -> Trace:

@@ -57,8 +57,8 @@ def kind_of(path: Path) -> Kind:
     for kind in Kind:
         if kind.start and re.match(kind.start, head, re.DOTALL):
             return Kind.OTHER if _is_edited(path, kind) else kind
-    is_json = re.match(rb'\s*\{\s*"', head)
-    if is_json and (b'"weight_map"' in head or path.name.endswith(INDEX_SUFFIX)):
+    is_index = re.match(rb'\s*\{\s*"', head) and b'"weight_map"' in head
+    if is_index or path.name.endswith(INDEX_SUFFIX):
         return Kind.INDEX
     return Kind.RAW if _is_raw(path, head) else Kind.OTHER
 

@@ -35,9 +35,7 @@ class Metadata(Mapping[str, Any]):
         if self._own and isinstance(key, str) and key.startswith(PREFIX):
             return self._own()[key]
         if key not in self._entries:
-            error = NoKey(key)
-            error.known = self._entries
-            raise error
+            raise NoKey(key).among(self._entries)
         if isinstance(entry := self._entries[key], Deferred):
             entry = self._entries[key] = entry.read()
         return entry

@@ -130,6 +130,11 @@ def test_the_prompt_on_a_command_line(words, expected):
     assert prompt_of(words) == expected
 
 
+def test_a_prompts_file_keeps_its_line_ends(tmp_path):
+    (tmp_path / "prompt.txt").write_bytes(b"a\r\nb\r\n")
+    assert prompt_of(["llama-cli", "-f", tmp_path / "prompt.txt"]).text == "a\r\nb\r"
+
+
 @functools.cache
 def tokenizer():
     return needs.module("transformers").AutoTokenizer.from_pretrained(models.hub_folder())

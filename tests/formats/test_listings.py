@@ -3,9 +3,11 @@ import os
 import re
 import subprocess
 
+import numpy as np
 import pytest
 from formats.building import everything, loaded
 from formats.pastes import CONFIG, MANGLED, STYLES, dumped, model, reading
+from safetensors.numpy import save_file
 
 import ggnb as gg
 from support import models, needs, zoo
@@ -212,3 +214,30 @@ def test_against_transformers_own_objects(tmp_path):
         tmp_path, LOADER.replace("= 8192", "= 100") + needs.sample("two-backends.log").read_text()
     )
     assert ("hyperparameter", "llama.context_length") in found(gg.diagnose(log, hf=folder))
+
+
+@pytest.mark.parametrize("spelling", [str, float])
+def test_a_number_counts_however_the_configuration_spells_it(tmp_path, path, spelling):
+    wrong = CONFIG | {"rope_theta": 1e4, "intermediate_size": 64}
+    spelt = {key: n if isinstance(n, str) else spelling(n) for key, n in wrong.items()}
+    listing, folder = loaded(tmp_path, dumped(path)), tmp_path / "model"
+    due = gg.compare(listing, wrong)
+    assert ("hyperparameter", "llama.rope.freq_base") in found(due)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(spelt))
+    for reference in (spelt, folder):
+        report = gg.compare(listing, reference)
+        assert (found(report), report.checked) == (found(due), due.checked)
+    save_file({"model.norm.weight": np.ones(32, np.float32)}, folder / "model.safetensors")
+    assert ("hyperparameter", "llama.rope.freq_base") in found(gg.compare(path, folder))
+
+
+@pytest.mark.parametrize("count", [10**400, np.inf, np.nan], ids=["vast", "inf", "nan"])
+def test_an_absurd_number_in_a_configuration_is_a_mismatch(tmp_path, path, count):
+    report = gg.compare(loaded(tmp_path, dumped(path)), CONFIG | {"num_hidden_layers": count})
+    assert found(report) == [("hyperparameter", "llama.block_count")]
+
+
+def test_keys_alone_are_not_told_to_be_recorded(tmp_path):
+    (gap,) = gg.check(loaded(tmp_path, LOADER)).about.gaps
+    assert "give the GGUF itself" in gap.remedy

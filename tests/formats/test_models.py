@@ -203,3 +203,12 @@ def test_a_real_model_from_the_hub_and_then_offline(monkeypatch):
     assert gg.load(f"hf://{models.SMOLLM2}").metadata == weights.metadata
     with pytest.raises(gg.Error, match="request to the Hub failed, and the files are not in"):
         gg.load("hf://owner/name")
+
+
+def test_an_index_as_windows_saves_it_or_with_a_comment(tmp_path):
+    save_file({"w": np.ones(2, np.float32)}, tmp_path / "part.safetensors")
+    text, index = '{"weight_map": {"w": "part.safetensors"}}', "model.safetensors.index.json"
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert loaded(tmp_path, text.encode(encoding), index)["w"].numpy().tolist() == [1, 1]
+    with pytest.raises(gg.Error, match="its JSON does not parse"):
+        loaded(tmp_path, f"// mine\n{text}", index)

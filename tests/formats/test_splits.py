@@ -124,3 +124,9 @@ def test_a_real_print_has_the_recorded_graph(tmp_path, release, exhaustive):
 
     real = gg.load(tmp_path / "run.ggtrace", evaluation=-1).graph
     assert edges(loaded(tmp_path, done.stderr, evaluation=-1).graph) == edges(real)
+
+
+def test_inputs_that_were_left_out_still_count(tmp_path):
+    trace = loaded(tmp_path, "## SPLIT #0: CPU # 0 inputs\n## SPLIT #1: RPC0[a:1] # 6 inputs\n")
+    assert [node.backend for node in trace.graph.nodes] == ["CPU", "RPC0[a:1]"]
+    assert "with 6 inputs to copy" in repr(trace)

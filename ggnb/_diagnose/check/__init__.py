@@ -59,6 +59,8 @@ class Check:
         flow, graph = Flow(trace, self.ledger), trace.graph
         wanted = set(in_order([self.focus.tensor])) if self.focus else graph.index.of
         quoted = failures(trace)
+        if not len(trace):  # a listing of keys, whose gap no skipped tensor will enter
+            self.ledger.lose(trace.store.losses())
         with np.errstate(all="ignore"):
             explains_crash = _illegal_views(flow, wanted)
             _overwrites(flow)

@@ -31,6 +31,7 @@ class Split(NamedTuple):
     number: int
     backend: str
     inputs: list[Named]  # with their whole names
+    stated: int  # how many it has, though its line may be cut
 
 
 class Node(NamedTuple):

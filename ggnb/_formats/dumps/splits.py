@@ -104,7 +104,7 @@ def _split(found: re.Match[str], rest: str, statement: Statement, lines: Lines) 
             f"split {found[1]} has {counted(int(found[3]), 'input')}, but {len(inputs)} are here"
         )
         lines.note(cause, statement.line)
-    return Split(int(found[1]), found[2], inputs)
+    return Split(int(found[1]), found[2], inputs, int(found[3]))
 
 
 def _node(text: str, statement: Statement, lines: Lines) -> Node | None:
@@ -126,7 +126,7 @@ def _node(text: str, statement: Statement, lines: Lines) -> Node | None:
 
 def _add_splits(outline: Outline, splits: Sequence[Split]) -> None:
     leaves: dict[Named, Tensor] = {}
-    for number, backend, inputs in splits:
+    for number, backend, inputs, _ in splits:
         for new in (given for given in inputs if given not in leaves):
             leaves[new] = outline.leaf(new.name, SHAPELESS)
             outline.reasons[leaves[new]] = f"the scheduler prints only its size, {new.size}"
@@ -140,5 +140,5 @@ def _summary(graph: _Graph, outline: Outline) -> str:
     each = listed(
         (f"{counted(n, noun)} on {backend}" for backend, n in shares.items()), len(shares)
     )
-    copies = counted(sum(len(split.inputs) for split in graph.splits), "input")
+    copies = counted(sum(split.stated for split in graph.splits), "input")
     return f"{counted(len(graph.splits), 'split')}, with {copies} to copy: {each}."

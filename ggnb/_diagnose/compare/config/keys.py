@@ -59,7 +59,8 @@ class Entry(NamedTuple):
     def fix(self) -> str | None:
         kind = type(self.their_value if self.value is None else self.value)
         numbers = (int, float, bool)
-        if kind is str or (kind in numbers and type(self.their_value) in numbers):
+        is_number = type(self.their_value) in numbers and math.isfinite(self.their_value)
+        if kind is str or (kind in numbers and is_number):
             return override(self.key, kind(self.their_value))
         return None
 

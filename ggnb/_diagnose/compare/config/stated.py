@@ -16,6 +16,8 @@ GATINGS = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}  # the values of exper
 _TEXT_PARTS = ("thinker_config", "llm_config", "language_config", "text_config")
 _LAYER_PARTS = ("attn_config", "ffn_config")
 _MULTIPLIER = re.compile(r"multiplier|scal(e|ing)")
+_NUMBER = re.compile(r"-?\d{1,20}(?:\.\d+)?(?:[eE][-+]?\d+)?", re.ASCII)
+_MOST_BITS = 64
 _LOG_STEP = 0.1  # YaRN's gain is 1 + 0.1 · mscale · ln(factor)
 
 _EPSILONS = "rms_norm_eps norm_eps layer_norm_epsilon layer_norm_eps norm_epsilon layernorm_epsilon"
@@ -273,7 +275,18 @@ def products(multipliers: set[float]) -> set[float]:
 
 
 def _given(part: Any) -> dict[str, Any]:
-    return {k: v for k, v in part.items() if v is not None} if isinstance(part, Mapping) else {}
+    if not isinstance(part, Mapping):
+        return {}
+    return {key: _meant(value) for key, value in part.items() if value is not None}
+
+
+def _meant(value: Any) -> Any:
+    """A number in quotes would go unchecked, and a vast integer would overflow as a float."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        value = float(value) if re.search("[.eE]", value) else int(value)
+    if type(value) is int and value.bit_length() > _MOST_BITS:
+        return math.inf
+    return value
 
 
 def _is_number(value: Any) -> bool:

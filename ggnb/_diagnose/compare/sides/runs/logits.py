@@ -21,7 +21,12 @@ _TOKENS_SHOWN = 12  # of the shared text
 
 def logit_error(mine: Array, theirs: Array) -> float:
     """The NMSE about the mean, since a softmax ignores what is added to every logit."""
-    return nmse(*(x - x[np.isfinite(x)].mean(dtype=float) for x in (mine, theirs)))
+    return nmse(_centred(mine), _centred(theirs))
+
+
+def _centred(logits: Array) -> Array:
+    finite = logits[np.isfinite(logits)]
+    return logits - finite.mean(dtype=float) if finite.size else logits
 
 
 class Prediction(NamedTuple):
