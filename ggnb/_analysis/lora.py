@@ -37,7 +37,7 @@ def adapted(graph: Graph) -> Mapping[Tensor, Adapted]:
     """By the node that computes W·x."""
     by_result: dict[Tensor, Adapted] = {}
     for node in graph.nodes:
-        if node.op != ADD.name:
+        if node.op != ADD.name or len(node.reads) < 2:
             continue
         first, second = node.reads[:2]
         for before, term in ((first, second), (second, first)):

@@ -4,7 +4,8 @@ It travels in the metadata, under "ggnb." and a field's name, and so is saved wi
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from types import GenericAlias
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 PREFIX = "ggnb."
 
@@ -41,10 +42,28 @@ class Provenance(NamedTuple):
 
     @staticmethod
     def of(metadata: Mapping[str, Any]) -> "Provenance":
-        return Provenance(*(metadata.get(PREFIX + name) for name in Provenance._fields))
+        """A file may have anything under these keys. What is of another type counts as absent."""
+        found = ((metadata.get(key), kind) for key, kind in _KINDS.items())
+        return Provenance(*(value if is_a(value, kind) else None for value, kind in found))
 
     def metadata(self) -> dict[str, Any]:
         return {PREFIX + k: value for k, value in self._asdict().items() if value is not None}
+
+
+_KINDS = {PREFIX + name: get_args(kind)[0] for name, kind in get_type_hints(Provenance).items()}
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    """`isinstance`, for a type such as `list[str]` too."""
+    if value is None or kind is Any:
+        return kind is Any
+    if not isinstance(kind, GenericAlias):
+        return isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
+    inner = kind.__args__[-1]
+    if kind.__origin__ is dict:
+        is_dict = isinstance(value, dict)
+        return is_dict and (inner is Any or all(is_a(item, inner) for item in value.values()))
+    return isinstance(value, list | tuple) and all(is_a(item, inner) for item in value)
 
 
 def without_provenance(metadata: Mapping[str, Any]) -> dict[str, Any]:

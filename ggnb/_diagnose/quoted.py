@@ -21,7 +21,7 @@ def failures(trace: Trace) -> Mapping[Tensor, str]:
     nodes = trace.graph.nodes
     told = Provenance.of(trace.metadata).failures if nodes and nodes[-1].opaque else None
     found = {}
-    for entry in told if isinstance(told, list) else ():
+    for entry in told or ():
         match entry:
             case [int(index), str(words)] if 0 <= index < len(nodes):
                 found[nodes[index]] = words

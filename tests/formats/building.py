@@ -1,5 +1,6 @@
 """Small files of each format, written without ggnb's help where a library or a few lines can."""
 
+import io
 import json
 import struct
 
@@ -44,6 +45,21 @@ def raw_gguf(keys=(), entries=(), data=b"", version=3, counts=None):
     counts = counts or (len(entries), len(keys))
     head = b"GGUF" + struct.pack("<IQQ", version, *counts) + b"".join((*keys, *entries))
     return head + bytes(-len(head) % 32) + data
+
+
+def version_1():
+    head = (
+        b"GGUF"
+        + struct.pack("<III", 1, 1, 1)
+        + struct.pack("<I1sIIII1s", 1, b"k", 9, 8, 1, 1, b"v")
+    )
+    head += struct.pack("<I4sIIIQ", 4, b"good", 1, 8, 0, 0)
+    return head + bytes(-len(head) % 32) + np.arange(8, dtype="<f4").tobytes()
+
+
+def saved(save, *arrays, **named):
+    save(stream := io.BytesIO(), *arrays, **named)
+    return stream.getvalue()
 
 
 def raw_safetensors(tensors):

@@ -20,6 +20,7 @@ import warnings
 from pathlib import Path
 
 import gguf
+import ml_dtypes
 import numpy as np
 from formats import building, pastes
 
@@ -61,7 +62,11 @@ def gguf_seeds(folder):
         writer.add_uint16("split.count", 1)
 
     tensors = {"f": ROWS[:, :4].copy(), "q": (ROWS, gguf.GGMLQuantizationType.Q8_0)}
-    return [building.write_gguf(folder / "seed", tensors, fill).read_bytes()]
+    tensors["five"] = ROWS[:, :8].reshape(2, 2, 1, 2, 2).copy()
+    seeds = (
+        building.write_gguf(folder / "seed", tensors, fill, endianess=e) for e in gguf.GGUFEndian
+    )
+    return [*(path.read_bytes() for path in seeds), building.version_1()]
 
 
 def safetensors_seeds(folder):
@@ -72,7 +77,8 @@ def safetensors_seeds(folder):
 def array_seeds(folder):
     streams = {save: io.BytesIO() for save in (np.save, np.savez, np.savez_compressed)}
     for save, stream in streams.items():
-        save(stream, ROWS[:, :3].T)
+        others = {} if save is np.save else {"b": ROWS[0, :3].astype(ml_dtypes.bfloat16), "o": None}
+        save(stream, ROWS[:, :3].T, **others)
     return [ROWS.tobytes(), *(stream.getvalue() for stream in streams.values())]
 
 

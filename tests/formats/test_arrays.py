@@ -5,7 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from formats.building import layered_trace, loaded, value_of
+from formats.building import layered_trace, loaded, saved, value_of
 from safetensors.numpy import load_file
 
 import ggnb as gg
@@ -15,11 +15,6 @@ from ggnb._formats.kinds import Kind
 from support import models, needs
 
 CUBE = np.arange(24.0).reshape(2, 3, 4)
-
-
-def saved(save, *arrays, **named):
-    save(stream := io.BytesIO(), *arrays, **named)
-    return stream.getvalue()
 
 
 @pytest.mark.parametrize(

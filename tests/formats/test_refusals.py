@@ -10,7 +10,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
-from formats.building import entry, key, loaded, raw_gguf, raw_safetensors, text, write_gguf
+from formats.building import (
+    entry,
+    key,
+    loaded,
+    raw_gguf,
+    raw_safetensors,
+    saved,
+    text,
+    version_1,
+    write_gguf,
+)
 
 import ggnb as gg
 from ggnb._cli import main
@@ -27,16 +37,6 @@ def beside_good(*entries, keys=(), size=8, **options):
 
 def aligned(kind, code, value):
     return beside_good(keys=[key("general.alignment", kind, struct.pack(f"<{code}", *value))])
-
-
-def version_1():
-    head = (
-        b"GGUF"
-        + struct.pack("<III", 1, 1, 1)
-        + struct.pack("<I1sIIII1s", 1, b"k", 9, 8, 1, 1, b"v")
-    )
-    head += struct.pack("<I4sIIIQ", 4, b"good", 1, 8, 0, 0)
-    return head + bytes(-len(head) % 32) + EIGHT.tobytes()
 
 
 def big_endian():
@@ -240,11 +240,6 @@ def test_one_bad_entry_of_safetensors(tmp_path, words):
     (finding,) = gg.check(trace).findings
     assert (finding.kind, finding.node) == ("bad file", "w")
     assert words in finding.message
-
-
-def saved(save, *arrays, **named):
-    save(stream := io.BytesIO(), *arrays, **named)
-    return stream.getvalue()
 
 
 def zipped(**members):

@@ -4,12 +4,13 @@ import copy
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ggnb._analysis.measures import nmse
 from ggnb._core import Array, Error, Provenance, Trace
+from ggnb._core.provenance import is_a
 from ggnb._core.spool import Spool
 from ggnb._diagnose.compare import tolerances as tol
 from ggnb._diagnose.compare.buffers import values_of
@@ -32,22 +33,27 @@ class Call(NamedTuple):
     innermost: bool
 
 
+def _is_call(call: Mapping[str, Any]) -> bool:
+    kinds = Call.__annotations__
+    return call.keys() == kinds.keys() and all(is_a(call[key], kinds[key]) for key in kinds)
+
+
 class Reference:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.provenance = trace, Provenance.of(trace.metadata)
         self._activations: dict[str, Array] = {}
         self._other: Mapping[str, Array] | None = None
         self.spool = Spool()  # for what is derived from the activations, and kept
-        try:
-            self.calls = [Call(**call) for call in self.provenance.calls or ()]
-            self.whole = self.calls[-1]
-            self.buffers = list(self.provenance.buffers or ())
-            self.users: dict[str, list[Call]] = {}  # of each weight
-            for call in self.calls:
-                for name in call.weights:
-                    self.users.setdefault(name, []).append(call)
-        except (TypeError, IndexError):
-            raise Error("compare: the reference's list of module calls is damaged.") from None
+        calls = self.provenance.calls
+        if not calls or not all(map(_is_call, calls)):
+            raise Error("compare: the reference's list of module calls is damaged.")
+        self.calls = [Call(**call) for call in calls]
+        self.whole = self.calls[-1]
+        self.buffers = list(self.provenance.buffers or ())
+        self.users: dict[str, list[Call]] = {}  # of each weight
+        for call in self.calls:
+            for name in call.weights:
+                self.users.setdefault(name, []).append(call)
         weights = [value.name for value in trace if "weight" in value.tensor.flags]
         names = dict.fromkeys([*self.users, *weights])
         own = [trace[name] for name in names if trace[name].tensor.layout.size]
