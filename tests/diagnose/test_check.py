@@ -206,6 +206,12 @@ def test_minus_infinity_that_is_no_mask():
     assert "arithmetic on the -Inf of mask" in finding.message
 
 
+@pytest.mark.parametrize("make", [ops.sqrt, ops.log, lambda x: 1 / (x + 1)])
+def test_an_operand_outside_the_ops_domain(make):
+    finding = only_finding(make(ops.tensor([4.0, -1.0])).named("y"))
+    assert (finding.kind, finding.node) == ("undefined result", "y")
+
+
 def test_memory_that_is_never_read_and_empty_tensors_raise_nothing():
     table = ops.tensor(spiked(normal(4, 64), 3, np.nan))
     stale = ops.tensor(np.full((2, 64), np.nan))

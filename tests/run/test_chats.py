@@ -17,7 +17,7 @@ from ggnb._capture.chat_options import chat_options
 from ggnb._capture.prompt import prompt_of
 from support import models, needs
 from support.comparing import assert_healthy, only_finding
-from support.small_runs import base_model, command, compared, recorded, tokenizer
+from support.small_runs import ZEPHYR, base_model, command, compared, recorded, tokenizer
 
 needs.module("transformers")
 
@@ -26,10 +26,6 @@ DEFAULT = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-ZEPHYR = (
-    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}</s>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
 )
 
 

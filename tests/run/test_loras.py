@@ -1,73 +1,22 @@
 """A LoRA's nodes and scale, against a merged model."""
 
-import copy
-import re
 import shutil
 import sys
 
-import gguf
 import numpy as np
 import pytest
 
 import ggnb as gg
 from ggnb import ops
 from ggnb._analysis import lora
-from support import conversion, models, needs
+from support import models, needs
 from support.comparing import assert_healthy, only_finding
-from support.small_runs import base_model, command, compared, recorded, tokenizer
+from support.loras import ALPHA, MODULES, RANK, adapter, converted, merged, written
+from support.small_runs import command, compared, recorded, tokenizer
 
-torch = needs.module("torch")
+needs.module("torch")
 
 PROMPTED = "-p", models.PROMPT, "-no-cnv"
-RANK, ALPHA = 4, 1.0
-MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-
-
-def adapter(modules=MODULES, seed=1, size=0.2):
-    """A and B by the weight's name in transformers. At scale 1/4, B·A is `size` of the weight."""
-    rng, found = np.random.default_rng(seed), {}
-    for name, weight in base_model().named_parameters():
-        if name.split(".")[-2] in modules:
-            rows, columns = weight.shape
-            a = rng.normal(0, 2 * size * weight.std().item(), (RANK, columns))
-            found[name] = a.astype("f4"), rng.normal(size=(rows, RANK)).astype("f4")
-    return found
-
-
-def merged(*adapters, dtype=torch.float32):
-    model = copy.deepcopy(base_model())
-    with torch.no_grad():
-        for factors in adapters:
-            for name, (a, b) in factors.items():
-                weight = model.get_parameter(name)
-                weight.copy_((weight + torch.from_numpy(ALPHA / RANK * b @ a)).to(dtype))
-    return model
-
-
-def converted(factors):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 4)
-    for theirs, (a, b) in factors.items():
-        if re.search("[qk]_proj", theirs):
-            b = conversion.interleaved(b, base_model().config.head_dim)
-        yield names.get_name(theirs, try_suffixes=[".weight"]), a, b
-
-
-def written(path, factors, alpha=ALPHA, dtype="f4", invocation=None):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", alpha)
-    if invocation:
-        types = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32
-        writer.add_key_value("adapter.alora.invocation_tokens", invocation, *types)
-    for name, a, b in converted(factors):
-        writer.add_tensor(f"{name}.lora_a", a.astype(dtype))
-        writer.add_tensor(f"{name}.lora_b", b.astype(dtype))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return str(path)
 
 
 def completed(folder, *flags, kind="F16"):
@@ -81,7 +30,7 @@ def completed(folder, *flags, kind="F16"):
 def test_a_healthy_lora(tmp_path, kind, stored, dtype):
     path = written(tmp_path / "lora.gguf", adapter(), dtype=stored)
     run = completed(tmp_path, "--lora", path, kind=kind)
-    report = compared(run, merged(adapter(), dtype=getattr(torch, dtype)))
+    report = compared(run, merged(adapter(), dtype=dtype))
     assert_healthy(report)
     assert any("lora.gguf merged into 28 weights at scale 0.25" in note for note in report.notes)
 

@@ -5,6 +5,12 @@ import functools
 import ggnb as gg
 from support import models, needs
 
+# Another model's chat template.
+ZEPHYR = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
 
 def command(*flags, model=None, program="llama-completion", release="b9222"):
     words = [needs.llama_program(program, release), "-m", str(model or models.small_llama())]

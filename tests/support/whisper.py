@@ -51,12 +51,16 @@ def write(checkpoint, out, scaled=()):
     return out
 
 
-def command(model, folder, *flags):
-    """Transcribes a rising tone, greedily."""
+def tone(path):
     time = np.arange(2 * _RATE) / _RATE
-    with wave.open(str(folder / "tone.wav"), "wb") as sound:
+    with wave.open(str(path), "wb") as sound:
         sound.setparams((1, 2, _RATE, 0, "NONE", ""))
         sound.writeframes((8000 * np.sin(2000 * time * (1 + time))).astype("<i2").tobytes())
+
+
+def command(model, folder, *flags):
+    """Transcribes a rising tone, greedily."""
+    tone(folder / "tone.wav")
     fixed = ["-t", "1", "-l", "en", "-bs", "1", "-bo", "1", "-nf", "-nt"]
     return [
         needs.whisper_program(),
