@@ -141,6 +141,17 @@ def test_the_evaluation_selector_keeps_the_selection(notebook, smollm2):
     expect(box(view, "embd").locator(".gg-badge")).to_have_text("CPU")
 
 
+def test_the_schedulers_splits_are_coloured_by_backend(notebook):
+    def colours(boxes):
+        return boxes.evaluate_all("all => all.map(it => it.style.getPropertyValue('--gg-tint'))")
+
+    view = notebook.show(f"gg.show(gg.load({str(needs.sample('splits-2.b9222.log'))!r}))")
+    (cpu,), (vulkan,) = (colours(box(view, name)) for name in ("embd", "result_output"))
+    assert cpu
+    assert vulkan not in ("", cpu)
+    assert colours(view.locator(".gg-chip")) == [cpu, cpu, "", vulkan]  # layer 2 is on both
+
+
 def test_pan_and_zoom(notebook):
     view = notebook.show("small()")
     before = box(view, "b").bounding_box()
