@@ -4,6 +4,7 @@ Each error is also the one that Python would have raised, so `hasattr` and `exce
 None of this costs anything until the mistake is made.
 """
 
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn
@@ -89,6 +90,15 @@ class NoKey(Error, KeyError):
         key = self.args[0]
         longer = [name for name in self.known if name.endswith(f".{key}")]
         return f"There is no key {key!r}.{suggestion(str(key), self.known, longer[:3])}"
+
+
+def is_whole(number: object) -> bool:
+    """Every NumPy array has `__index__`, but only that of one integer works."""
+    try:
+        operator.index(number)  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
 
 
 def keyword_hint(name: str, known: Collection[str]) -> str:

@@ -99,7 +99,9 @@ def build_parser(in_notebook: Parser | None = None) -> Parser:
 
     sub = command("print", commands.print_, "print tensors, by default as llama-eval-callback does")
     _add_file(sub)
-    sub.add_argument("names", nargs="*", metavar="NAME", help="names or globs; by default, all")
+    sub.add_argument(
+        "names", nargs="*", default=[], metavar="NAME", help="names or globs; by default, all"
+    )
     sub.add_argument("--evaluation", type=_evaluation, metavar="N", help="a number, or 'all'")
     sub.add_argument("--style", default="llama", choices=("llama", "ollama", "ggnb", "graph"))
     sub.add_argument("--edge", type=int, metavar="N", help="values shown at each end of an axis")

@@ -4,8 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, SupportsIndex
+from typing import Any
 
+from ggnb._base.mistakes import is_whole
 from ggnb._core import Error, Gap, Graph, Tensor, Trace, Value, counted, label_of
 from ggnb._core.evaluations import Evaluations, is_warmup
 from ggnb._formats.ggtrace.recording import Recording
@@ -52,11 +53,11 @@ class Subject:
 
     def only(self, evaluations: int | Iterable[int]) -> "Subject":
         """The first so many, or those with these numbers."""
-        if isinstance(evaluations, Iterable):
-            wanted = set(evaluations)
-            numbers = [number for number in self.numbers if number in wanted]
-        elif isinstance(evaluations, SupportsIndex):
+        if not isinstance(evaluations, Iterable) and is_whole(evaluations):
             numbers = list(self.numbers[: max(evaluations, 0)])
+        elif isinstance(evaluations, Iterable) and all(map(is_whole, given := list(evaluations))):
+            wanted = set(map(int, given))
+            numbers = [number for number in self.numbers if number in wanted]
         else:
             raise Error(f"evaluations is a count, or a list of numbers, but got {evaluations!r}.")
         if not numbers:

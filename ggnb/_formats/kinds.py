@@ -67,7 +67,10 @@ def kind_to_save(path: Path) -> Kind:
     """What `gg.save` writes under this name."""
     kinds = {kind.suffix: kind for kind in Kind if kind.suffix}
     if path.suffix.lower() not in kinds:
-        raise Error(f"save: the name must end in one of {', '.join(kinds)}, not {path.name!r}.")
+        message = f"save: the name must end in one of {', '.join(kinds)}, not {path.name!r}."
+        if path.suffix.lower() == ".ipynb":
+            message += " A finding that is saved as a .ggtrace gets a notebook beside it."
+        raise Error(message)
     return kinds[path.suffix.lower()]
 
 

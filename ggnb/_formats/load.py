@@ -5,8 +5,9 @@ import re
 import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any
 
+from ggnb._base.mistakes import is_whole
 from ggnb._core import Error, Trace, printable, suggestion
 from ggnb._core.evaluations import Evaluations
 from ggnb._formats import folder, gguf, numpy_files
@@ -31,6 +32,10 @@ _FOREIGN = {
     rb"(?i)\s*<(!doctype html|html)": "a web page, perhaps from a download that failed",
     rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b": "a compressed file; unpack it first",
 }
+_URL = re.compile(
+    r"https?://[^/]*+(?:/(?P<repo>(?:datasets/)?[\w.-]++/[\w.-]++)"
+    r"(?:/(?:blob|resolve|tree)/(?P<inner>[^?#]++))?/?(?:[?#]|$))?"
+)
 
 
 def load(
@@ -44,7 +49,7 @@ def load(
     traces = evaluations(source, weights=weights)
     if evaluation is None:
         return first_of(traces)
-    if not isinstance(evaluation, SupportsIndex) or not -len(traces) <= evaluation < len(traces):
+    if not is_whole(evaluation) or not -len(traces) <= evaluation < len(traces):
         raise Error(
             f"{printable(Path(source).name)} has no evaluation {evaluation!r}: "
             f"it has {len(traces)}, numbered from 0."
@@ -60,6 +65,8 @@ def evaluations(source: str | os.PathLike[str], *, weights: Any = None) -> Seque
     """Every Trace of a source. Only recordings and logs have more than one."""
     if not isinstance(source, str | os.PathLike) or "\0" in str(source) or source == "":
         raise Error(f"load takes a path or 'hf://owner/name', but got {repr(source)[:80]}.")
+    if isinstance(source, str) and not os.path.exists(source):
+        _refuse_what_is_no_path(source)
     path, title = Path(os.path.expanduser(source)), None
     if isinstance(source, str) and source.startswith("hf://"):
         from ggnb._formats.hub import download
@@ -115,6 +122,17 @@ def _read_other(path: Path, name: str, title: str | None, *, is_raw: bool) -> Se
     raise Error(
         f"{name} is in no format that ggnb reads: it starts with {head[:16]!r}. It reads {_KNOWN}."
     )
+
+
+def _refuse_what_is_no_path(source: str) -> None:
+    if "\n" in source.strip() or source == "-":
+        raise Error("ggnb reads a text from a file. Save it in one, and give that file's path.")
+    if url := _URL.match(source):
+        advice = "Download the file, and give its path."
+        if url["repo"]:
+            inner = f"@{url['inner']}" if url["inner"] else ""
+            advice += f" If it is on the Hub, write hf://{url['repo']}{inner}."
+        raise Error(printable(f"{source} is a web address. {advice}"))
 
 
 def _hint(missing: Path) -> str:

@@ -3,9 +3,10 @@
 import operator
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, SupportsIndex
+from typing import Any
 
 from ggnb._analysis.layers import layers
+from ggnb._base.mistakes import is_whole
 from ggnb._core import Error, Graph, counted, printable, trimmed
 from ggnb._render.groups import ROOT, tree
 from ggnb._render.labels import labels
@@ -24,7 +25,7 @@ def outline(graph: Graph, layer: Any = None) -> Outline:
     if layer is None:
         return Outline("\n".join(contents.folded()))
     present = {number for number in layers(graph) if number is not None}
-    if not isinstance(layer, SupportsIndex) or operator.index(layer) not in present:
+    if not is_whole(layer) or operator.index(layer) not in present:
         have = f"layers {min(present)} to {max(present)}" if present else "no layers"
         raise Error(f"There is no layer {layer!r}: the graph has {have}.")
     for number, group in enumerate(contents.groups):

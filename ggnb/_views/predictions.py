@@ -1,10 +1,11 @@
 """`Trace.predictions`: the likeliest next tokens, alone or beside a reference's."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggnb._base.mistakes import is_whole
 from ggnb._core import Array, Error, Trace, printable
 from ggnb._diagnose.compare.sides.runs.logits import logit_error
 from ggnb._views.lens import Lens, Wanted, lens_of
@@ -61,7 +62,7 @@ class Predictions(list[list[Prediction]]):
 def predictions(
     trace: Trace, k: Any = 5, layer: Any = None, partners: Partners | None = None
 ) -> Predictions:
-    if not isinstance(k, SupportsIndex) or int(k) < 1:
+    if not is_whole(k) or int(k) < 1:
         raise Error(f"predictions: k is how many tokens to give, from 1, but got {k!r}.")
     lens = lens_of(trace)
     layer = None if layer is None else layer_of(trace, lens, layer)
@@ -108,7 +109,8 @@ def beside(
 
 def best(trace: Trace, logits: Array, k: int) -> list[Prediction]:
     """A NaN comes first, to be seen. Of equals, the lowest id does, as in greedy sampling."""
-    logits = logits.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        logits = logits.astype(np.float64)
     ranked, k = np.where(np.isnan(logits), np.inf, logits), min(k, len(logits))
     ids = np.flatnonzero(ranked >= np.partition(ranked, -k)[-k])
     ids = ids[np.argsort(-ranked[ids], kind="stable")][:k]

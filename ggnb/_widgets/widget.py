@@ -9,7 +9,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, SupportsIndex
+from typing import Any
 
 import anywidget
 import traitlets
@@ -18,7 +18,7 @@ from ggnb._analysis.identity import index_in
 from ggnb._backends.watching import watchers
 from ggnb._base.assets import asset
 from ggnb._base.calls import explained
-from ggnb._base.mistakes import Unsettable, lacks
+from ggnb._base.mistakes import Unsettable, is_whole, lacks
 from ggnb._core import Error, Graph, Report, Trace, Value, printable
 from ggnb._formats.ggtrace.recording import Recording
 from ggnb._formats.in_memory import adopted, adopted_reference
@@ -87,7 +87,7 @@ class Debugger(anywidget.AnyWidget):
 
     @evaluation.setter
     def evaluation(self, number: int) -> None:
-        if not isinstance(number, SupportsIndex):
+        if not is_whole(number):
             raise Error(f"An evaluation is chosen by number, but got {number!r}.")
         with self._changing() as session:
             count, number = len(session.recording or ()), operator.index(number)

@@ -170,3 +170,11 @@ def test_real_logits_and_embeddings_against_transformers(tmp_path, real):
     misread = saved(tmp_path / "b", values=logits, ids=models.PROMPT_IDS, prompt="The capital")
     assert kinds(gg.compare(misread, reference)) == ["input"]
     assert kinds(gg.diagnose(misread, hf=models.small_llama_folder())) == ["input"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_logits_that_are_all_signalling_nans_give_no_warning(tmp_path):
+    np.full(64, 0x7F800001, np.uint32).tofile(bad := tmp_path / "llamacpp-m.bin")
+    np.arange(64, dtype=np.float32).tofile(good := tmp_path / "pytorch-m.bin")
+    repr(gg.load(bad).predictions())
+    assert gg.compare(bad, good).verdict == "findings"

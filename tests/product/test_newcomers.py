@@ -3,8 +3,10 @@
 Each works, or says what was meant. A case is a line of Python or a command line.
 """
 
+import contextlib
 import copy
 import inspect
+import itertools
 import pickle
 import shlex
 import shutil
@@ -159,6 +161,11 @@ ERRORS = {
     "gg.show(trace, reference='run.ggtrace')": "gg.load",
     "gg.show(trace, backend='cpu')": "'native'",
     "gg.from_transformers('a', prompt='Hi', tokenizer='a')": "AutoTokenizer",
+    "gg.save(report, 'bug.ipynb')": "gets a notebook beside it",
+    "gg.load('https://hub.example/a/b')": "write hf://a/b.",
+    "gg.load('https://hub.example/a/b/resolve/main/m.gguf?download=true')": "hf://a/b@main/m.gguf.",
+    "gg.check('https://example.com/files/1/2/run.log')": "Download the file, and give its path.",
+    "gg.check(gg.to_log(trace))": "Save it in one",
     "gg.Recording('m.gguf')": "gg.load",
     "gg.record('m.gguf')": "a model, not a program",
     "gg.record('./m.gguf')": "`llama-completion -m ./m.gguf",
@@ -187,6 +194,8 @@ COMMANDS = {
     "diagnose -p Hi -- true": "-p is the program's option",
     "diagnose --reference run.ggtrace run.ggtrace": "Did you mean '--against'?",
     "check -- true -m m.gguf": "ggnb diagnose -- true -m m.gguf",
+    "print": "required: FILE\n",
+    "check -": "Save it in one",
     "check -m m.gguf": "by its name alone",
     "check m.gguf --jsno": "Did you mean '--json'?",
     "check m.gguf --hf owner/name": "an option of compare and diagnose",
@@ -287,6 +296,35 @@ def test_every_op_answers_any_argument_with_a_tensor_or_an_error(names):
                 except gg.Error:
                     continue
                 assert isinstance(result, gg.Tensor)
+
+
+@pytest.mark.slow
+def test_every_tool_and_method_answers_any_argument_with_a_result_or_an_error(names, exhaustive):
+    trace, recording, x = names["trace"], names["recording"], names["x"]
+    wrong = [names["a"]]
+    if exhaustive:
+        wrong += [None, -1, 1.5, ["a"], {}, *map(names.get, ["value", "x", "report"])]
+    finding = gg.check(gg.run(ops.log(ops.tensor([-1.0])))).findings[0]
+    usual = dict.fromkeys(["obj", "ref", "trace"], trace) | {"run": recording, "finding": finding}
+    usual |= dict.fromkeys(["source", "command_or_run"], "run.ggtrace") | {"path": "a.npz"}
+    usual |= {"graph": -x, "loss": ops.sum(x), "library": ".", "layer": 0, "patch": {}, "node": 0}
+    view, apart = gg.show(gg.Graph(-x)), ("record", "from_torch", "from_transformers")
+    functions = [getattr(gg, name) for name in gg.__all__ if name not in apart]
+    methods = [trace.attention, trace.experts, trace.find, trace.predictions, names["value"].format]
+    methods += [view.back, view.edit, view.outline, view.run_to, view.step]
+    methods.append(lambda number=0: setattr(view, "evaluation", number))
+    for function in [*filter(inspect.isfunction, functions), *methods]:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind is not p.VAR_KEYWORD]
+        named = [p for p in named if exhaustive or p.name != "hf"]  # which imports transformers
+        needed = {p.name: usual[p.name] for p in named if p.default is p.empty}
+        for parameter, argument in itertools.product(named, wrong):
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(gg.Error):
+                function(**needed | {parameter.name: argument})
+    assert gg.to_dot(trace, layers=np.arange(2)) == gg.to_dot(trace, layers=[0, 1])
+    assert str(gg.diagnose(recording, evaluations=np.array([1]))) == str(
+        gg.diagnose(recording, evaluations=[1])
+    )
 
 
 def test_the_answers_leave_pythons_own_protocols_alone(names):

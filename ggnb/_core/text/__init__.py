@@ -3,7 +3,7 @@
 from typing import Any
 
 from ggnb._base.errors import Error
-from ggnb._base.mistakes import keyword_hint
+from ggnb._base.mistakes import is_whole, keyword_hint
 from ggnb._core.text import llama, ollama, own
 from ggnb._core.value import Value
 
@@ -28,7 +28,7 @@ def checked_options(style: str, options: dict[str, Any]) -> dict[str, Any]:
             hint = keyword_hint(name, known) or f" It has {', '.join(known)}."
             raise Error(f"The style {style!r} has no option {name!r}.{hint}")
         allowed = _RANGES.get(name)
-        if allowed and not (hasattr(option, "__index__") and int(option) in allowed):
+        if allowed and not (is_whole(option) and int(option) in allowed):
             raise Error(
                 f"{name} is a whole number from {allowed[0]} to {allowed[-1]}, but got {option!r}."
             )

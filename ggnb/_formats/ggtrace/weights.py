@@ -49,7 +49,7 @@ class Models:
         given: Any = [weights] if isinstance(weights, str | os.PathLike) else weights
         try:
             self.given = [Path(path).expanduser().absolute() for path in given or ()]
-        except TypeError:
+        except (TypeError, ValueError):  # an array has no truth value
             raise Error(f"weights= is a path or several, but got {weights!r}.") from None
         for path in self.given:
             if not os.path.exists(path):

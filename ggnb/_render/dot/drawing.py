@@ -10,6 +10,7 @@ from typing import Any
 import graphviz
 
 from ggnb._analysis.layers import layers as layers_of
+from ggnb._base.mistakes import is_whole
 from ggnb._core import Error, printable, trimmed
 from ggnb._core.graph import Graph, in_order
 from ggnb._render.backends import backend_colours, shares
@@ -153,7 +154,7 @@ def _chosen(layers: Any, present: set[Any]) -> set[Any]:
     chosen = set()
     given = layers if isinstance(layers, Iterable) else [layers]
     for layer in given:
-        if not hasattr(layer, "__index__"):
+        if not is_whole(layer):
             raise Error(f"layers is a number or several, such as range(2, 5), but got {layers!r}.")
         if operator.index(layer) not in present:
             raise Error(f"There is no layer {layer}: the graph has {have}.")

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, TypeVar
 
+from ggnb._base.mistakes import is_whole
 from ggnb._core import Error, Report, Trace, counted, printable
 from ggnb._core.evaluations import Evaluations
 from ggnb._views import attention, experts, model, predictions
@@ -99,7 +100,7 @@ def set_head(session: Session, head: Any) -> None:
     if head_of(session) is None:
         raise Error("Only the panel 'attention' has heads. Set `panel` to that, first.")
     heads = attention.heads_of(site_of(session))
-    if not isinstance(head, SupportsIndex) or not -heads <= int(head) < heads:
+    if not is_whole(head) or not -heads <= int(head) < heads:
         has = f"Layer {layer_of(session)} has {counted(heads, 'head')}"
         raise Error(f"{has}, numbered from 0, but got {head!r}.")
     session.panel.head = int(head) % heads
