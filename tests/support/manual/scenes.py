@@ -94,7 +94,7 @@ def _nan(path):
 def _notebook(path):
     needs.module("nbval")
     shutil.copyfile(needs.ROOT / "notebooks" / "07-a-notebook-as-a-test.ipynb", path)
-    shutil.copy(needs.ROOT / "notebooks" / "course.py", path.parent)
+    shutil.copy(needs.ROOT / "notebooks" / "07-snapshot.npz", path.parent)
 
 
 def _clone(path):
@@ -171,7 +171,6 @@ FOR_SHELL = {
     ("notebooks-as-tests.md", "Notebooks as tests"): Scene(
         {"my-notebook.ipynb": _notebook}, exhaustive=True
     ),
-    ("ports.md", "Porting a model"): Scene(SMALL, exhaustive=True),
     ("replay.md", "Replaying and reducing"): Scene(
         {"run.ggtrace": _faulty_run, "build/bin": _build},
         _fault("kernels/replayed.c", "tail"),
