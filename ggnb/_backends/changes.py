@@ -1,6 +1,6 @@
 """A run's `inputs` and `patch`: what they replace, and which earlier values still stand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,6 @@ class Changes(Store):
         self.notes: list[str] = []
 
     def _old(self, tensor: Tensor) -> Tensor:
-        if self.graph is self.before:
-            return tensor
         return self.before.index.tensors[self.graph.index.of[tensor]]
 
     def has_old(self, owner: Tensor) -> bool:
@@ -41,6 +39,8 @@ class Changes(Store):
     def buffer(self, owner: Tensor) -> Bytes:
         if owner in self.buffers:
             return self.buffers[owner]
+        if owner.data and self.before.store.unrun:
+            return owner.data()  # what the next lines come to, at a third of the cost
         if self.has(owner):
             return self.before.store.buffer(self._old(owner))
         name = self.graph.index.name(owner)
@@ -49,10 +49,10 @@ class Changes(Store):
             f"gg.run(graph, {{{name!r}: array}})."
         )
 
-    def mapped(self, owner: Tensor) -> Mapped | None:
-        if not owner.is_leaf or owner in self.buffers:
-            return None
-        return self.before.store.mapped(self._old(owner))
+    def mapped(self, owners: Sequence[Tensor]) -> list[Mapped | None]:
+        olds = owners if self.graph is self.before else list(map(self._old, owners))
+        pairs = zip(owners, self.before.store.mapped(olds), strict=True)
+        return [None if owner in self.buffers else part for owner, part in pairs]
 
 
 def apply_changes(

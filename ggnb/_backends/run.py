@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from ggnb._backends.changes import Changes, apply_changes
@@ -54,9 +55,8 @@ def carry_out(
 
 def execute(backend: str, plan: Plan, buffers: Sequence[Bytes], options: Options) -> Store:
     """Carry out `plan`, where `buffers` are those of `plan.given`."""
-    module = importlib.import_module(f"ggnb._backends.{backend}")
     try:
-        store: Store = module.execute(plan, buffers, options)
+        store: Store = _module(backend).execute(plan, buffers, options)
     except MemoryError:
         largest = max(plan.steps, key=lambda node: node.capacity)
         raise Error(
@@ -64,6 +64,11 @@ def execute(backend: str, plan: Plan, buffers: Sequence[Bytes], options: Options
             f"{largest.capacity:,} bytes. Keep fewer nodes with keep=."
         ) from None
     return store
+
+
+@functools.cache
+def _module(backend: str) -> ModuleType:
+    return importlib.import_module(f"ggnb._backends.{backend}")
 
 
 def graph_to_run(graph: Any) -> Graph:
@@ -149,8 +154,8 @@ class _Results(Store):
     def buffer(self, owner: Tensor) -> Bytes:
         return (self.computed if self._is_new(owner) else self.changes).buffer(owner)
 
-    def mapped(self, owner: Tensor) -> Mapped | None:
-        return self.changes.mapped(owner)
+    def mapped(self, owners: Sequence[Tensor]) -> list[Mapped | None]:
+        return self.changes.mapped(owners)
 
     def take(self, tensor: Tensor, indices: Sequence[Array]) -> Array:
         return (self.computed if self._is_new(tensor.owner) else self.changes).take(tensor, indices)

@@ -73,15 +73,15 @@ class Store:
             return self.buffers[owner]
         return owner.data()
 
-    def mapped(self, owner: Tensor) -> Mapped | None:
-        """`buffer(owner)`, if that is known to be just a part of a file. Reads no data."""
-        if type(self).buffer is not Store.buffer or owner in self.buffers:
-            return None  # the bytes need not be the leaf's own
-        return owner.data if isinstance(owner.data, Mapped) else None
+    def mapped(self, owners: Sequence[Tensor]) -> list[Mapped | None]:
+        """`buffer` of each, where that is known to be just a part of a file. Reads no data."""
+        if type(self).buffer is not Store.buffer or self.buffers:
+            return [None] * len(owners)  # the bytes need not be the leaves' own
+        return [owner.data if isinstance(owner.data, Mapped) else None for owner in owners]
 
     def all_buffers(self, owners: Sequence[Tensor]) -> list[Bytes]:
         """`buffer` of each. A file is checked once, after all else that may take time."""
-        parts = list(map(self.mapped, owners))
+        parts = self.mapped(owners)
         pairs = zip(owners, parts, strict=True)
         buffers = [part.unchecked if part else self.buffer(owner) for owner, part in pairs]
         for check in {part.check: None for part in parts if part}:

@@ -62,5 +62,5 @@ def _adopted(value: Value) -> tuple[Layout, Callable[[], Bytes]]:
     layout = Layout.dense(value.tensor.layout.type, value.ne)
     if (value.tensor.layout, value.tensor.capacity) == (layout, layout.end):
         store, owner = value.trace.store, value.tensor.owner
-        return layout, store.mapped(owner) or functools.partial(store.buffer, owner)
+        return layout, store.mapped([owner])[0] or functools.partial(store.buffer, owner)
     return layout, lambda: as_bytes(strided_of(value).elements())

@@ -145,9 +145,9 @@ class FileStore(Store):
     def has(self, owner: Tensor) -> bool:
         return owner in self._known
 
-    def mapped(self, owner: Tensor) -> Mapped | None:
-        stored = self.stored.get(owner)
-        return self.models.verified.get((stored, owner.capacity)) if stored else None
+    def mapped(self, owners: Sequence[Tensor]) -> list[Mapped | None]:
+        stored, verified = self.stored, self.models.verified
+        return [verified.get((stored[o], o.capacity)) if o in stored else None for o in owners]
 
     def buffer(self, owner: Tensor) -> Bytes:
         return self._buffers.of(owner)
