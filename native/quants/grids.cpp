@@ -8,12 +8,11 @@ namespace {
 // Read as a number in base `base`, with a digit for each coordinate's level, every grid is in
 // ascending order. So a grid is stored as the gap before each point: a to z and 0 to 5 stand
 // for 0 to 31, and each '+' before one adds 32.
-template <size_t points, size_t base>
-constexpr std::array<uint64_t, points> grid(int axes, const uint8_t (&levels)[base],
-                                            const char* gaps) {
-  std::array<uint64_t, points> result{};
+template <int points, size_t base>
+constexpr Grid<points> grid(int axes, const uint8_t (&levels)[base], const char* gaps) {
+  Grid<points> result{};
   uint32_t number = 0;
-  for (uint64_t& point : result) {
+  for (uint64_t& point : result.points) {
     for (; *gaps == '+'; ++gaps) number += 32;
     number += *gaps >= 'a' ? *gaps - 'a' : *gaps - '0' + 26;
     ++gaps;
@@ -27,7 +26,7 @@ constexpr std::array<uint64_t, points> grid(int axes, const uint8_t (&levels)[ba
 
 }  // namespace
 
-constexpr std::array<uint64_t, 2048> kGridIq1 = grid<2048>(
+constexpr Grid<2048> kGridIq1 = grid<2048>(
     8, {0, 8, 16},
     "acccccdfcecfgccifcecffcecebgcccbfgecececccbhgccifcecffcecfggfecceccddcceclccigggeebpgggcbbic"
     "ciceebbcbbcccccccjdccccbbcoemcgcccdbecggcelcecffcecfgeifcecffcecfgcefbgibdgcemcccgfcecffcecf"
@@ -53,14 +52,14 @@ constexpr std::array<uint64_t, 2048> kGridIq1 = grid<2048>(
     "gcgdbcccdbbbg2cccccicecgcbbcgeccbbceccqgedcdicddcbbdcmeebcdccececkceclccclcecffcecfieddgieec"
     "eclfnceckceclccncecffcec");
 
-constexpr std::array<uint64_t, 256> kGridIq2Xxs = grid<256>(
+constexpr Grid<256> kGridIq2Xxs = grid<256>(
     8, {8, 25, 43},
     "accccccgcecccggecgcgmicgeo4mmcs+e0cgkcgcemkcgmgcemouckycs4sgecgmecgcwyy+yk++gcgkismgeogmsik+"
     "qk+sgmemu+k+a+co++ecgs20e++e+o+mcgwqic+si+qc++qcgso+i2u+++aym+q+++4+ucggecggiekcgss2ieyiyik4"
     "gm+eqwk+2++scgse+s+kek+y+asgegc+egy0+o++g++qcy++k+g+kkg+a+2+2++ogsy4+i+y4+ee++wc+o++++g+++++"
     "+wcgu22mm++a++icgeos+e+a+cwus+g++s++y++kgmg+ow+i+0+suk++y+++++u+m++++s+cw4++k+++a++++++++i+q");
 
-constexpr std::array<uint64_t, 512> kGridIq2Xs = grid<512>(
+constexpr Grid<512> kGridIq2Xs = grid<512>(
     8, {8, 25, 43},
     "accccccccccccecccccccecgcccececkccccccccccgcccecggecgscccecgkcgeoiucccccccecgccceccekcgsccce"
     "cgkcgki2cgoec2yccccccgegcggmsiccgs2gusg+mekcccccccecgcccecgiccgscccecgkcgsmcoccess+ecccecgkc"
@@ -70,7 +69,7 @@ constexpr std::array<uint64_t, 512> kGridIq2Xs = grid<512>(
     "ccceskg+gs+ecqgecgccosqu4+ou+g2gqwkcwi+++a+cgikecgsoqyu2++kuue0gg++a+gc+m++0+i+g+2+a+ececki+"
     "o+og+ceceu2s+e+i++++quukce+qgg+wc+oc+gq");
 
-constexpr std::array<uint64_t, 1024> kGridIq2S = grid<1024>(
+constexpr Grid<1024> kGridIq2S = grid<1024>(
     8, {8, 25, 43},
     "accccccccccccecccccccecccccccecgeeccccccccecgccceccccececgccgcgcccecgiccccceoeeeiicccccccecc"
     "cccccccccccccgccccececgcccccccccececccccccecgcccecgkcccceoececgkcgscccecccceeccccccccecgeioc"
@@ -85,14 +84,14 @@ constexpr std::array<uint64_t, 1024> kGridIq2S = grid<1024>(
     "egcqcg+gicyw+uwcmsiceccccggcccecgkcgsegcqcgi+gcgs+secccecgkcgsoocgs+kei+aq+ccgoe+uc+ce+++kse"
     "eeigccg+gg2w+cgmec4ecqecgs+cogq+++g+uq+s+ou2ckce+eu");
 
-constexpr std::array<uint64_t, 256> kGridIq3Xxs = grid<256>(
+constexpr Grid<256> kGridIq3Xxs = grid<256>(
     4, {4, 12, 20, 28, 36, 44, 52, 62},
     "accfcebchjzcecfchedchlmiccfhchcekgoegbcl+dtuflmcegtq+txuecvoqcfchcfcclbychhc+pcfchh+cgcojnql"
     "e+d+iestm++no+achcfcedj5ccdchh1ebichgbcnbnuhe+me+boyuk1++fclx2hchcvnfgcojlc1cfnvqps+3ptggm15"
     "sv+ivulocme++nupbqgr45+fl+bov++ndco+sxxigqx5o+ai+j3le+dix++p+mo+sqco3+a4+f+eg++g+b+f+r+io+sc"
     "cbsq+mk+k1fwnov+bq5cs++e");
 
-constexpr std::array<uint64_t, 512> kGridIq3S = grid<512>(
+constexpr Grid<512> kGridIq3S = grid<512>(
     4, {1, 3, 5, 7, 9, 11, 13, 15},
     "abbdcbbbcccbegfcdcccfchddbbbcebeddecehnefgbecbdddedegdcccndigedchcdgecncedlecdggdgpkcmcefgec"
     "pfldcorphccmcefneubbcebcccbchdcocdjgbcdcefhdghcogckdcbeggdkdkhddbdggbefrglcfcnchecevhdghcp+h"

@@ -1,8 +1,9 @@
 // The codebooks of the I-quants, which are constants of ggml's formats.
 #pragma once
 
-#include <array>
 #include <cstdint>
+
+#include "core/inline.h"
 
 namespace ggnb {
 
@@ -10,11 +11,17 @@ inline constexpr int8_t kLevelsIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10
                                         1,    13,   25,  38,  53,  69,  89,  113};
 
 // A point has a byte for each coordinate: eight, or four in the three-bit grids.
-extern const std::array<uint64_t, 2048> kGridIq1;  // 0, 8 and 16 stand for -1, 0 and 1
-extern const std::array<uint64_t, 256> kGridIq2Xxs;
-extern const std::array<uint64_t, 512> kGridIq2Xs;
-extern const std::array<uint64_t, 1024> kGridIq2S;
-extern const std::array<uint64_t, 256> kGridIq3Xxs;
-extern const std::array<uint64_t, 512> kGridIq3S;
+template <int size>
+struct Grid {
+  uint64_t points[size];
+  GGNB_INLINE uint64_t operator[](int i) const { return points[i]; }
+};
+
+extern const Grid<2048> kGridIq1;  // 0, 8 and 16 stand for -1, 0 and 1
+extern const Grid<256> kGridIq2Xxs;
+extern const Grid<512> kGridIq2Xs;
+extern const Grid<1024> kGridIq2S;
+extern const Grid<256> kGridIq3Xxs;
+extern const Grid<512> kGridIq3S;
 
 }  // namespace ggnb
