@@ -47,6 +47,13 @@ class Scratch {
   T* data_ = local_;
 };
 
+// Memory that lasts from one node of a run to the next, with a key that says what it holds.
+struct Memo {
+  std::vector<int64_t> key;  // empty if nothing that another node could use
+  Memory bytes;
+  int64_t size = 0;
+};
+
 // One node, as its kernel sees it.
 struct Node {
   Tensor dst;
@@ -54,6 +61,8 @@ struct Node {
   const std::array<int32_t, kParamSlots>& params;  // ggml 1.0's op_params
   bool rounding;                                   // whether to round where ggml's CPU backend does
   Team& team;
+  Memo& memo;
+  std::array<int64_t, kMaxSources> buffers;  // of the sources; a number always has the same bytes
 
   bool has(int slot) const { return sources.at(slot).has_value(); }
   const Tensor& src(int slot) const {

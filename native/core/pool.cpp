@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/scalar.h"
 
 namespace ggnb {
 namespace {
@@ -48,6 +49,9 @@ class Signal {
   std::condition_variable changed_;
 };
 
+// More threads than this share parts, since each thread looks at every part before it rests.
+constexpr int kMostParts = 16;
+
 // The pool of the last team that finished.
 std::atomic<Pool*> spare_pool{nullptr};
 
@@ -57,14 +61,16 @@ std::atomic<Pool*> spare_pool{nullptr};
 
 }  // namespace
 
+// A loop's tasks are cut into parts, one for each thread. A thread does its own part in order and
+// then helps with the others, so from loop to loop it tends to meet the data that its cache holds.
 // A loop ends when its tasks are done, not when every worker has reported, so a worker that gets no
 // time on a core holds nobody up.
 class Pool {
  public:
-  explicit Pool(int threads) : threads(threads) {
+  explicit Pool(int threads) : threads(threads), parts_(std::min(threads, kMostParts)) {
     workers_.reserve(threads);
     try {
-      for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
+      for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i % parts_); });
     } catch (const std::system_error&) {
       // The system allows no more threads. Fewer give the same result.
     }
@@ -79,53 +85,78 @@ class Pool {
   void run(const Team::Loop& loop, Team& team) {
     loop_ = loop;
     unfinished_ = loop.count;
-    unclaimed_ = loop.count;
+    for (int part = 0; part < parts_; ++part)
+      unclaimed_[part].count = start(part + 1) - start(part);
+    ++loops_;
     posted_.notify();
-    work(&team);
+    work(0, &team);
     finished_.wait([this] { return unfinished_ == 0; });
-    if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
+    if (failed_task_ == kNone) return;
+    failed_task_ = kNone;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
   const int threads;
 
  private:
-  void serve() {
+  static constexpr int64_t kNone = INT64_MAX, kInterruption = -1;
+
+  int64_t start(int part) const { return (loop_.count * part + parts_ - 1) / parts_; }
+
+  void serve(int own) {
     while (!closing_) {
-      work(nullptr);
-      posted_.wait([this] { return unclaimed_ > 0 || closing_; });
+      const uint64_t seen = loops_;
+      work(own, nullptr);
+      posted_.wait([&] { return loops_ != seen || closing_; });
     }
   }
 
   // A claimed task keeps its loop from ending, so `loop_` is read only after the claim.
-  // Threads that race for the last task leave `unclaimed_` below zero.
-  void work(Team* caller) {
-    for (int64_t left; unclaimed_ > 0 && (left = unclaimed_--) > 0;) {
-      int64_t done = 1;
-      try {
-        loop_.call(loop_.task, loop_.count - left);
-        if (caller) caller->check_in();
-      } catch (...) {
-        fail_at(loop_.count - left);
-        done += std::max<int64_t>(unclaimed_.exchange(0), 0);
+  // Threads that race for a part's last task leave its count below zero.
+  void work(int own, Team* caller) {
+    int64_t done = 0;
+    for (int turn = 0; turn < parts_; ++turn) {
+      const int part = (own + turn) % parts_;
+      std::atomic<int64_t>& unclaimed = unclaimed_[part].count;
+      for (int64_t left; unclaimed > 0 && (left = unclaimed--) > 0; ++done) {
+        const int64_t task = start(part + 1) - left;
+        if (task > failed_task_) {
+          done += std::max<int64_t>(unclaimed.exchange(0), 0);
+          continue;
+        }
+        attempt(task, [&] { loop_.call(loop_.task, task); });
+        if (caller) attempt(kInterruption, [&] { caller->check_in(); });
       }
-      if ((unfinished_ -= done) == 0) finished_.notify();
     }
+    if (done && (unfinished_ -= done) == 0) finished_.notify();
   }
 
   // Keeps the exception of the earliest task, which is the one that a single thread would meet.
-  void fail_at(int64_t task) {
-    std::lock_guard lock(failure_mutex_);
-    if (failed_.exchange(true) && failed_task_ < task) return;
-    failed_task_ = task;
-    failure_ = std::current_exception();
+  template <class Action>
+  void attempt(int64_t task, const Action& action) {
+    try {
+      action();
+    } catch (...) {
+      std::lock_guard lock(failure_mutex_);
+      if (failed_task_ < task) return;
+      failed_task_ = task;
+      failure_ = std::current_exception();
+    }
   }
 
+  struct alignas(64) Unclaimed {  // in a cache line of its own
+    std::atomic<int64_t> count{0};
+  };
+
+  const int parts_;
   Team::Loop loop_{};
-  std::atomic<int64_t> unclaimed_{0}, unfinished_{0};
-  std::atomic<bool> closing_{false}, failed_{false};
+  std::atomic<uint64_t> loops_{0};
+  std::atomic<int64_t> failed_task_{kNone};
+  std::atomic<bool> closing_{false};
+  Unclaimed unclaimed_[kMostParts];
+  std::atomic<int64_t> unfinished_{0};
   Signal posted_, finished_;
   std::mutex failure_mutex_;
-  int64_t failed_task_ = 0;
   std::exception_ptr failure_;
   std::vector<std::thread> workers_;
 };
@@ -162,9 +193,32 @@ void Team::check_in() {
   polled_ = Clock::now();
 }
 
+int Team::threads() { return threads_ ? threads_ : threads_ = available_cores(); }
+
+// Each of the pool's parts is cut alike. A range is half of what is left for each of its threads.
+Team::Shares::Shares(Team& team, int64_t count, int64_t least, int64_t most)
+    : count_(count), most_(most) {
+  const int64_t threads = count > least ? team.threads() : 1;
+  parts_ = std::min<int64_t>(threads, kMostParts);
+  const int64_t cuts = threads > 1 ? 2 * ceil_div(threads, parts_) : 1,
+                length = ceil_div(count, parts_);
+  longest_ = std::max<int64_t>(length / most - cuts, 0);
+  starts_.reserve(8 * cuts);
+  for (int64_t at = longest_ * most; at < length;
+       at += std::clamp((length - at) / cuts, least, most)) {
+    starts_.push_back(at);
+  }
+  starts_.push_back(length);
+}
+
+int64_t Team::Shares::start(int64_t share) const {
+  const int64_t each = size() / parts_, i = share % each;
+  const int64_t within = i < longest_ ? i * most_ : starts_[i - longest_];
+  return std::min(share / each * starts_.back() + within, count_);
+}
+
 void Team::run(const Loop& loop) {
-  if (loop.count > 1 && threads_ == 0) threads_ = available_cores();
-  if (loop.count <= 1 || threads_ == 1 || in_order) {
+  if (loop.count <= 1 || threads() == 1 || in_order) {
     for (int64_t i = 0; i < loop.count; ++i) {
       loop.call(loop.task, i);
       check_in();

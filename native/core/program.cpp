@@ -169,13 +169,15 @@ std::vector<Result> Program::run(const std::vector<Span>& given, bool rounding, 
   const auto memory = slots_->take_all();
   std::vector<Result> results;
   results.reserve(steps_.size());
+  Memo memo;
   auto start = std::chrono::steady_clock::now();
   for (const Placed& step : steps_) {
     uint8_t* buffer = memory[step.slot].get();
-    Node node{step.layout.over(buffer), {}, step.params, rounding, team};
+    Node node{step.layout.over(buffer), {}, step.params, rounding, team, memo, {}};
     for (size_t slot = 0; slot < step.sources.size(); ++slot) {
       if (const auto& source = step.sources[slot]) {
         node.sources[slot] = source->layout.over(buffers[source->buffer]);
+        node.buffers[slot] = source->buffer;
       }
     }
     const uint8_t* old = step.over < 0 ? nullptr : buffers[step.over];

@@ -86,6 +86,17 @@ struct Routines {
   void (*swish)(const float* x, float slope, float* y, int64_t count);  // x × sigmoid(slope × x)
   // In place. The sink is one more logit, which has no place in the result.
   void (*soft_max)(float* x, int64_t count, float sink);
+  void (*sinusoids)(const double* angles, int64_t count, double* cosines, double* sines);
+  // x = x × cosine + partner × sine, in place, with factors for each element. The partners are
+  // adjacent, or else `pairs` apart.
+  void (*rotate)(float* x, int64_t pairs, bool adjacent, const float* cosines, const float* sines);
+
+  // Between `count` arrays and a tile, [size][tile_columns], which is aligned to 64 bytes. Spare
+  // lanes of a vector in use repeat an array. On the way back, each lane is multiplied by its
+  // factor.
+  void (*to_lanes)(const float* const* arrays, int count, int64_t size, float* tile);
+  void (*from_lanes)(const float* tile, const float* factors, int count, int64_t size,
+                     float* const* arrays);
 
   // As ggml does on x86: 32 values for Q8_0 and Q8_1, or 256 for Q8_K.
   Rounding (*round_q8)(const float* x, int8_t* quants);

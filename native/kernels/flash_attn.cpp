@@ -27,8 +27,11 @@ class Tile {
         state_{
             count, k_.ne[0] + extra_, v_.ne[0], node.real(0), node.real(2), false, q_, mixed_, {},
             {}} {
-    std::fill_n(&q_[0], state_.key_size * lanes_, 0.0f);
-    for (int lane = 0; lane < count; ++lane) load_query(lane);
+    Scratch room(count * state_.key_size);
+    const float* rows[kMaxTile];
+    for (int lane = 0; lane < count; ++lane)
+      rows[lane] = load_query(lane, room + lane * state_.key_size);
+    routines().to_lanes(rows, count, state_.key_size, q_);
   }
 
   // 0 × NaN is rare, so it is guarded against only after it may have happened.
@@ -41,9 +44,8 @@ class Tile {
   }
 
  private:
-  void load_query(int lane) {
+  const float* load_query(int lane, float* row) {
     const int64_t size = k_.ne[0];
-    Scratch row(size + extra_);
     node_.src(0).read_into(queries_[lane], 0, size, row);
     for (int64_t block = 0; block < extra_; ++block) {
       int8_t quants[32];
@@ -52,8 +54,14 @@ class Tile {
                           from_f16(to_f16(scale)) * std::accumulate(quants, quants + 32, 0);
     }
     node_.round_to(info(k_.type).dot, row, size);
-    for (int64_t i = 0; i < size + extra_; ++i) q_[i * lanes_ + lane] = row[i];
     slopes_[lane] = alibi_slope(node_.real(1), queries_[lane].i2, node_.src(0).ne[2]);
+    return row;
+  }
+
+  // Whether the mask adds the same for this query as for the one before.
+  bool repeats_mask(int lane) const {
+    return lane > 0 && queries_[lane].i1 == queries_[lane - 1].i1 &&
+           slopes_[lane] == slopes_[lane - 1] && node_.src(3).ne[2] == 1;
   }
 
   Row shared(const Tensor& t) const {
@@ -87,6 +95,10 @@ class Tile {
       int seen[Cells::kMost] = {};
       for (int lane = 0; lane < state_.queries; ++lane) {
         float* terms = cells.terms[lane];
+        if (node_.has(3) && repeats_mask(lane)) {
+          std::memcpy(terms, cells.terms[lane - 1], sizeof cells.terms[lane]);
+          continue;
+        }
         if (node_.has(3))
           read_mask(node_.src(3), queries_[lane], slopes_[lane], first, count, terms);
         for (int i = 0; i < Cells::kMost; ++i) seen[i] |= terms[i] != -INFINITY;
@@ -108,15 +120,21 @@ class Tile {
 
   // Says whether the result has no NaN.
   bool store() {
-    Scratch spare(v_.ne[0]);
+    const int64_t size = v_.ne[0];
+    const auto place = [&](int lane) {
+      return Row{queries_[lane].i2, queries_[lane].i1, queries_[lane].i3};
+    };
+    Scratch spare(state_.queries * size);
+    float factors[kMaxTile] = {}, *rows[kMaxTile];
+    for (int lane = 0; lane < state_.queries; ++lane) {
+      factors[lane] = state_.total[lane] == 0 ? 1 : 1 / state_.total[lane];
+      rows[lane] = node_.dst.destination(place(lane), spare + lane * size);
+    }
+    routines().from_lanes(mixed_, factors, state_.queries, size, rows);
     bool clean = true;
     for (int lane = 0; lane < state_.queries; ++lane) {
-      const Row r{queries_[lane].i2, queries_[lane].i1, queries_[lane].i3};
-      const float factor = state_.total[lane] == 0 ? 1 : 1 / state_.total[lane];
-      float* row = node_.dst.destination(r, spare);
-      for (int64_t i = 0; i < v_.ne[0]; ++i) row[i] = mixed_[i * lanes_ + lane] * factor;
-      clean &= !std::isnan(routines().total(row, v_.ne[0]));
-      node_.dst.write(r, row);
+      clean &= !std::isnan(routines().total(rows[lane], size));
+      node_.dst.write(place(lane), rows[lane]);
     }
     return clean;
   }

@@ -29,6 +29,24 @@ class Multiplier {
     chunk_bytes_ = routines().chunk_bytes(whole_.integer);
   }
 
+  // Lets a later product with the same second operand, as K and V have after Q, use its prepared
+  // form. Only where the shapes alone decide the columns.
+  void share(int64_t buffer) {
+    key_.reserve(24);
+    key_ = {buffer,
+            reinterpret_cast<intptr_t>(b_.data),
+            static_cast<int>(b_.type),
+            static_cast<int>(a_.type),
+            a_.ne[2],
+            a_.ne[3],
+            dst_.ne[1],
+            dst_.ne[2],
+            dst_.ne[3],
+            lanes_};
+    for (const Four& four : {b_.ne, b_.nb}) key_.insert(key_.end(), four.begin(), four.end());
+    key_.push_back(0);  // counts the batches
+  }
+
   // `column(i)` gives each of the `count` columns for the matrix at `matrix`.
   template <class Columns>
   void add(Row matrix, int64_t count, const Columns& column) {
@@ -46,27 +64,20 @@ class Multiplier {
   }
 
   void finish() {
-    if (bytes_ > room_) prepared_ = allocate(room_ = bytes_);
     if (whole_.depth == 0) {
       for (const Column& column : columns_) std::memset(dst_.at(column.out), 0, 4 * whole_.rows);
     } else if (!strips_.empty()) {
-      const int64_t cost = 2 * whole_.depth * columns_.size() / parts_.size();
-      node_.for_each(parts_.size(), cost, [&](int64_t i) { prepare(parts_[i]); });
-      // A thread streams through the weights fastest in long runs.
-      const int64_t weights = kTaskWork / ceil_div(columns_.size(), strips_.size());
-      const int64_t rows = kPanelRows * ceil_div(weights, kPanelRows * whole_.depth);
-      const int64_t tasks = ceil_div(whole_.rows, rows);
-      node_.for_each(strips_.size() * tasks, std::min(rows, whole_.rows) * whole_.depth,
-                     [&](int64_t i) {
-                       const int64_t first = i % tasks * rows;
-                       multiply(strips_[i / tasks], first, std::min(first + rows, whole_.rows));
-                     });
+      prepare_all();
+      multiply_all();
     }
     strips_.clear(), parts_.clear(), columns_.clear(), bytes_ = 0;
   }
 
  private:
-  static constexpr int64_t kBatchBytes = 1 << 20, kTaskWork = 1 << 15;
+  static constexpr int64_t kBatchBytes = 1 << 20;
+  // The multiplications in a task: enough to pay for handing it over, and few enough for Ctrl-C.
+  static constexpr int64_t kLeastWork = 1 << 13, kMostWork = 1 << 24;
+  static constexpr int64_t kCachedWeights = 1 << 16;
   static constexpr size_t kBatchColumns = 4096;
 
   // Columns that meet one matrix. So few that they would leave a tile's lanes idle go one by one.
@@ -96,10 +107,20 @@ class Multiplier {
     return spare;
   }
 
+  void prepare_all() {
+    Memo& memo = node_.memo;
+    if (!key_.empty()) ++key_.back();
+    if (!key_.empty() && key_ == memo.key) return;
+    if (bytes_ > memo.size) memo.bytes = allocate(memo.size = bytes_);
+    const int64_t cost = 2 * whole_.depth * columns_.size() / parts_.size();
+    node_.for_each(parts_.size(), cost, [&](int64_t i) { prepare(parts_[i]); });
+    memo.key = key_;
+  }
+
   void prepare(const Part& part) const {
     const Strip& strip = strips_[part.strip];
     const Column* columns = &columns_[strip.first + part.first];
-    uint8_t* to = prepared_.get() + strip.offset;
+    uint8_t* to = node_.memo.bytes.get() + strip.offset;
     if (!strip.tiled()) {
       Scratch spare(whole_.depth);
       const float* values = read(*columns, 0, whole_.depth, spare);
@@ -119,12 +140,31 @@ class Multiplier {
     }
   }
 
+  // Deals out the panels of all strips.
+  void multiply_all() const {
+    const int64_t panels = ceil_div(whole_.rows, kPanelRows);
+    const int64_t work = std::min<int64_t>(whole_.rows, kPanelRows) * whole_.depth *
+                         ceil_div(columns_.size(), strips_.size());
+    node_.team.for_shares(strips_.size() * panels, ceil_div(kLeastWork, work),
+                          ceil_div(kMostWork, work), [&](int64_t at, int64_t end) {
+                            while (at < end) {
+                              const int64_t first = at % panels,
+                                            count = std::min(panels - first, end - at);
+                              multiply(strips_[at / panels], first * kPanelRows,
+                                       std::min((first + count) * kPanelRows, whole_.rows));
+                              at += count;
+                            }
+                          });
+  }
+
   void multiply(const Strip& strip, int64_t first, int64_t end) const {
-    const uint8_t* prepared = prepared_.get() + strip.offset;
+    const uint8_t* prepared = node_.memo.bytes.get() + strip.offset;
     uint8_t* out[kStripColumns];
     for (int i = 0; i < strip.count; ++i)
       out[i] = dst_.at(columns_[strip.first + i].out) + 4 * first;
-    const int64_t most = strip.tiled() ? kPanelRows : end - first;
+    // A second lone column should find the rows still in the cache.
+    const int64_t cached = kPanelRows * ceil_div(kCachedWeights, kPanelRows * whole_.depth);
+    const int64_t most = strip.tiled() ? kPanelRows : strip.count > 1 ? cached : end - first;
     for (Panel panel = whole_; first < end; first += most) {
       panel.data = strip.matrix + first * panel.stride;
       panel.rows = std::min(most, end - first);
@@ -140,8 +180,9 @@ class Multiplier {
   const Tensor &b_, &dst_;
   const int lanes_;
   Panel whole_;  // any one matrix, but for its address
-  Memory dense_, prepared_;
-  int64_t chunks_, chunk_bytes_, bytes_ = 0, room_ = 0;
+  Memory dense_;
+  std::vector<int64_t> key_;  // of the prepared columns, if they are shared
+  int64_t chunks_, chunk_bytes_, bytes_ = 0;
   std::vector<Column> columns_;
   std::vector<Strip> strips_;
   std::vector<Part> parts_;
@@ -190,6 +231,7 @@ void matmul(const Node& node, const Tensor& a, const Tensor& b, const Tensor& ds
           "along axes 2 and 3, the second operand must be a multiple of the first");
   const int64_t rows = dst.ne[1], share2 = dst.ne[2] / a.ne[2], share3 = dst.ne[3] / a.ne[3];
   Multiplier multiplier(node, a, b, dst);
+  if (node.has(1) && &b == &node.src(1)) multiplier.share(node.buffers[1]);
   for (int64_t i3 = 0; i3 < a.ne[3]; ++i3) {
     for (int64_t i2 = 0; i2 < a.ne[2]; ++i2) {
       multiplier.add({0, i2, i3}, rows * share2 * share3, [&](int64_t i) {

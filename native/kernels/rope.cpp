@@ -1,5 +1,6 @@
 // Rotary position embeddings: pairs of channels turn by a position times a frequency.
 #include "core/kernel.h"
+#include "core/routines.h"
 
 namespace ggnb {
 namespace {
@@ -63,23 +64,27 @@ void rope(const Node& node) {
   double magnitude = node.real(8);
   if (node.real(7) != 0) magnitude *= 1 - 0.1 * std::log(double{node.real(6)});
 
-  node.for_each(tokens * dst.ne[3], 40 * count + 2 * dst.ne[0] * dst.ne[1], [&](int64_t task) {
+  const int64_t step = mode == kNormal ? 2 : 1, partner = mode == kNormal ? 1 : count;
+  node.for_each(tokens * dst.ne[3], 10 * count + dst.ne[0] * dst.ne[1], [&](int64_t task) {
     const int64_t token = task % tokens;
-    Scratch cosines(count), sines(count), spare(dst.ne[0]);
+    Scratch<double> angles(count), cosines(count), sines(count);
+    for (int64_t i = 0, position = 0; i < count; ++i) {
+      if (i == 0 || pairs[i].stream != pairs[i - 1].stream) {
+        position = positions.integer(pairs[i].stream * tokens + token);
+      }
+      angles[i] = position * pairs[i].speed;
+    }
+    routines().sinusoids(angles, count, cosines, sines);
+    Scratch own(2 * count), other(2 * count), spare(dst.ne[0]);
     for (int64_t i = 0; i < count; ++i) {
-      const double angle = positions.integer(pairs[i].stream * tokens + token) * pairs[i].speed;
-      cosines[i] = std::cos(angle) * magnitude, sines[i] = std::sin(angle) * magnitude * direction;
+      own[i * step] = own[i * step + partner] = cosines[i] * magnitude;
+      other[i * step] = -(other[i * step + partner] = sines[i] * magnitude * direction);
     }
     for (int64_t head = 0; head < dst.ne[1]; ++head) {
       const Row r{head, token, task / tokens};
       float* row = dst.destination(r, spare);
       a.read_into(r, 0, dst.ne[0], row);
-      const int64_t step = mode == kNormal ? 2 : 1, partner = mode == kNormal ? 1 : count;
-      for (int64_t i = 0; i < count; ++i) {
-        float* first = row + start + i * step;
-        const float x = *first, y = first[partner];
-        *first = x * cosines[i] - y * sines[i], first[partner] = x * sines[i] + y * cosines[i];
-      }
+      routines().rotate(row + start, count, mode == kNormal, own, other);
       dst.write(r, row);
     }
   });

@@ -13,7 +13,7 @@ struct ScaleAndMinimum : Groups<32, true> {
 
 // 32 fifth bits, then 16 bytes of nibbles.
 GGNB_INLINE Bytes five_bits(const uint8_t* p, int at) {
-  return nibbles(p + 4, at) | (bit_mask(load<uint32_t>(p) >> at) & 16);
+  return add_where(load<uint32_t>(p) >> at, nibbles(p + 4, at), 16);
 }
 
 // A set bit is +1, and a clear one -1.

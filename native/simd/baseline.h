@@ -48,6 +48,8 @@ GGNB_INLINE Bytes bit_mask(uint32_t bits) {
   return Bytes(Bytes(spread & 0x8040201008040201) != 0);
 }
 
+GGNB_INLINE Bytes add_where(uint32_t bits, Bytes x, uint8_t n) { return x + (bit_mask(bits) & n); }
+
 GGNB_INLINE Bytes lookup(const int8_t* table, Bytes index) {
   int8_t found[kBytes];
   for (int i = 0; i < kBytes; ++i) found[i] = table[index[i]];

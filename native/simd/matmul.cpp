@@ -1,6 +1,6 @@
 // The blocked matmul. Each column has a lane, so a weight is used as it lies in its row, spread
 // over a vector, and no sum crosses lanes. Only the columns are transposed, once for all the rows.
-#include "simd/target.h"
+#include "simd/lanes.h"
 
 namespace ggnb::GGNB_TARGET {
 namespace {
@@ -8,7 +8,6 @@ namespace {
 using narrow::Word;
 
 constexpr int kWordsInLane = 4 / sizeof(Word);
-constexpr int kVectors = kTile / kLanes;
 constexpr int kMostGroups = kChunkDepth / 16;
 
 struct FloatChunk {
@@ -24,70 +23,92 @@ struct IntegerChunk {
 
 using Sums = Floats[kStripColumns / kLanes];  // of one row with every column
 
-// to[i][vector] gets the i-th four bytes of each of kLanes arrays.
-void interleave(const void* const* from, int count, Floats (*to)[kVectors], int vector) {
-  const auto at = [&](int lane, int i) { return static_cast<const char*>(from[lane]) + 4 * i; };
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    Floats square[kLanes];
-    GGNB_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) square[lane] = load<Floats>(at(lane, i));
-    transpose(square);
-    GGNB_UNROLL
-    for (int j = 0; j < kLanes; ++j) to[i + j][vector] = square[j];
-  }
-  for (; i < count; ++i) {
-    for (int lane = 0; lane < kLanes; ++lane) to[i][vector][lane] = load<float>(at(lane, i));
-  }
-}
+// Fetches the next panel while this one is multiplied, a little at each step: a burst would fill
+// the core's queue of loads, and stall the arithmetic behind it.
+class Lookahead {
+ public:
+  static constexpr int kDepth = 32;  // how much of their rows and columns meet between two steps
 
-// One chunk of a panel as f32.
+  Lookahead(const Panel& panel, int64_t steps)
+      : panel_(panel.data),
+        at_(panel.rows * panel.stride),
+        due_(at_),
+        step_(ceil_div(panel.rows * bytes_of(panel.type, panel.depth), steps)) {}
+
+  GGNB_INLINE void step() {
+    for (due_ += step_; at_ < due_; at_ += 64) prefetch<2>(panel_, at_);
+  }
+
+ private:
+  const uint8_t* panel_;
+  int64_t at_, due_, step_;
+};
+
+// The chunks that neighbouring tiles have for one part of the depth.
+template <class Chunk>
+struct Columns {
+  const Chunk* first;
+  int64_t stride;  // from a tile's chunk to the next tile's
+  int depth;
+
+  const Chunk& chunk(int vector) const { return first[vector / kVectors * stride]; }
+};
+
+// One chunk of a few rows as f32. Their sums with kWidth vectors of columns fill the registers.
 struct FloatRows {
   using Chunk = FloatChunk;
-  static constexpr int kStep = kBytes == 64 ? 12 : 6;  // rows whose sums fit in registers
-  float values[kPanelRows][kChunkDepth];
+  static constexpr int kStep = 6, kWidth = kBytes == 64 ? 4 : 2;
+  float values[kStep][kChunkDepth];
 
   void fill(int row, const Codec& format, const uint8_t* from, int depth) {
     format.decode(from, values[row], depth);
   }
 
   template <int vectors>
-  void multiply(int row, const Chunk& chunk, int depth, Sums* sums, int first) const {
+  GGNB_INLINE void multiply(const Columns<Chunk>& x, Sums* sums, int64_t first,
+                            Lookahead& next) const {
     Floats sum[kStep][vectors] = {};
-    const float* weights = values[row];
-    for (int k = 0; k < depth; ++k) {
-      GGNB_UNROLL
-      for (int r = 0; r < kStep; ++r) {
-        const Floats weight = splat(weights[r * kChunkDepth + k]);
+    for (int64_t k = 0; k < x.depth;) {
+      next.step();
+      for (const int64_t end = x.depth - k < next.kDepth ? x.depth : k + next.kDepth; k < end;
+           ++k) {
         GGNB_UNROLL
-        for (int v = 0; v < vectors; ++v) sum[r][v] = fma(weight, chunk.values[k][v], sum[r][v]);
+        for (int r = 0; r < kStep; ++r) {
+          const Floats weight = splat(values[r][k]);
+          GGNB_UNROLL
+          for (int v = 0; v < vectors; ++v) {
+            sum[r][v] = fma(weight, x.chunk(v).values[k][v % kVectors], sum[r][v]);
+          }
+        }
       }
     }
     GGNB_UNROLL
     for (int r = 0; r < kStep; ++r) {
       GGNB_UNROLL
-      for (int v = 0; v < vectors; ++v) sums[row + r][first + v] += sum[r][v];
+      for (int v = 0; v < vectors; ++v) sums[r][first + v] += sum[r][v];
     }
   }
 };
 
-// One chunk of a panel as quants. Each group is summed exactly, and then scaled.
+// The same as quants. Each group is summed exactly, and then scaled.
 template <int group, bool has_minima>
 struct IntegerRows {
   using Chunk = IntegerChunk;
-  static constexpr int kStep =
-      narrow::kUnsigned ? 6 : 4;  // without VNNI, products need registers too
-  Word quants[kPanelRows][kChunkDepth];
-  float scales[kPanelRows][kMostGroups], minima[kPanelRows][kMostGroups];
+  static constexpr int kStep = narrow::kUnsigned ? 6 : 4;  // without VNNI, products need registers
+  static constexpr int kWidth = kVectors;
+  Word quants[kStep][kChunkDepth];
+  float scales[kStep][kMostGroups], minima[kStep][kMostGroups];
 
   void fill(int row, const Codec& format, const uint8_t* from, int depth) {
     format.unpack(from, depth, quants[row], scales[row], minima[row]);
   }
 
   template <int vectors>
-  void multiply(int row, const Chunk& chunk, int depth, Sums* sums, int first) const {
-    for (int g = 0; g < depth / group; ++g) {
-      const Word* weights = &quants[row][g * group];
+  GGNB_INLINE void multiply(const Columns<Chunk>& x, Sums* sums, int64_t first,
+                            Lookahead& next) const {
+    const Chunk& chunk = *x.first;
+    for (int64_t g = 0; g < x.depth / group; ++g) {
+      if (g * group % next.kDepth == 0) next.step();
       const auto* words = &chunk.words[g * (group / kWordsInLane)];
       Ints sum[kStep][vectors];
       GGNB_UNROLL
@@ -99,7 +120,7 @@ struct IntegerRows {
       for (int k = 0; k < group / kWordsInLane; ++k) {
         GGNB_UNROLL
         for (int r = 0; r < kStep; ++r) {
-          const Ints weight = Ints{} + load<int32_t>(weights + r * kChunkDepth + k * kWordsInLane);
+          const Ints weight = Ints{} + load<int32_t>(&quants[r][g * group + k * kWordsInLane]);
           GGNB_UNROLL
           for (int v = 0; v < vectors; ++v) {
             sum[r][v] = dot_words(sum[r][v], weight, Ints(words[k][v]));
@@ -110,42 +131,36 @@ struct IntegerRows {
       for (int r = 0; r < kStep; ++r) {
         GGNB_UNROLL
         for (int v = 0; v < vectors; ++v) {
-          const Floats scale = chunk.scales[g * group / 32][v] * scales[row + r][g];
-          Floats total = fma(to_floats(sum[r][v]), scale, sums[row + r][first + v]);
-          if (has_minima) total = fma(splat(minima[row + r][g]), chunk.sums[g][v], total);
-          sums[row + r][first + v] = total;
+          const Floats scale = chunk.scales[g * group / 32][v] * scales[r][g];
+          Floats total = fma(to_floats(sum[r][v]), scale, sums[r][first + v]);
+          if (has_minima) total = fma(splat(minima[r][g]), chunk.sums[g][v], total);
+          sums[r][first + v] = total;
         }
       }
     }
   }
 };
 
-void store_sums(const Sums* sums, int rows, int columns, uint8_t* const* out) {
-  for (int first = 0; first < columns; first += kLanes) {
-    const int lanes = columns - first < kLanes ? columns - first : kLanes;
-    int row = 0;
-    for (; row < rows && rows >= kLanes; row += kLanes) {
-      if (row > rows - kLanes) row = rows - kLanes;  // the last square may overlap the one before
-      Floats square[kLanes];
-      GGNB_UNROLL
-      for (int r = 0; r < kLanes; ++r) square[r] = sums[row + r][first / kLanes];
-      transpose(square);
-      for (int lane = 0; lane < lanes; ++lane) store(out[first + lane] + 4 * row, square[lane]);
-    }
-    for (; row < rows; ++row) {
-      const Floats values = sums[row][first / kLanes];
-      for (int lane = 0; lane < lanes; ++lane) store(out[first + lane] + 4 * row, values[lane]);
-    }
+// `rows.multiply`, with the fewest vectors that hold `columns`.
+template <int vectors, class Rows, class... Arguments>
+GGNB_INLINE void multiply_fewest(const Rows& rows, int columns, Arguments&&... arguments) {
+  if constexpr (vectors > 1) {
+    if (columns <= (vectors - 1) * kLanes)
+      return multiply_fewest<vectors - 1>(rows, columns, arguments...);
   }
+  rows.template multiply<vectors>(arguments...);
 }
 
 template <class Rows>
 void multiply(const Panel& panel, const void* tiles, int columns, uint8_t* const* out) {
+  using Chunk = typename Rows::Chunk;
+  constexpr int kAtOnce = Rows::kWidth * kLanes;
   const Codec& format = kCodecs[static_cast<int>(panel.type)];
   const int64_t chunks = ceil_div(panel.depth, kChunkDepth);
   const int64_t chunk_size = bytes_of(panel.type, kChunkDepth);
   const int rows = panel.rows, padded = round_up(rows, Rows::kStep);
-  int64_t fetched = 0;  // of the next panel, which arrives in order while this one is multiplied
+  Lookahead next(panel, padded / Rows::kStep * ceil_div(columns, kAtOnce) *
+                            ceil_div(panel.depth, Lookahead::kDepth));
   alignas(64) Rows unpacked;
   Sums sums[kPanelRows];
   for (int row = 0; row < padded; ++row) {
@@ -153,27 +168,27 @@ void multiply(const Panel& panel, const void* tiles, int columns, uint8_t* const
   }
   for (int64_t c = 0; c < chunks; ++c) {
     const int depth = c + 1 < chunks ? kChunkDepth : panel.depth - c * kChunkDepth;
-    for (int row = 0; row < padded; ++row) {
-      const uint8_t* from = panel.data + (row < rows ? row : 0) * panel.stride + c * chunk_size;
-      unpacked.fill(row, format, from, depth);
-    }
-    const int64_t step_size = bytes_of(panel.type, depth) * Rows::kStep;
-    for (int first = 0; first < columns; first += kTile) {
-      const auto& chunk =
-          static_cast<const typename Rows::Chunk*>(tiles)[first / kTile * chunks + c];
-      for (int row = 0; row < padded; row += Rows::kStep) {
-        for (int64_t end = (fetched + step_size) * (first == 0); fetched < end; fetched += 64) {
-          prefetch(panel.data, rows * panel.stride + fetched);
-        }
-        if (columns - first > kLanes) {
-          unpacked.template multiply<2>(row, chunk, depth, sums, first / kLanes);
-        } else {
-          unpacked.template multiply<1>(row, chunk, depth, sums, first / kLanes);
-        }
+    const uint8_t* data = panel.data + c * chunk_size;
+    for (int row = 0; row < padded; row += Rows::kStep) {
+      for (int r = 0; r < Rows::kStep; ++r) {
+        unpacked.fill(r, format, data + (row + r < rows ? row + r : 0) * panel.stride, depth);
+      }
+      // The results' places are far apart, where no hardware looks ahead.
+      for (int i = row / Rows::kStep; c == 0 && i < columns; i += padded / Rows::kStep) {
+        prefetch<2>(out[i], 32), prefetch<2>(out[i], 4 * rows - 1);
+      }
+      for (int first = 0; first < columns; first += kAtOnce) {
+        const Chunk* chunk = static_cast<const Chunk*>(tiles) + first / kTile * chunks + c;
+        const Columns<Chunk> x{chunk, chunks, depth};
+        multiply_fewest<Rows::kWidth>(unpacked, columns - first, x, sums + row, first / kLanes,
+                                      next);
       }
     }
   }
-  store_sums(sums, rows, columns, out);
+  for (int first = 0; first < columns; first += kLanes) {
+    const int lanes = columns - first < kLanes ? columns - first : kLanes;
+    deinterleave(out + first, lanes, rows, [&](int64_t row) { return sums[row][first / kLanes]; });
+  }
 }
 
 void pack_integers(Type type, const float* const* columns, int count, int depth,
@@ -212,14 +227,9 @@ int64_t chunk_bytes(bool integer) { return integer ? sizeof(IntegerChunk) : size
 // Spare lanes repeat a column; their sums are never stored.
 void pack_chunk(const Panel& panel, const float* const* columns, int count, int depth,
                 void* chunk) {
+  if (!panel.integer) return to_lanes(columns, count, depth, static_cast<float*>(chunk));
   for (int vector = 0; count > 0; ++vector, count -= kLanes, columns += kLanes) {
-    if (panel.integer) {
-      pack_integers(panel.type, columns, count, depth, *static_cast<IntegerChunk*>(chunk), vector);
-    } else {
-      const void* lanes[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = columns[lane < count ? lane : 0];
-      interleave(lanes, depth, static_cast<FloatChunk*>(chunk)->values, vector);
-    }
+    pack_integers(panel.type, columns, count, depth, *static_cast<IntegerChunk*>(chunk), vector);
   }
 }
 

@@ -37,6 +37,8 @@ GGNB_INLINE Bytes bit_mask(uint32_t bits) {
   return vtstq_u8(spread, Bytes(Longs{} + 0x8040201008040201));
 }
 
+GGNB_INLINE Bytes add_where(uint32_t bits, Bytes x, uint8_t n) { return x + (bit_mask(bits) & n); }
+
 GGNB_INLINE Bytes lookup(const int8_t* table, Bytes index) {
   return vqtbl1q_u8(load<Bytes>(table), index);
 }

@@ -32,8 +32,10 @@
 namespace ggnb::GGNB_TARGET {
 
 // Any address may be prefetched, so this one is not formed as a pointer into the same object.
+template <int cache_level = 1>
 GGNB_INLINE void prefetch(const void* p, int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + ahead));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(p) + ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - cache_level);
 }
 
 // Each target defines, for both widths:
@@ -47,10 +49,11 @@ GGNB_INLINE void prefetch(const void* p, int64_t ahead) {
 //   dot_words(sum, a, b)    `sum` plus the products of the Words that share a lane
 // and in `narrow`:
 //   half_at(p)              one f16
-//   first_half(p)           the same, where eight bytes may be read
+//   first_half(p)           the same, where 16 bytes may be read
 //   narrow_i8(four)         four vectors as one of bytes, saturated
 //   nibbles(p, at)          from value `at` on, of 32 that are 16 low nibbles and then the high
 //   bit_mask(bits)          0xff in byte i where bit i is set
+//   add_where(bits, x, n)   x, plus n in byte i where bit i is set
 //   lookup(table, index)    in a table of 16 bytes
 //   dot_small(sum, a, b)    `sum` plus, in each lane, four products of bytes; `a` is from 0 to 127
 //   kUnsigned               whether `dot_small` and `dot_words` read `a` as unsigned, up to 255

@@ -23,6 +23,11 @@ double total(const float* x, int64_t count);
 double squares(const float* x, float centre, int64_t count);
 void swish(const float* x, float slope, float* y, int64_t count);
 void soft_max(float* x, int64_t count, float sink);
+void sinusoids(const double* angles, int64_t count, double* cosines, double* sines);
+void rotate(float* x, int64_t pairs, bool adjacent, const float* cosines, const float* sines);
+void to_lanes(const float* const* arrays, int count, int64_t size, float* tile);
+void from_lanes(const float* tile, const float* factors, int count, int64_t size,
+                float* const* arrays);
 int64_t chunk_bytes(bool integer);
 void pack_chunk(const Panel& panel, const float* const* columns, int count, int depth, void* chunk);
 void multiply_tiles(const Panel& panel, const void* tiles, int columns, uint8_t* const* out);

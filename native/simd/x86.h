@@ -20,9 +20,7 @@ GGNB_INLINE float half_at(const void* p) {
   return _mm_cvtph_ps(_mm_cvtsi32_si128(load<uint16_t>(p)))[0];
 }
 
-GGNB_INLINE float first_half(const void* p) {
-  return _mm_cvtph_ps(_mm_cvtsi64_si128(load<int64_t>(p)))[0];
-}
+GGNB_INLINE float first_half(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p))[0]; }
 
 GGNB_INLINE Floats widen_i8(const void* p) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
@@ -50,6 +48,14 @@ GGNB_INLINE Bytes bit_mask(uint32_t bits) {
   const Bytes spread = Bytes(_mm256_shuffle_epi8(__m256i(Uints{} + bits), __m256i(which)));
   const Bytes bit = Bytes(Longs{} + 0x8040201008040201);
   return Bytes((spread & bit) == bit);
+#endif
+}
+
+GGNB_INLINE Bytes add_where(uint32_t bits, Bytes x, uint8_t n) {
+#ifdef GGNB_IS_avx512
+  return Bytes(_mm256_mask_add_epi8(__m256i(x), bits, __m256i(x), __m256i(Bytes{} + n)));
+#else
+  return x + (bit_mask(bits) & n);
 #endif
 }
 

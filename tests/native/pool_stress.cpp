@@ -37,6 +37,16 @@ void one_loop(Team& team, std::mt19937& random) {
   if (random() % 16 == 0) std::this_thread::sleep_for(300us);
 }
 
+void share_out(Team& team, std::mt19937& random) {
+  std::vector<int> visits(random() % 300);
+  const int64_t least = 1 + random() % 5, most = least + random() % 20;
+  team.for_shares(visits.size(), least, most, [&](int64_t begin, int64_t end) {
+    require(end - begin <= most, "a range is too long");
+    while (begin < end) ++visits.at(begin++);
+  });
+  for (const int count : visits) require(count == 1, "an item was not in one range");
+}
+
 void interrupt() {
   Team team(3, [] { throw 'C'; });
   try {
@@ -56,7 +66,8 @@ int main(int, char** arguments) {
     callers.emplace_back([=] {
       std::mt19937 random(seed);
       for (int i = 0; i < teams; ++i) {
-        Team team(1 + random() % 4);
+        Team team(i % 20 ? 1 + random() % 4 : 19);  // 19 threads share parts
+        share_out(team, random);
         for (int loop = 0; loop < kLoopsInTeam; ++loop) one_loop(team, random);
       }
       interrupt();

@@ -41,3 +41,8 @@ Whole convert(Argument x, const Convert& half) {
 #ifndef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, mode) GGNB_BY_HALVES(__m256i, __m256, x, _mm256_cvtps_ph(part, mode))
 #endif
+
+#ifndef _mm256_mask_add_epi8
+#define _mm256_mask_add_epi8(rest, bits, a, b) \
+  _mm256_mask_mov_epi8(rest, bits, _mm256_add_epi8(a, b))
+#endif

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ggnb as gg
 from ggnb import ops
 from support import oracle
 from support.native_cases import QUICK_CASES, assert_near_reference, both, large_nodes
@@ -68,6 +69,38 @@ def test_long_rows_lose_no_accuracy(columns, target):
     rng = np.random.default_rng(0)
     a, b = (ops.tensor(rng.standard_normal((n, 50_000))) for n in (7, columns))
     assert_near_reference(ops.mul_mat(a, b))
+
+
+@pytest.mark.parametrize("mode", ["normal", "neox"])
+def test_rope_is_accurate_at_any_position(mode, target):
+    """Pairs of (1, 0) become the cosine and sine of their angles."""
+    positions = np.array([0, 1, -7, 355, 131_071, 2**24 - 1, 2**24, 2**31 - 1, -(2**31)])
+    pairs, axis = 21, 2 if mode == "normal" else 1
+    x = np.stack([np.full((len(positions), pairs), part) for part in (1.0, 0.0)], axis)
+    rows = ops.tensor(x.reshape(len(positions), 1, -1))
+    node = ops.rope(rows, ops.tensor(positions), mode=mode, freq_base=2.0**pairs)
+    angles = positions[:, None] * 0.5 ** np.arange(pairs)
+    expected = np.stack([np.cos(angles), np.sin(angles)], axis).ravel()
+    actual = gg.run(node)[node].numpy().ravel()
+    speed_error = 2**-49 * np.stack([np.abs(angles)] * 2, axis).ravel()  # a few steps in f64
+    assert (np.abs(actual - expected) <= 2**-24 + speed_error).all()
+
+
+@pytest.mark.parametrize("columns", [1, 5, 700])
+def test_products_in_a_row_give_what_each_gives_alone(columns, target):
+    """One may reuse the columns that the one before prepared. Slots of memory are reused too."""
+    rng = np.random.default_rng(0)
+    x = ops.tensor(rng.standard_normal((2 * columns, 512)))
+    first, second = (ops.view(x, (512, columns), offset=n * columns * 2048) for n in (0, 1))
+    spaced = ops.view(x, (512, columns), nb=(4, 4096))
+    operands = [first, first, second, spaced, *(ops.scale(first, s) for s in (2.0, 3.0, 4.0))]
+    weights = [ops.tensor(rng.standard_normal((3, 512)), type=t) for t in ("f16", "q8_0", "q4_1")]
+    nodes = [ops.mul_mat(weights[1], b) for b in operands] + [
+        ops.mul_mat(a, first) for a in weights
+    ]
+    together = gg.run(gg.Graph(*nodes), keep=[])
+    for node in nodes:
+        assert together[node].numpy().tobytes() == gg.run(node)[node].numpy().tobytes()
 
 
 def test_integers_are_copied_exactly():
