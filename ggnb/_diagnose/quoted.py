@@ -35,11 +35,19 @@ def enter_quoted(ledger: Ledger, trace: Trace, focus: Value | None) -> None:
             ledger.add(node, fault).rank = (False, math.inf)  # the program aborts there
 
 
-def with_quoted(report: Report, subject: Subject) -> Report:
-    """A report that has them, whichever tool made it. They can only be in the last evaluation."""
+def last_to_fail(subject: Subject) -> Trace | None:
+    """The evaluation that has any. It can only be the last."""
     if len(subject) > 1 and not isinstance(subject.first.store, Outline):
+        return None
+    last = subject.source[subject.numbers[-1]]
+    return last if failures(last) else None
+
+
+def with_quoted(report: Report, subject: Subject) -> Report:
+    """A report that has them, whichever tool made it."""
+    if (last := last_to_fail(subject)) is None:
         return report
-    enter_quoted(ledger := Ledger(""), subject.source[subject.numbers[-1]], subject.focus)
+    enter_quoted(ledger := Ledger(""), last, subject.focus)
     new = [found for found in ledger.report().findings if found not in report.findings]
     if not new:
         return report

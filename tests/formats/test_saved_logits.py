@@ -178,3 +178,13 @@ def test_logits_that_are_all_signalling_nans_give_no_warning(tmp_path):
     np.arange(64, dtype=np.float32).tofile(good := tmp_path / "pytorch-m.bin")
     repr(gg.load(bad).predictions())
     assert gg.compare(bad, good).verdict == "findings"
+
+
+def test_the_first_lines_of_a_text_are_no_other_vocabulary(tmp_path):
+    LOGITS.tofile(whole := tmp_path / "pytorch-m.bin")
+    for factor, kinds in ((1, []), (-1, ["difference"])):
+        text = "".join(f"{n}: {factor * value:g}\n" for n, value in enumerate(LOGITS[:20]))
+        start = loaded(tmp_path, text, "pasted.txt")
+        for report in (gg.compare(start, whole), gg.compare(whole, start)):
+            assert [finding.kind for finding in report.findings] == kinds
+            assert "Incomplete: one side has only the first 20 of 200 logits" in str(report)

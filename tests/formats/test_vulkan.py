@@ -146,3 +146,15 @@ def test_an_absurd_shape_is_refused_with_its_line(tmp_path):
 def test_the_command_line(capsys):
     assert main(["audit", "--json", str(needs.sample("vulkan-invalid.log"))]) == 1
     assert json.loads(capsys.readouterr().out)["findings"][0]["node"] == "kqv-0"
+
+
+@pytest.mark.parametrize("text", [AVERAGE, AVERAGE[AVERAGE.index("tensor=") :]], ids=range(2))
+def test_a_log_that_ends_in_a_failure_is_never_ok(tmp_path, text):
+    log = gg.to_log(layered_trace(1))
+    sound, failed = loaded(tmp_path, log, "sound"), loaded(tmp_path, log + text, "failed")
+    assert gg.compare(sound, sound).verdict == "ok"
+    for report in (gg.check(failed), gg.compare(failed, sound), gg.diagnose(failed, None, sound)):
+        assert [(f.kind, f.node) for f in report.findings] == [("backend check", "kqv-0")]
+    for report in (gg.compare(sound, failed), gg.diagnose(sound, reference=failed)):
+        assert report.verdict == "incomplete"
+        assert "the reference failed its backend's own check" in str(report)

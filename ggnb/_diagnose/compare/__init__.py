@@ -18,6 +18,7 @@ from ggnb._diagnose.accepting import accepting, rules_of
 from ggnb._diagnose.compare.sides import Chosen, Shown, arrays, files, listings, logs, runs, saved
 from ggnb._diagnose.compare.sides.torch_run import AgainstTorch
 from ggnb._diagnose.findings import Ledger
+from ggnb._diagnose.quoted import last_to_fail, with_quoted
 from ggnb._diagnose.subject import Subject, subject_of
 from ggnb._diagnose.tool import in_turn
 from ggnb._formats.configuration import configuration_trace, is_configuration
@@ -78,7 +79,7 @@ def compare(
     with np.errstate(all="ignore"):
         shown = _compare(ledger, mine, theirs, pairs or {})
     ledger.notes += mine.notes
-    return accepting(_report(ledger, theirs, shown), rules)
+    return accepting(with_quoted(_report(ledger, theirs, shown), mine), rules)
 
 
 class Comparison:
@@ -158,6 +159,8 @@ def _report(ledger: Ledger, theirs: Subject | None, shown: Shown) -> Report:
     if theirs and (ledger.missed or (not theirs.focus and theirs.first.store.losses())):
         for lost, remedy in theirs.losses:
             ledger.incomplete(f"in the reference, {lost}", remedy)
+    if theirs and last_to_fail(theirs) is not None:
+        ledger.incomplete("the reference failed its backend's own check", "Use a run that passes.")
     ledger.tables = {name: table for name, table in ledger.tables.items() if table.rows}
     report = ledger.report(shown.trace, shown.errors, shown.reference)
     return dataclasses.replace(report, about=report.about._replace(against=shown.against))

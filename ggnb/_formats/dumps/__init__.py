@@ -23,7 +23,7 @@ def read_dump(path: Path) -> Sequence[Trace] | None:
     listed: list[str] = []
     with lines_of(path) as lines:
         traces = _first_dump(lines, asides, listed)
-    if any(vulkan.fails(plain(line)) for line in lines.complaints):
+    if any(vulkan.may_fail(plain(line)) for line in lines.complaints):
         asides.add(vulkan)
     elif traces is not None:
         asides.clear()

@@ -99,7 +99,9 @@ class Lines:
     def __init__(self, file: TextIO, title: str) -> None:
         self._file, self.title = file, title
         self.number = 0  # of the line being read
-        self.complaints: list[str] = []  # the last lines with "ERROR:", whoever was reading
+        self.complaints: list[
+            str
+        ] = []  # the last lines of Vulkan's errors, whoever was reading
         self._notes: list[str] = []
         self._unnoted = self._tensors = self._characters = 0
         self._limits = MAX_IDLE_LINES, MAX_IDLE_CHARACTERS
@@ -114,7 +116,7 @@ class Lines:
                 self._characters += len(line)
                 if self.number > self._limits[0] or self._characters > self._limits[1]:
                     raise self._past_limit()
-                if "ERROR:" in line:
+                if "ERROR:" in line or "correct=" in line:
                     self.complaints[:] = [*self.complaints[-_MAX_COMPLAINTS:], line[:MAX_WORDS]]
                 yield line
         except EOFError:

@@ -14,8 +14,8 @@ from ggnb._formats.dumps.vulkan_parser import (
     Element,
     Operand,
     Parser,
-    fails as fails,
     is_known,
+    may_fail as may_fail,
 )
 
 _BACKEND = "Vulkan"
@@ -61,7 +61,7 @@ def read(lines: Lines) -> Sequence[Trace]:
 
 def add_to_log(lines: Lines, log: Log) -> None:
     """The backend aborts at a node that fails, before the callback can print it."""
-    failed = [block for block in Parser(lines).blocks if block.failed]
+    failed = [block for block in Parser(lines).blocks if _has_failed(block)]
 
     def add(outline: Outline) -> None:
         for block in failed:
@@ -104,7 +104,7 @@ def _add(outline: Outline, block: Block, lines: Lines) -> None:
         outline.printed[node] = result
     if correct:
         outline.printed[outline.leaf(f"{name or 'the node'} (correct)", layout)] = correct
-    if block.failed or (block.failed is None and _shows_failure(block)):
+    if _has_failed(block):
         outline.failures[node] = " ".join(_quotation(block, result, correct))
     elif block.average:
         lines.note(f"{name} passed, with avg_err={block.average}", block.line)
@@ -112,7 +112,10 @@ def _add(outline: Outline, block: Block, lines: Lines) -> None:
         lines.note("the report's first line is missing, so its verdict is not known", block.line)
 
 
-def _shows_failure(block: Block) -> bool:
+def _has_failed(block: Block) -> bool:
+    """Without its first line, by what only a failure prints."""
+    if block.failed is not None:
+        return block.failed
     named = any(source.name is not None for source in block.sources.values())
     return named or _far_off(block) is not None
 

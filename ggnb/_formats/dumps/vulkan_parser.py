@@ -130,6 +130,12 @@ def fails(text: str) -> bool:
     return _FAILURE.search(text) is not None
 
 
+def may_fail(text: str) -> bool:
+    """Also for the line of a value that is far off, in case the report's first one is missing."""
+    first = _WHOLE["first"].search(text)
+    return fails(text) or (first is not None and first["i0"] != "-1")
+
+
 class Parser:
     def __init__(self, lines: Lines) -> None:
         self.lines = lines

@@ -37,7 +37,15 @@ def is_asked(a: Trace, b: Trace) -> bool:
     """Whether one side is saved with its tokens, and the other can have outputs for them."""
     sides = [(trace, _saved(trace)) for trace in (a, b)]
     fit = all(own or (t.graph.nodes and not isinstance(t.store, Outline)) for t, own in sides)
-    return fit and any(own and own.ids for _, own in sides)
+    return fit and (any(own and own.ids for _, own in sides) or _is_start(a, b) or _is_start(b, a))
+
+
+def _is_start(part: Trace, whole: Trace) -> bool:
+    """Whether a text may be the first lines of such logits as the other side has."""
+    own = _saved(part)
+    if not (own and own.is_text and _saved(whole) and LOGITS in part and LOGITS in whole):
+        return False
+    return part[LOGITS].ne < whole[LOGITS].ne
 
 
 def without_tokens(trace: Trace) -> Trace:
@@ -73,7 +81,7 @@ def against_saved(ledger: Ledger, mine: Subject, theirs: Subject) -> Shown:
         )
     if len(sets) == 2 and _is_same(*sets):
         ledger.incomplete("both sides are the same files", "Save the other side's beside them.")
-    ids, logits = next(own.ids for own in sets if own.ids), sets[0].name == LOGITS
+    ids, logits = next((own.ids for own in sets if own.ids), []), sets[0].name == LOGITS
     a, b = (_output(subject, ids, logits=logits) for subject in (mine, theirs))
     what = "logits" if logits else "embeddings"
     if fault := _other_tokens(a, b, whole=len(sets) == 2):
