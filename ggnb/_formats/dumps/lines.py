@@ -99,9 +99,7 @@ class Lines:
     def __init__(self, file: TextIO, title: str) -> None:
         self._file, self.title = file, title
         self.number = 0  # of the line being read
-        self.complaints: list[
-            str
-        ] = []  # the last lines of Vulkan's errors, whoever was reading
+        self.complaints: list[str] = []  # the last lines of Vulkan's errors, whoever was reading
         self._notes: list[str] = []
         self._unnoted = self._tensors = self._characters = 0
         self._limits = MAX_IDLE_LINES, MAX_IDLE_CHARACTERS
