@@ -75,10 +75,13 @@ class JaxNamespace(Namespace):
         rows, size = data.shape[axis], math.prod(data.shape[: axis + 2]) * type.block
 
         def product(part: Any) -> Any:
-            return self._dotted(x, self.decode(Packed(type, part)))
+            """Transposed. With the weights first, XLA's CPU code packs only the activations."""
+            last, batch = [x.ndim - 1], range(x.ndim - 2)
+            axes = (last, last), (batch, batch)
+            return lax.dot_general(self.decode(Packed(type, part)), x, axes, _precision())
 
         def whole() -> Any:
-            return data.apply(product) if isinstance(data, Picked) else product(data)
+            return (data.apply(product) if isinstance(data, Picked) else product(data)).mT
 
         if type.dtype == self.float or (isinstance(data, Picked) and not data.is_stack):
             return whole()
@@ -91,18 +94,11 @@ class JaxNamespace(Namespace):
                 part = data.panel(start, height, axis)
             else:
                 part = lax.dynamic_slice_in_dim(data, start, height, axis)
-            return lax.dynamic_update_slice_in_dim(result, product(part), start, -1), None
+            return lax.dynamic_update_slice_in_dim(result, product(part).mT, start, -1), None
 
         starts = np.minimum(np.arange(0, rows, height), rows - height)  # the last panel overlaps
         empty = jnp.zeros((*x.shape[:-1], rows), self.float)
         return self.scan(self._forgetting(panel), empty, starts.astype(np.int32))[0]
-
-    def _dotted(self, x: Any, weights: Any) -> Any:
-        """`x @ weights.mT`. Written so, XLA's CPU code would make a transposed copy of them."""
-        if self.mode.weights_first or x.shape[-2] == 1:
-            return self.matmul(weights, x.mT).mT
-        rows, batch = [x.ndim - 1], range(x.ndim - 2)
-        return lax.dot_general(x, weights, ((rows, rows), (batch, batch)), _precision())
 
     def _forgetting(self, function: Callable[..., Any]) -> Any:
         """A gradient is to decode the weights again, and not to keep them decoded."""

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from ggnb._core import Error
 
@@ -19,16 +18,13 @@ _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_CLIENT_MEM_FRACTION",
 )
-_HAS_AVX512 = not {"X86_V4", "AVX512F"}.isdisjoint(
-    np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
-)
 
 _CPU_OPTIONS = {
     # Keeps the barriers between nodes. Fused, a MUL and an ADD would lose a rounding.
     # The second pass makes one kernel of a small loop, and aborts the process at a barrier in it.
     "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
-    # YNNPACK has the quicker matmul with AVX-512, and Eigen with AVX2.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" * _HAS_AVX512,
+    # YNNPACK's matmul reads the weights where they lie; Eigen's packs them for every product.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 
 
@@ -38,15 +34,13 @@ class Mode(NamedTuple):
     rounding: str | None  # as in `gg.run`; None is `gg.to_jax`'s default
     sharded: bool = False  # then a weight is not cut into panels, which would gather it
     branches: bool = False  # see `Structure.stay_apart`
-    weights_first: bool = False  # in a product; Eigen then packs only the smaller activations
     differentiable: bool = False  # it is part of the user's program, and not compiled by ggnb
     varying: tuple[Any, ...] = ()  # inside `jax.shard_map`, the axes along which the operands vary
 
 
 def compiled_mode(rounding: str, platform: str, sharded: bool) -> Mode:
     """For a program that is compiled with `compiler_options`."""
-    on_cpu = platform == "cpu"
-    return Mode(rounding, sharded, on_cpu and not sharded, on_cpu and not _HAS_AVX512)
+    return Mode(rounding, sharded, branches=platform == "cpu" and not sharded)
 
 
 def axes_of(array: Any) -> frozenset[Any]:
