@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import statistics
 import subprocess
 import sys
@@ -71,15 +72,22 @@ def _on_target(target: str, kind: str, tokens: int) -> Iterator[Pair]:
         _native.use_target(_native.targets()[-1])
 
 
+@functools.cache
+def _ceilings() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).parents[1] / "ceilings.cpp", f"{folder}/ceilings.so"
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared"]
+        subprocess.run([needs.program("c++"), *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(library)
+
+
 def _against_memory(graph: gg.Graph, keep: str) -> Iterator[Pair]:
     """The peer only reads the mapped bytes from the graph's first weight to its last."""
     weights = [leaf.data() for leaf in graph.leaves if leaf.data and "weight" in leaf.flags]
     start = min(weight.ctypes.data for weight in weights)
     share = (max(weight.ctypes.data + weight.size for weight in weights) - start) // THREADS
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(THREADS) as pool:
-        source, library = Path(__file__).parents[1] / "read.cpp", f"{folder}/read.so"
-        subprocess.run([needs.program("c++"), "-O2", "-shared", source, "-o", library], check=True)
-        read = ctypes.CDLL(library).read_lines
+    with ThreadPoolExecutor(THREADS) as pool:
+        read = _ceilings().read_lines
         read.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
 
         def read_all(streams: int) -> None:
@@ -134,6 +142,21 @@ for _columns in (1, 12):
         peer="reading the matrix",
         target=None,
     )(functools.partial(_head_against_memory, _columns))
+
+
+@job("peak-f16", "Native, 64 tokens, F16", peer="its products' arithmetic alone", target=None)
+def against_arithmetic() -> Iterator[Pair]:
+    graph = _llama("F16", 64)[1]
+    products = [node for node in graph.nodes if node.op == "MUL_MAT"]
+    count = sum(math.prod(node.ne) * node.src[0].ne[0] for node in products)
+    multiply_add = _ceilings().multiply_add
+    multiply_add.argtypes = [ctypes.c_int64, ctypes.c_float]
+    with ThreadPoolExecutor(THREADS) as pool:
+        yield Pair(
+            lambda: gg.run(graph, keep="result_output", threads=THREADS),
+            lambda: list(pool.map(multiply_add, [count // THREADS] * THREADS, [0.5] * THREADS)),
+            f"{2 * count / 1e9:.1f} GFLOP",
+        )
 
 
 @job(
