@@ -31,6 +31,11 @@ def pytest_configure(config):
     needs.fast = config.getoption("--fast")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow"):
         needs.slow()

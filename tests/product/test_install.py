@@ -8,49 +8,14 @@ import os
 import site
 import subprocess
 import sys
+import sysconfig
 import tarfile
-import venv
+import zipfile
 
 import pytest
 
-from support import models, needs
-
-MAIN_JOB = """
-import sys, ggnb as gg
-from pathlib import Path
-from ggnb._base.assets import built
-assert gg.__file__.startswith(str(Path(sys.prefix).parent)), gg.__file__
-assert built("_course/01-tour.ipynb", "").is_file()
-assert Path(sys.prefix, "etc/jupyter/jupyter_server_config.d/ggnb.json").is_file()
-recording = gg.record(sys.argv[1:], out="run.ggtrace")
-trace = recording.first()
-gg.check(recording).raise_if_failed(strict=True)
-gg.audit(recording, backend="native").raise_if_failed(strict=True)
-best = {int(gg.run(trace.graph, backend=b)[-1].numpy().argmax()) for b in ("jax", "reference")}
-assert best == {trace[-1].numpy().argmax()}
-assert "render" in gg.show(trace)._esm
-gg.save(trace, "run.html")
-print("done")
-"""
-
-
-def run(*command, cwd, env=None):
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
-    return done.stdout
-
-
-def new_python(folder):
-    venv.create(folder / "venv", with_pip=True)
-    return folder / "venv" / "bin" / "python"
-
-
-def do_the_main_job(python, model, folder):
-    bare = os.environ | {"PATH": str(python.parent)}  # no compiler, no Node
-    assert (
-        run(python, "-c", MAIN_JOB, *models.decode_command(model), cwd=folder, env=bare) == "done\n"
-    )
-    assert run(python.with_name("ggnb"), "check", "run.ggtrace", cwd=folder, env=bare)
+from support import needs
+from support.installing import do_the_main_job, new_python, run, without_tools
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +33,19 @@ def unpacked(sdist, tmp_path):
     return tmp_path / sdist.name.removesuffix(".tar.gz")
 
 
+def repaired(wheel):
+    """As PyPI takes it. It must need no library that auditwheel would have to copy into it."""
+    needs.module("auditwheel")
+    tools = os.environ | {
+        "PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
+    }
+    run(sys.executable, "-m", "auditwheel", "repair", wheel, cwd=wheel.parent, env=tools)
+    (result,) = wheel.parent.glob("wheelhouse/*manylinux*.whl")
+    with zipfile.ZipFile(result) as archive:
+        assert not [name for name in archive.namelist() if name.startswith("ggnb.libs/")]
+    return result
+
+
 def pytest_generate_tests(metafunc):
     if "way" in metafunc.fixturenames:
         full = metafunc.config.getoption("--exhaustive")
@@ -78,14 +56,13 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.xdist_group("install")
 def test_the_main_job_runs_after_installing(way, sdist, unpacked, tmp_path, exhaustive):
     needs.program("npm")
-    model = models.tiny_models("llama-dense")["llama-dense"]
     python = new_python(tmp_path)
     install = [python, "-m", "pip", "install"]
     if way == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", sdist, cwd=tmp_path)
+        wheel = repaired(next(tmp_path.glob("ggnb-*.whl")))
         options = ["--only-binary=:all:"] if exhaustive else ["--no-deps"]
-        bare = os.environ | {"PATH": str(python.parent)}
-        run(*install, *options, next(tmp_path.glob("ggnb-*.whl")), cwd=tmp_path, env=bare)
+        run(*install, *options, wheel, cwd=tmp_path, env=without_tools(python))
         if not exhaustive:
             packages = next(python.parents[1].glob("lib/*/site-packages"))
             (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
@@ -96,7 +73,7 @@ def test_the_main_job_runs_after_installing(way, sdist, unpacked, tmp_path, exha
         run(*install, "--editable", unpacked, cwd=tmp_path)
     else:
         run(*install, sdist if way == "sdist" else f"git+{needs.ROOT.as_uri()}", cwd=tmp_path)
-    do_the_main_job(python, model, tmp_path)
+    do_the_main_job(python, tmp_path)
 
 
 @pytest.mark.xdist_group("install")
