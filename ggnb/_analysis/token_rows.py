@@ -99,7 +99,7 @@ def token_rows(graph: Graph) -> Mapping[Tensor, Rows]:
     found = {leaf: _along(0, leaf) for leaf in graph.leaves if _is_like(leaf, ids)}
     cells = over_cells(graph)
     for node in topology.computed(graph):
-        if node not in cells and (rows := _rows_of(node, found)):
+        if node.src and node not in cells and (rows := _rows_of(node, found)):
             found[node] = rows
     return found
 
@@ -156,7 +156,8 @@ def _weighed(node: Tensor, found: Mapping[Tensor, Rows]) -> Rows | None:
         weights = weights.reads[0]
     if weights is None or weights.op not in traits.PRODUCT or weights.ne[1:] != node.ne[1:]:
         return None
-    return _moved(found.get(weights.src[1] or weights), node)
+    queries = weights.src[1] if weights.src else None  # a text may lack the sources
+    return _moved(found.get(queries or weights), node)
 
 
 def _moved(source: Rows | None, node: Tensor, axes: tuple[int, ...] = (0, 1, 2, 3)) -> Rows | None:

@@ -282,3 +282,12 @@ def test_a_recording_prints_what_llama_eval_callback_prints(tmp_path, model, fla
             break
     assert len(ours) > len(theirs) > 5000
     assert ours[: len(theirs) - 2000] == theirs[:-2000]
+
+
+def test_a_lookup_that_has_lost_a_source_leaves_the_views_working(tmp_path):
+    log = gg.to_log(layered_trace(1), names="embd")
+    damaged = log.replace("inp_tokens{8, 1, 1, 1}", "").replace(" embd ", " other ")
+    trace = loaded(tmp_path, log + damaged)
+    assert [source and source.name for source in trace["other"].tensor.src][1:] == [None]
+    with pytest.raises(gg.Error):
+        trace.predictions()

@@ -83,6 +83,7 @@ class Outline(Store):
     ) -> Tensor:
         opaque = None if op == LEAF else self._opaque
         flags: frozenset[Flag] = frozenset(["param"] if param else [])
+        src = padded(op, src) if src else ()
         node = Tensor(op, layout, tuple(src), name=name, flags=flags, opaque=opaque)
         node.backend, node.params = backend, params or {}
         self.nodes.append(node)
