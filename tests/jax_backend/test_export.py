@@ -8,14 +8,18 @@ import pytest
 
 import ggnb as gg
 from ggnb._analysis.measures import nmse
+from ggnb._backends.jax.keys import key_of
 from support import models, needs, recordings
 from support.op_table import CASES, examples
 
 
 def pytest_generate_tests(metafunc):
+    exhaustive = metafunc.config.getoption("--exhaustive")
+    if "case" in metafunc.fixturenames:
+        metafunc.parametrize("case", list(CASES)[:: 1 if exhaustive else 20])
     if "tiny" in metafunc.fixturenames:
         cases = models.COVERING
-        if metafunc.config.getoption("--exhaustive"):
+        if exhaustive:
             cases = [(name, n % 2 == 0) for n, name in enumerate(models.tiny_models())]
         metafunc.parametrize("tiny", cases, ids=lambda case: f"{case[0]}-{case[1]}")
 
@@ -54,18 +58,21 @@ def test_smollm2_lowers_to_a_few_layers(rounding):
 
 
 @pytest.mark.slow
-def test_every_op_lowers_and_has_a_gradient(exhaustive):
-    for name in list(CASES)[:: 1 if exhaustive else 20]:
-        ((node, _),) = examples(name, 1)
-        f = gg.to_jax(node, rounding="ggml")
-        lowered(f)
-        f = gg.to_jax(node)
-        floats = {key: w for key, w in f.weights.items() if w.dtype != np.uint8}
+def test_an_op_lowers_and_has_a_gradient(case):
+    ((node, _),) = examples(case, 1)
+    graph = gg.Graph(node)
+    # Some examples hold integers that need x64.
+    wide = (leaf for leaf in graph.leaves if leaf.type == "i64")
+    inputs = {key_of(graph, leaf): np.zeros(leaf.shape, np.int32) for leaf in wide}
+    lowered(gg.to_jax(graph, rounding="ggml"), inputs)
+    f = gg.to_jax(graph)
+    floats = {key: w for key, w in f.weights.items() if w.dtype != np.uint8}
 
-        def total(weights, f=f):
-            return sum(out.astype("float32").sum() for out in f({}, weights).values())
+    def total(weights):
+        return sum(out.astype("float32").sum() for out in f(inputs, weights).values())
 
-        jax.eval_shape(jax.grad(total), floats)
+    slopes = jax.eval_shape(jax.grad(total), floats)
+    assert jax.tree.map(np.shape, slopes) == jax.tree.map(np.shape, floats)
 
 
 def test_the_gradient_of_a_recorded_logit_is_transformers():

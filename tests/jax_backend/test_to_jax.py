@@ -182,6 +182,7 @@ def test_the_users_configuration_does_not_matter_and_is_not_changed():
     f = gg.to_jax(gg.Graph(ops.cont(ids).named("big"), deep.mlp(1).outputs[0]))
     with pytest.raises(gg.Error, match=f"ids holds {2**40}, which needs JAX's x64"):
         f(X)
+    assert f(X | {"ids": [7]})["big"].tolist() == [7]
     assert not jax.config.jax_enable_x64
     with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         outputs = f(X)

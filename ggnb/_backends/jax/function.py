@@ -45,10 +45,11 @@ class JaxFunction:
         self, inputs: Mapping[Any, Any] | None = None, weights: Mapping[Any, Any] | None = None
     ) -> dict[str, Any]:
         with _naming_errors():
-            arrays: dict[Rows, Any] = {}
-            for rows, array in self._others.items():
-                arrays[rows] = arguments.narrowed(self._graph.index.label(rows[0]), array)
             passed = self._arrays("weights", weights) | self._arrays("inputs", inputs)
+            arrays = {
+                rows: arguments.narrowed(self._graph.index.label(rows[0]), passed.get(rows, array))
+                for rows, array in self._others.items()
+            }
             arrays |= self._arrays("f.weights", self.weights) | passed
             sources = tuple(
                 Source(rows, None if array is None else array.dtype, rows in passed)
