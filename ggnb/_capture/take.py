@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -40,7 +41,8 @@ class Take:
     ) -> None:
         argv, globs = record_options.arguments(command), record_options.patterns(options["keep"])
         record_options.choice("output", output, OUTPUTS)
-        settings = record_options.variables(**options | {"keep": globs})
+        options["keep"] = globs
+        settings = record_options.variables(**options)
         if not isinstance(env, Mapping | None):
             raise Error(f"record: env is a dict of variables, but got {type(env).__name__}.")
         if not isinstance(out, str | os.PathLike) or not isinstance(cwd, str | os.PathLike | None):
@@ -69,6 +71,8 @@ class Take:
             self.reader = _reader_of(draft.file, self.path.name)
             self.program = Program(argv, {**inherited, **(env or {}), **settings}, cwd, output)
             self._claim = claim.pop_all()
+        if self.path.is_file():
+            threading.Thread(target=self._free_replaced, daemon=True).start()
         self.program.follow(self._finish)
 
     @functools.cached_property
@@ -84,6 +88,14 @@ class Take:
         is_partial = any(self._info[key] for key in ("keep", "layers", "sampled"))
         is_whole = self._last_status == self.last_note.get("returncode") == 0
         return is_whole and not is_partial and keys.isdisjoint(("stopped", "caught"))
+
+    def _free_replaced(self) -> None:
+        """Whoever lets go of a replaced file last waits for the disk. Let it not be the program."""
+        with contextlib.suppress(OSError):
+            held = os.open(self.path, os.O_PATH)  # closing such a one gives up no lock
+            while self._draft.path.exists() and not self.program.ended.wait(0.01):
+                pass
+            os.close(held)
 
     def _finish(self, code: int) -> None:
         note = {"returncode": code, "signal": signal_name(code), "asked": self.program.asked}

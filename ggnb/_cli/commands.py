@@ -87,7 +87,8 @@ def show(args: Namespace) -> Any:
 def record(args: Namespace) -> gg.Recording | Take:
     """On the command line, the Take whose program has ended."""
     same = ("keep", "evaluations", "max_size", "mode", "embed_weights", "fused")
-    options = {name: vars(args)[name] for name in same} | {"layers": _layers(args)}
+    options = {name: vars(args)[name] for name in same}
+    options["layers"] = _layers(args)
     if args.notebook:
         return gg.record(args.program, out=args.out, wait=args.wait, **options)
     take = Take(args.program, args.out, "inherit", **options)

@@ -216,8 +216,8 @@ class Diagnosis:
         self._faults = faults
         reports = {name: self._attempt(name, self.tools[name].report) for name in faults}
         so_far = _merged("", {name: found for name, found in reports.items() if found is not None})
-        for finding in accepting(so_far, self.rules).findings[:1]:
-            self.announce(finding)
+        if findings := accepting(so_far, self.rules).findings:
+            self.announce(findings[0])
             self.announce = None
 
     def _attempt(self, name: str, step: Callable[..., Any], *arguments: Any) -> Any:

@@ -71,8 +71,8 @@ def _add(total: Fit, piece: Piece) -> bool:
     expected = node.compute(BACKEND, arithmetic.rounding)
     copies = node.op in traits.EXACT
     if bound := first_bound(node, arithmetic, piece.result.layout.type):
-        both = ((x.buffer, x.layout.type.name, *x.layout[1:]) for x in (piece.result, expected))
-        excess, error, energy, pull, weight, degenerate = _native.agreement(*both, bound)
+        got, due = ((x.buffer, x.layout.type.name, *x.layout[1:]) for x in (piece.result, expected))
+        excess, error, energy, pull, weight, degenerate = _native.agreement(got, due, bound)
         if degenerate and not copies:
             return False
         if excess <= 1:
