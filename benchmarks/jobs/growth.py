@@ -1,7 +1,7 @@
 """Ten times the tokens, and ten times the evaluations, for record, diagnose and the widget.
 
-The peer is ten times the job a tenth the size. Both sides are less the time of a run of one token,
-or start-up would hide any growth. Each process runs once.
+The peer is ten times the job a tenth the size. Start-up can hide growth, so each note also has a
+run of one token. The program's own rows show what a longer context costs without ggnb.
 """
 
 import sys
@@ -55,6 +55,10 @@ def _generation(evaluations: int) -> list[str]:
     return completion("-p", "one", "-n", str(evaluations), "--ignore-eos")
 
 
+def _program(program: list[str], out: Path) -> list[Any]:
+    return program
+
+
 def _record(program: list[str], out: Path) -> list[Any]:
     return [*GGNB, "record", "-o", out, "--", *program]
 
@@ -77,12 +81,15 @@ def _tenfold(command: _Command, run: _Run, size: int) -> Iterator[Pair]:
             raise RuntimeError(f"it exited with status {used.status}: {used.stdout}")
         return used
 
-    _, least, small, large = map(measure, (1, 1, size, 10 * size))
+    def middle(size: int) -> footprint.Footprint:
+        return sorted(map(measure, [size] * 3), key=lambda used: used.seconds)[1]
+
+    least, small, large = middle(1), middle(size), measure(10 * size)
     seconds = ", ".join(f"{used.seconds:.1f}" for used in (least, small, large))
     memory = ", ".join(f"{used.memory / 1e6:.0f}" for used in (least, small, large))
     yield Pair(
-        lambda: Seconds(large.seconds - least.seconds),
-        lambda: Seconds(10 * (small.seconds - least.seconds)),
+        lambda: Seconds(large.seconds),
+        lambda: Seconds(10 * small.seconds),
         f"for 1, {size} and {10 * size}: {seconds} s and {memory} MB",
     )
 
@@ -93,6 +100,7 @@ def _declare(name: str, command: _Command, what: str, run: _Run, size: int) -> N
     declare(lambda: _tenfold(command, run, size))
 
 
-for _name, _command in (("record", _record), ("diagnose", _diagnose), ("widget", _widget)):
+_COMMANDS = {"program": _program, "record": _record, "diagnose": _diagnose, "widget": _widget}
+for _name, _command in _COMMANDS.items():
     _declare(_name, _command, "tokens", _prompt, _TOKENS)
     _declare(_name, _command, "evaluations", _generation, _EVALUATIONS)

@@ -11,7 +11,7 @@ from benchmarks.harness import Pair, Seconds, job
 _CODE = "from time import perf_counter as now; start = now(); import {}; print(now() - start)"
 
 
-@job("import", "`import ggnb`", peer="`import numpy`", target=2.0, rounds=15)
+@job("import", "`import ggnb`, and the first use of `gg.load`", peer="`import numpy`", target=2.0, rounds=15)
 def import_time() -> Iterator[Pair]:
     """Both sides have cached bytecode, as after an install, even in a checkout."""
     with tempfile.TemporaryDirectory() as cache:
@@ -21,4 +21,4 @@ def import_time() -> Iterator[Pair]:
             command = [sys.executable, "-c", _CODE.format(module)]
             return Seconds(subprocess.check_output(command, env=environment))
 
-        yield Pair(lambda: timed("ggnb"), lambda: timed("numpy"))
+        yield Pair(lambda: timed("ggnb; ggnb.load"), lambda: timed("numpy"))

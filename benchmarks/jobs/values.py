@@ -1,11 +1,12 @@
 """Decoding and statistics."""
 
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 import ggnb as gg
-from benchmarks.harness import Pair, job
+from benchmarks.harness import Pair, Seconds, job
 from ggnb import ops
 from ggnb._core.strided import Strided, as_bytes
 from support import models
@@ -17,11 +18,13 @@ def _weights(look: Callable[[gg.Value], object]) -> Iterator[Pair]:
 
     path = models.smollm2_gguf("Q4_K_M")
     stored = gguf.GGUFReader(path).tensors
-    graph = gg.load(path).graph
 
-    def ours() -> None:
-        for value in gg.Trace(graph, graph.store, title="").find("*"):  # with no cached answers
+    def ours() -> Seconds:
+        values = gg.load(path).find("*")  # anew, since statistics are remembered
+        start = time.perf_counter()
+        for value in values:
             look(value)
+        return Seconds(time.perf_counter() - start)
 
     def peer() -> None:
         for tensor in stored:
