@@ -39,9 +39,9 @@ def test_with_clang_on_the_newest_python(tmp_path):
     channel = ["--override-channels", "-c", "conda-forge"]
     run(conda, "create", "-qy", "-p", tmp_path / "venv", *channel, "python", "pip", cwd=tmp_path)
     python = tmp_path / "venv" / "bin" / "python"
-    pip(python, ".", *TOOLS, CXX=compiler)
-    (module,) = tmp_path.glob("venv/lib/python3.??/site-packages/ggnb/_native*.so")
-    assert b"clang version" in module.read_bytes()
+    pip(python, ".", f"-Cbuild-dir={tmp_path / 'build'}", *TOOLS, CXX=compiler)
+    (found,) = tmp_path.glob("build/CMakeFiles/*/CMakeCXXCompiler.cmake")
+    assert 'CMAKE_CXX_COMPILER_ID "Clang"' in found.read_text()
     pass_the_fast_tests(python, tmp_path)
 
 
