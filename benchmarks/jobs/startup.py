@@ -11,7 +11,13 @@ from benchmarks.harness import Pair, Seconds, job
 _CODE = "from time import perf_counter as now; start = now(); import {}; print(now() - start)"
 
 
-@job("import", "`import ggnb`, and the first use of `gg.load`", peer="`import numpy`", target=2.0, rounds=15)
+@job(
+    "import",
+    "`import ggnb`, and the first use of `gg.load`",
+    peer="`import numpy`",
+    target=2.0,
+    rounds=15,
+)
 def import_time() -> Iterator[Pair]:
     """Both sides have cached bytecode, as after an install, even in a checkout."""
     with tempfile.TemporaryDirectory() as cache:
