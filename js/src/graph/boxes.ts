@@ -127,6 +127,8 @@ export function stackBox(app: App, groups: number[], unfold: (group: number) => 
 interface Summary {
   size: number;
   worst: number;
+  /** Coloured by backend: one of its nodes, as long as all are on the same. */
+  typical: number | null;
   flagged: boolean;
   matched: boolean;
   reached: boolean;
@@ -138,16 +140,17 @@ function summarise(app: App): Summary[] {
   const { position } = app.state;
   const { name, numbers } = app.colouring;
   const flagged = new Set(app.state.flagged);
-  const all = groups.map(() => ({
-    size: 0,
-    worst: -1,
-    /** Coloured by backend: one of its nodes, as long as all are on the same. */
-    typical: null as number | null,
-    flagged: false,
-    matched: false,
-    reached: false,
-    selected: false,
-  }));
+  const all = groups.map(
+    (): Summary => ({
+      size: 0,
+      worst: -1,
+      typical: null,
+      flagged: false,
+      matched: false,
+      reached: false,
+      selected: false,
+    }),
+  );
   parents.forEach((parent, index) => {
     for (let g = parent; g !== ROOT; g = groups[g].parent) {
       const summary = all[g];
