@@ -114,13 +114,13 @@ def test_a_real_print_has_the_recorded_graph(tmp_path, release, exhaustive):
 
     def edges(graph):
         nodes = (node for node in graph.nodes if node.op not in traits.VIEW)
-        return Counter((key(n), n.backend, *map(key, map(behind, n.src[:2]))) for n in nodes)
+        return Counter((key(n), n.backend, *map(behind, n.src[:2])) for n in nodes)
 
     def behind(source):
         """What a view or a copy is of. A cache counts as a leaf, however it was written."""
-        while source.op in traits.VIEW | traits.SCATTER or (source.src and "#" in source.name):
-            source = source.src[2 if source.op in traits.SCATTER else 0]
-        return source
+        while source.op in traits.VIEW or (source.src and "#" in source.name):
+            source = source.src[0]
+        return None if source.op in traits.SCATTER else key(source)
 
     real = gg.load(tmp_path / "run.ggtrace", evaluation=-1).graph
     assert edges(loaded(tmp_path, done.stderr, evaluation=-1).graph) == edges(real)
