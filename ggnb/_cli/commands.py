@@ -90,7 +90,7 @@ def record(args: Namespace) -> gg.Recording | Take:
     options = {name: vars(args)[name] for name in same}
     options["layers"] = _layers(args)
     if args.notebook:
-        return gg.record(args.program, out=args.out, wait=args.wait, **options)
+        return gg.record(args.program, out=args.out, wait=args.wait, output="capture", **options)
     take = Take(args.program, args.out, "inherit", **options)
     with take.program.receiving_signals():
         take.program.ended.wait()

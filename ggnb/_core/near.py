@@ -7,11 +7,12 @@ from typing import Any
 
 from ggnb._base.errors import suggestion
 
-# ggnb.ops, a layer above, enters the name of each op that it knows.
+# ggnb.ops, a layer above, enters the name of each op that it knows, one op of each of ggml's
+# families, and the op that is meant by a name from elsewhere.
 OP_NAMES: set[str] = set()
+FAMILIES: dict[str, str] = {}
+SPELLINGS = {"LEAF": "NONE"}
 
-_FAMILIES = {"UNARY": "SILU", "GLU": "SWIGLU"}
-_SPELLINGS = {"MATMUL": "MUL_MAT", "LINEAR": "MUL_MAT", "LAYERNORM": "NORM", "LEAF": "NONE"}
 _LONGEST_REGEX = 80
 
 
@@ -20,11 +21,11 @@ def of_op(op: Any, present: Collection[str]) -> str | None:
     name = str(getattr(op, "__name__", op)).upper()
     if isinstance(op, str) and (name in present or name in OP_NAMES or name == "NONE"):
         return None
-    if name in _FAMILIES:
-        return f"Ops go by their own names, such as {_FAMILIES[name]!r}, and not by {name!r}."
+    if name in FAMILIES:
+        return f"Ops go by their own names, such as {FAMILIES[name]!r}, and not by {name!r}."
     bare = re.sub(r"^(GGML_)?((UNARY_|GLU_)?OP_)?", "", name)
     letters, known = bare.replace("_", ""), sorted({*present, *OP_NAMES})
-    same = [k for k in known if k.replace("_", "") == letters or k == _SPELLINGS.get(letters)]
+    same = [k for k in known if k.replace("_", "") == letters or k == SPELLINGS.get(letters)]
     hint = suggestion(bare, known, same) or " op= is one name, such as 'MUL_MAT'."
     return f"There is no op {getattr(op, '__name__', op)!r}.{hint}"
 

@@ -5,7 +5,11 @@ from collections.abc import Collection
 
 from ggnb._base.errors import suggestion
 from ggnb._base.mistakes import instead_of
+from ggnb._core import near
 from ggnb._core.absent import MUL_MAT
+
+near.FAMILIES.update(UNARY="SILU", GLU="SWIGLU")
+near.SPELLINGS.update(MATMUL="MUL_MAT", LINEAR="MUL_MAT", LAYERNORM="NORM")
 
 _LEAVES = "ops.tensor(array) makes a leaf with values, and ops.input(name, ne=…) one without."
 _INSTEAD = {

@@ -288,6 +288,7 @@ WRITES = re.compile(
 )
 # These write to what the guard gave them, to memory, or to a temporary folder.
 HARMLESS = {
+    "_base/signatures.py": ["p.replace(annotation="],
     "_capture/follow.py": ["rmtree(self._folder", "self.recording.path.open('r+b')"],
     "_capture/ggml/child/serving.py": ["open(replies"],
     "_capture/ggml/process.py": ["os.open(pipes[0]"],

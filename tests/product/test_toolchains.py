@@ -13,7 +13,7 @@ from support.installing import do_the_main_job, new_python, run
 pytestmark = [pytest.mark.exhaustive, pytest.mark.xdist_group("install")]
 
 PYPROJECT = tomllib.loads((needs.ROOT / "pyproject.toml").read_text("utf-8"))
-TOOLS = ("hypothesis", "pytest")
+TOOLS = ("hypothesis", "pytest", "pytest-xdist")
 
 
 def oldest(*requirements):
