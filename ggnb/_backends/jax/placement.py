@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from ggnb._backends.jax import views
 from ggnb._backends.jax.settings import start
@@ -39,7 +39,7 @@ class Placement(NamedTuple):
                 "run: device is a jax.Device, a platform's name such as 'gpu', or a "
                 f"jax.sharding.Mesh with devices, but got {device!r}."
             )
-        return Placement(SingleDeviceSharding(device))
+        return Placement(make_single_device_sharding(device))
 
     @property
     def platform(self) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from ggnb._backends.jax.placement import stacked_form
 from ggnb._backends.jax.views import Form
@@ -83,7 +82,7 @@ def _moved(buffers: Sequence[Bytes], form: Form) -> Any:
     def part(index: tuple[slice, ...]) -> Array:
         return hosts[0][index] if len(hosts) == 1 else joined([host[index[1:]] for host in hosts])
 
-    if isinstance(sharding, SingleDeviceSharding):
+    if sharding.num_devices == 1:
         return jax.device_put(part((slice(None),) * len(shape)), sharding)
     # Asks only for the parts of this process's devices, so the rest of a file is never read.
     return jax.make_array_from_callback(shape, sharding, part)
