@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,8 +41,9 @@ def assert_snapshot(
     values = _by_key(_chosen(obj))
     if update or os.environ.get(_SWITCH, "0") not in ("", "0"):
         with replacing(path, Kind.SNAPSHOT) as file:
-            arrays = {f"{n}:{key}": _plain(value) for n, (key, value) in enumerate(values.items())}
-            np.savez_compressed(file, allow_pickle=False, **arrays)
+            named = enumerate(values.items())
+            arrays: dict[str, Any] = {f"{n}:{key}": _plain(value) for n, (key, value) in named}
+            np.savez_compressed(file, **arrays)
         return
     if not Path(path).exists():
         raise SnapshotError(f"There is no snapshot at {path}. To write it, {_HOW_TO_UPDATE}.")

@@ -23,6 +23,7 @@ _HEAVY |= {"marimo", "selenium", "voila"}
 _DEBIAN = {
     "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
     "c++": "g++",
+    "clang++": "clang",
     "dot": "graphviz",
     **dict.fromkeys(["qemu-aarch64", "qemu-x86_64"], "qemu-user"),
     "setarch": "util-linux",
