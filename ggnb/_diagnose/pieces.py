@@ -206,9 +206,10 @@ def _touched_rows(node: Isolated, result: Strided, patched: Array | None) -> Pie
     if is_cut_down or (rows := distinct_rows(node[1], result.layout.ne[1])) is None:
         return Piece(node, result)
     if patched is not None and node[slot].layout == result.layout and result.layout.contiguous:
-        rows = _distinct(np.concatenate([rows, _rows_within(patched, result.layout)]))
+        changed = _rows_within(patched, result.layout)
     else:
-        rows = np.union1d(rows, _changed_rows(before, after))
+        changed = _changed_rows(before, after)
+    rows = _distinct(np.concatenate([rows, changed]))
     type = result.layout.type
     renumbered = np.searchsorted(rows, indices).astype(indices.dtype)
     few = node.with_operands({1: renumbered, slot: dense(before[:, :, rows], type)})
