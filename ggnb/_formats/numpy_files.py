@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz, and llama-debug's raw logits. Nothing is ever unpickled."""
+"""NumPy's .npy and .npz. Nothing is ever unpickled."""
 
 import functools
 import io
@@ -133,20 +133,6 @@ def _add_member(
             raise
 
     _add(leaves, name, what, _inflate(stored()[:_HEAD], _HEAD, what), size, content)
-
-
-def read_raw(path: Path) -> Trace:
-    """`llama-debug --save-logits` writes logits or embeddings, and the tokens beside them."""
-    file, leaves = MappedFile(path), Leaves(path.name)
-    name, dtype = "result_output", "float32"
-    if path.name.endswith("-tokens.bin"):
-        name, dtype = "inp_tokens", "int32"
-    elif path.name.endswith("-embeddings.bin"):
-        name = "result_embd"
-    leaves.add_array(
-        name, np.dtype(dtype), [file.size // 4], lambda: np.frombuffer(file.view(), dtype)
-    )
-    return leaves.trace({}, [f"The file has no header. It is read as raw {dtype} values."])
 
 
 def _add(
