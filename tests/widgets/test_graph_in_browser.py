@@ -149,7 +149,11 @@ def test_the_schedulers_splits_are_coloured_by_backend(notebook):
     (cpu,), (vulkan,) = (colours(box(view, name)) for name in ("embd", "result_output"))
     assert cpu
     assert vulkan not in ("", cpu)
-    assert colours(view.locator(".gg-chip")) == [cpu, cpu, "", vulkan]  # layer 2 is on both
+    chips = view.locator(".gg-chip")
+    assert colours(chips) == [cpu, cpu, cpu, vulkan]
+    bands = chips.evaluate_all("all => all.map(it => getComputedStyle(it).backgroundImage)")
+    assert [len(set(re.findall(r"rgb\(.*?\)", band))) for band in bands] == [0, 0, 2, 0]
+    expect(chips.nth(2)).to_have_attribute("title", re.compile("\non CPU, Vulkan"))
 
 
 def test_pan_and_zoom(notebook):

@@ -127,8 +127,8 @@ export function stackBox(app: App, groups: number[], unfold: (group: number) => 
 interface Summary {
   size: number;
   worst: number;
-  /** Coloured by backend: one of its nodes, as long as all are on the same. */
-  typical: number | null;
+  /** Coloured by backend: its first node on each. */
+  firsts: number[];
   flagged: boolean;
   matched: boolean;
   reached: boolean;
@@ -144,7 +144,7 @@ function summarise(app: App): Summary[] {
     (): Summary => ({
       size: 0,
       worst: -1,
-      typical: null,
+      firsts: [],
       flagged: false,
       matched: false,
       reached: false,
@@ -157,8 +157,8 @@ function summarise(app: App): Summary[] {
       summary.size += index < nodes || !nodes ? 1 : 0;
       summary.worst = app.colouring.worse(summary.worst, index);
       if (name === "backend" && index < nodes && !Number.isNaN(numbers[index])) {
-        summary.typical ??= index;
-        if (numbers[summary.typical] !== numbers[index]) summary.typical = -1;
+        const isNew = summary.firsts.every((first) => numbers[first] !== numbers[index]);
+        if (isNew) summary.firsts.push(index);
       }
       summary.flagged ||= flagged.has(index);
       summary.matched ||= app.matches.has(index);
@@ -173,6 +173,15 @@ function tint(app: App, element: HTMLElement, index: number): void {
   const colour = index < 0 ? null : app.colouring.colour(index, app.palette);
   element.style.setProperty("--gg-tint", colour && css(colour));
   element.style.setProperty("--gg-ink", colour && ink(colour));
+}
+
+/** A group that spans backends gets a band in the colour of each. */
+function band(app: App, element: HTMLElement, indices: number[]): void {
+  const colours = indices.map((index) => app.colouring.colour(index, app.palette));
+  const share = 100 / indices.length;
+  const stops = colours.map((colour, i) => colour && `${css(colour)} 0 ${share * (i + 1)}%`);
+  const bands = stops.length > 1 ? `linear-gradient(135deg, ${stops.join(", ")})` : null;
+  element.style.setProperty("--gg-bands", bands);
 }
 
 function badge(app: App, index: number): string {
@@ -208,12 +217,15 @@ export function paint(app: App, boxes: Map<Item, HTMLElement>): void {
     }
     for (const chip of element.querySelectorAll<HTMLElement>("[data-group]")) {
       const group = Number(chip.dataset.group);
-      const { worst, typical, flagged, matched, reached, selected } = summaries[group];
-      tint(app, groups.length > 1 ? chip : element, typical ?? worst);
-      classes(groups.length > 1 ? chip : element, { flagged, matched, later: !reached, selected });
+      const { worst, firsts, flagged, matched, reached, selected } = summaries[group];
+      const face = groups.length > 1 ? chip : element;
+      tint(app, face, firsts[0] ?? worst);
+      band(app, face, firsts);
+      classes(face, { flagged, matched, later: !reached, selected });
       chip.title =
         groupLabel(allGroups[group]) +
         (allGroups[group].function ? `\nbuilt by ${allGroups[group].function}` : "") +
+        (firsts.length ? `\non ${firsts.map((index) => badge(app, index)).join(", ")}` : "") +
         (worst < 0 ? "" : `\nworst: ${labelOf(app, worst)} ${badge(app, worst)}`);
     }
     const size = groups.reduce((sum, g) => sum + summaries[g].size, 0);
