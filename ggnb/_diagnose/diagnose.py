@@ -304,5 +304,13 @@ def _is_command(given: Any) -> bool:
     path = Path(os.path.expanduser(given))
     if os.path.exists(path):  # some file systems make every file executable
         return bool(shutil.which(path.absolute())) and kind_of(path) is Kind.OTHER
+    if isinstance(given, str) and "\n" in given.strip():
+        with contextlib.suppress(Error):  # a program's output need not close its quotes
+            if shutil.which(record_options.arguments(given)[0]):
+                return True
+        raise Error(
+            f"diagnose: the text that starts with {given.split()[0][:80]!r} is no command that can "
+            "be run. If it is a program's output, save it in a file, and give that file's path."
+        )
     words = record_options.arguments(given)
     return len(words) > 1 or shutil.which(words[0]) is not None
