@@ -30,6 +30,7 @@ TENSOR_CORES = Trait()  # no product of weights, yet GPUs may round its operands
 # Terms cancel inside the formula, as in x · (1 + tanh x) and eˣ - 1. They are as large as:
 CANCELS_OPERANDS = Trait()  # the product of the operands
 CANCELS_RESULTS = Trait()  # the largest result
+CANCELS_PIXELS = Trait()  # the pixels nearby, however small their weights come out
 CANCELS_ONE = Trait()
 FAST_MATH = Trait()  # 1, but only in GPUs' approximations
 

@@ -7,6 +7,7 @@ import numpy as np
 from ggnb.ops._family import Array, Four, Layout, Namespace, Tensor, building, declare
 from ggnb.ops._params import BOOL, POSITIVE, RESULT_NE, Enum, Ne, Param
 from ggnb.ops._rules import floats, need, result
+from ggnb.ops._traits import CANCELS_PIXELS
 
 __all__ = ["interpolate", "upscale"]
 
@@ -53,7 +54,7 @@ def _taps(old: int, new: int, mode: str, align_corners: bool, antialias: bool) -
     return np.clip(index, 0, old - 1), 1 - distance if mode == "bilinear" else _cubic(distance)
 
 
-@declare(_shape, params=[RESULT_NE, *_FLAGS])
+@declare(_shape, params=[RESULT_NE, *_FLAGS], traits=[CANCELS_PIXELS])
 def UPSCALE(xp: Namespace, node: Tensor, a: Any, *, ne: Four, **p: Any) -> Any:
     for axis, new in enumerate(ne):
         how = p if axis < 2 else {"mode": "nearest", "align_corners": False, "antialias": False}

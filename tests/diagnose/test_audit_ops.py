@@ -86,6 +86,8 @@ def hard_nodes():
     yield "long cumsum", ops.cumsum(tensor(normal((2, 50000))))
     yield "cancelling sums", ops.sum_rows(tensor(halves))
     yield "sharp softmax", ops.soft_max(tensor(normal((16, 5000)) * 300), scale=0.125)
+    image = normal((16, 12, 12)) * np.where(random.random((16, 12, 12)) < 0.02, 300, 1)
+    yield "bicubic and outliers", ops.interpolate(tensor(image), (31, 29, 16), mode="bicubic")
     for function in (ops.gelu, ops.gelu_erf, ops.gelu_quick, ops.silu, ops.expm1, ops.softplus):
         yield function.__name__, function(tensor(np.linspace(-110, 15, 20001)))
     for position in (1000, 32768, 1_000_000):

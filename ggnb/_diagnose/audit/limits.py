@@ -278,8 +278,19 @@ def _cancelling(case: Case, size: Array) -> Array | float:
         return math.prod(factors)
     if node.op in traits.CANCELS_RESULTS:
         return float(size.max())
+    if node.op in traits.CANCELS_PIXELS:  # a cubic weight near 0 is a difference of terms near 4
+        return 4 * np.abs(case.exact(node.with_operands({0: _largest_nearby(node[0].numpy())})))
     approximate = case.arithmetic.simulated and node.op in traits.FAST_MATH
     return 1.0 if approximate or node.op in traits.CANCELS_ONE else 0.0
+
+
+def _largest_nearby(image: Array) -> Array:
+    """The largest size within two pixels of each, which is as far as a cubic reaches."""
+    size = np.abs(finite(image)).astype(image.dtype)
+    for axis in (-1, -2):
+        at = np.arange(size.shape[axis])
+        size = np.max([size.take(at + step, axis, mode="clip") for step in range(-2, 3)], axis=0)
+    return size
 
 
 def _cells(attention: Isolated) -> Array:
