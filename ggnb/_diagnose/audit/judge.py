@@ -52,6 +52,7 @@ class Fit:
     scatter: float = 0.0  # the sum of the squares of `pull`'s terms
     # With `pull` and `weight` summed by column, and then by row: Σpull², Σpull·weight, Σweight².
     clusters: Array = field(default_factory=lambda: np.zeros((2, 3)))
+    swing: float = 0.0  # the variance of `pull` that comes of factors that whole rows share
     bias: float = 0.0  # what `pull` would be if f16 sums lost all the terms that they may
 
     @property
@@ -143,6 +144,7 @@ def add_piece(total: Fit, piece: Piece, node: Isolated, right: Strided, backend:
     if noise:
         total.bias += _dot(noise.bias / limit, np.abs(weights))
         total.clusters += _clusters(signed * weights, weights * weights)
+        total.swing += float((np.vecdot(weights, weights)[..., None] ** 2 * noise.row_factor).sum())
 
     excess = np.abs(signed, out=signed)
     _blame_more(excess, case, limit, noise)

@@ -33,6 +33,7 @@ class Estimate(NamedTuple):
     bias: Array  # the size of the terms that an f16 sum loses whole, which do not average out
     terms: Terms
     is_attention: bool  # if so, the result has the axes 1 and 2 of the sums of `terms` exchanged
+    row_factor: Array | float = 0.0  # the variance of a factor that a whole row shares
 
 
 def estimate(node: Isolated, arithmetic: Arithmetic) -> Estimate:
@@ -51,9 +52,10 @@ def estimate(node: Isolated, arithmetic: Arithmetic) -> Estimate:
     floor = _HEADROOM * _UNDERFLOW * shares.max(axis=-1, keepdims=True)
     variance, bias = _of_sums(terms, arithmetic, noise._replace(offsets=False), floor)
     variance += floor**2 / 3 * terms.product(terms.weights**2, (shares > 0).astype(np.float64))
-    variance += _of_scores(node, attention, terms, arithmetic, noise)
-    deviation = np.sqrt(variance + bias**2)
-    return Estimate(deviation.swapaxes(1, 2), bias.swapaxes(1, 2), terms, is_attention=True)
+    of_scores, factor = _of_scores(node, attention, terms, arithmetic, noise)
+    deviation = np.sqrt(variance + of_scores + bias**2)
+    deviation, bias, factor = (x.swapaxes(1, 2) for x in (deviation, bias, factor))
+    return Estimate(deviation, bias, terms, is_attention=True, row_factor=factor)
 
 
 def roundings(terms: Terms, noise: Noise) -> Array:
@@ -165,8 +167,12 @@ def _row_error(values: Array) -> Array:
 
 def _of_scores(
     node: Isolated, attention: Attention, mixed: Terms, arithmetic: Arithmetic, noise: Noise
-) -> Array:
-    """A score that is off by d moves the result o by p·d·(v - o)."""
+) -> tuple[Array, Array]:
+    """A score that is off by d moves the result o by p·d·(v - o).
+
+    Gives the variance of each element, and that of the part along o, as a share of o. Where one
+    cell takes much of the attention and adds little, as a sink does, its score scales the row.
+    """
     products, (values, shares, _) = attention.products, mixed
     keys, queries, _ = products
     scale, length = node.params["scale"], keys.shape[-1]
@@ -187,12 +193,15 @@ def _of_scores(
         - 2 * result * mixed.product(values, each)
         + result**2 * each.sum(axis=-1, keepdims=True)
     )
+    energy = (result**2).sum(axis=-1, keepdims=True)
+    along = (mixed.product(values.mT, result) - energy) / (energy + _TINY)
+    factor = (each * along**2).sum(axis=-1, keepdims=True)
     if (steps := _tied_steps(node, noise)) is not None:
         # A query's error reaches all cells at once, so these add up and not in squares.
         each = shares * abs(scale) * products.product(np.abs(_met_by(steps, keys)), steps)
         moved = mixed.product(np.abs(values), each) + np.abs(result) * each.sum(-1, keepdims=True)
         variance += moved**2
-    return variance
+    return variance, factor
 
 
 def _blocks(values: Array) -> Array:

@@ -1,5 +1,6 @@
 """The arithmetics that ggnb knows of but does not follow. What they may explain is unchecked."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from ggnb._diagnose.audit.arithmetic.cpu import in_f16_lanes
 from ggnb._diagnose.audit.arithmetic.gpu import batch
 from ggnb._diagnose.audit.imitation import Online, Order
 from ggnb._diagnose.audit.judge import fit
+from ggnb._diagnose.audit.limits import DEVIATIONS
 from ggnb._diagnose.audit.measured import measured
 from ggnb._diagnose.audit.precision import reproduced
 from ggnb._diagnose.audit.texture import Errors
@@ -54,7 +56,18 @@ def unmodelled(node: Isolated, result: Strided, setting: Setting, backend: str) 
             return f"it differs by no more than {what} would, which ggnb does not model"
     if (setting.gpu or setting.arm) and _sums_are_biased(errors, setting):
         return "its f16 sums lose much of these terms, and how much depends on the hardware"
+    if any(_scores_may_scale(errors, arithmetic) for arithmetic in legitimate(node, setting)):
+        return "it is slightly scaled, but it has so few rows that scores in f16 could do that"
     return None
+
+
+def _scores_may_scale(errors: Errors, arithmetic: Arithmetic) -> bool:
+    """A few rows may all err the same way, and then they show no spread to judge the slope by."""
+    if not (arithmetic.noise and arithmetic.noise.f16_scores):
+        return False
+    found = fit(pieces(errors.node, errors.result), arithmetic, errors.backend, whole=False)
+    # `swing` is a bound, of which a deviation is about twice the true one.
+    return not found.wrong and abs(found.pull) <= DEVIATIONS / 2 * math.sqrt(found.swing)
 
 
 def _suspects(node: Isolated, setting: Setting) -> Iterator[tuple[str, Arithmetic]]:
