@@ -78,6 +78,23 @@ def test_errors_around_the_limit_get_the_references_verdict(name, exhaustive, mo
                 assert ours == theirs or theirs == "ok"
 
 
+def test_an_error_on_the_edge_of_the_cheap_limit_is_not_cleared(monkeypatch):
+    """RoPE's cheap limit goes by the furthest token, so for the first it exceeds the full one."""
+    monkeypatch.setattr("ggnb._diagnose.audit.failures.Failures.add", note_a_fault)
+    x = np.random.default_rng(0).standard_normal((2, 1, 64))
+    node = ops.rope(ops.tensor(x), ops.tensor([1, 20]))
+    value = from_ggml(gg.run(node, backend="reference")[node])
+    cheap = 8 * 2.0**-24 * 21 * np.abs(value.numpy()[0]).max()
+    found, calls, execute = [], [], reference.execute
+    monkeypatch.setattr(reference, "execute", lambda *given: calls.append(1) or execute(*given))
+    for share in (0.8, 0.95, 1.05):
+        wrong = value.numpy().astype(float)
+        wrong[0, 0, 0] += share * cheap
+        calls.clear()
+        found.append((gg.audit(tampered(value, wrong)).ok, bool(calls)))
+    assert found == [(True, False), (True, True), (False, True)]
+
+
 def note_a_fault(failures, miss, expected):
     """Without the search for its cause."""
     failures.ledger.incomplete("a node is wrong", "")

@@ -113,8 +113,13 @@ def fit(pieces: Iterable[Piece], arithmetic: Arithmetic, backend: str, *, whole:
     return total
 
 
-def add_piece(total: Fit, piece: Piece, node: Isolated, right: Strided, backend: str) -> None:
-    """`node` is the piece's as the arithmetic has prepared it, and `right` what that gives."""
+def add_piece(
+    total: Fit, piece: Piece, node: Isolated, right: Strided, backend: str, margin: float = 1.0
+) -> None:
+    """`node` is the piece's as the arithmetic has prepared it, and `right` what that gives.
+
+    A cheap limit is taken if the errors are within `margin` times it.
+    """
     arithmetic = total.arithmetic
     seen, wanted = _numbers(node, piece.result), _numbers(node, right)
     if np.array_equal(seen, wanted) and np.isfinite(energy := _dot(wanted, wanted)):
@@ -134,7 +139,7 @@ def add_piece(total: Fit, piece: Piece, node: Isolated, right: Strided, backend:
     noise = estimate(node, arithmetic) if arithmetic.noise else None
     for limit in limits(case, noise):
         signed = difference / limit
-        if signed.max() <= 1 and signed.min() >= -1:
+        if signed.max() <= margin and signed.min() >= -margin:
             break
     weights = expected / limit
     total.pull += _dot(signed, weights)

@@ -20,6 +20,8 @@ from ggnb.ops import _traits as traits
 BACKEND = "native"
 
 _MARGIN = 0.75  # of a node's full limit, which the kernels' own error stays far below the rest of
+# Just past the cheap limit, the reference turns to the full one, which can be tighter.
+_CHEAP_MARGIN = 0.9
 _REMEMBERED = 4096  # kinds of node
 
 
@@ -75,14 +77,14 @@ def _add(total: Fit, piece: Piece) -> bool:
         excess, error, energy, pull, weight, degenerate = _native.agreement(got, due, bound)
         if degenerate and not copies:
             return False
-        if excess <= 1:
+        if excess <= _CHEAP_MARGIN:
             total.squares = total.squares.plus(Squares(error, energy))
             total.pull += pull
             total.weight += weight
             return True
     elif not copies and _is_degenerate(expected):
         return False
-    add_piece(total, piece, node, expected, BACKEND)
+    add_piece(total, piece, node, expected, BACKEND, _MARGIN)
     return not total.wrong and (total.worst is None or total.worst.excess <= _MARGIN)
 
 
