@@ -120,9 +120,12 @@ def test_a_real_print_has_the_recorded_graph(tmp_path, release, exhaustive):
         """What a view or a copy is of. A cache counts as a leaf, however it was written."""
         while source.op in traits.VIEW or (source.src and "#" in source.name):
             source = source.src[0]
+        if "#" in source.name:  # a recording's copies are leaves, named BACKEND#ORIGINAL#0
+            source = originals.get(source.name.split("#")[1], source)
         return None if source.op in traits.SCATTER else key(source)
 
     real = gg.load(tmp_path / "run.ggtrace", evaluation=-1).graph
+    originals = {node.name: node for node in real.nodes}
     assert edges(loaded(tmp_path, done.stderr, evaluation=-1).graph) == edges(real)
 
 
