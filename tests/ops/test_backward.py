@@ -106,7 +106,10 @@ def trainable(*shape, name=""):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES.split())
 def test_gradient_agrees_with_jax(name, exhaustive):
-    for node, _ in examples(name, 10 if exhaustive else 1, param=True):
+    drawn = examples(name, 10 if exhaustive else 1, param=True)
+    nodes = [node for node, _ in drawn if not node.layout.type.integer]  # dup copies those too
+    assert nodes
+    for node in nodes:
         check(node)
 
 
