@@ -92,7 +92,8 @@ def check(node, backends=("reference", "native")):
     for param, gradient in zip(params, map(np.asarray, expected), strict=True):
         grads = [trace[param].grad for trace in traces]
         limit = rounding.limit(grads[0].tensor, rounding="none", sides=1)
-        assert limit.used(gradient * (1 + 2e-5), gradient) > 1 or not gradient.any()
+        noticed = 2e-5 if gradient.size > 1 else 2e-4  # a lone sum may nearly cancel
+        assert limit.used(gradient * (1 + noticed), gradient) > 1 or not gradient.any()
         for grad in grads:
             assert (grad.ne, grad.type) == (param.ne, "f32")
             limit.check(grad.numpy(), gradient, grad.tensor)
