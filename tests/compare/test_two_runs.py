@@ -32,6 +32,15 @@ def test_two_backends_agree(backend):
     assert_healthy(gg.compare(small("q8_0", backend=backend), small("q8_0", rounding="none")), 0.99)
 
 
+def test_a_node_too_large_for_the_machine_is_refused(monkeypatch):
+    limit = "ggnb._diagnose.compare.sides.runs.overlap._MEMORY"
+    monkeypatch.setattr(limit, 32 * X.size)
+    assert gg.compare(small(), small()).ok
+    monkeypatch.setattr(limit, 32 * X.size - 1)
+    with pytest.raises(gg.Error, match="has 512 elements, which would take more than this machine"):
+        gg.compare(small(), small())
+
+
 def test_own_error_is_told_from_inherited():
     report = gg.compare(small("q4_0"), small())
     assert_healthy(report, 0.99)

@@ -1,6 +1,7 @@
 """One evaluation of each run, and the tokens that both hold."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from ggnb._diagnose.compare.buffers import values_of
 from ggnb._diagnose.compare.replay import Operands, Replay, Rule
 
 Shared = Mapping[int, int]  # a token's row in this run's batch, and in the reference's
+
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+_COST = 32  # bytes for each element of a node that differs: both sides in f32, and three f64
 
 
 class Part(NamedTuple):
@@ -113,6 +117,12 @@ class Overlap:
 
 
 def flat(trace: Trace, tensor: Tensor) -> Array:
+    if _COST * (size := tensor.layout.size) > _MEMORY:
+        raise Error(
+            f"compare: {trace.graph.index.label(tensor)} has {size:,} elements, which would take "
+            f"more than this machine's {_MEMORY / 1e9:.3g} GB to compare. Record a shorter prompt, "
+            "or leave the node out with keep=."
+        )
     return values_of(trace[tensor]).reshape(-1)
 
 
