@@ -259,7 +259,9 @@ def pytest_generate_tests(metafunc):
 def test_other_architectures(record, tiny, flash):
     command = models.decode_command(models.tiny_models(tiny)[tiny], flash_attention=flash)
     run = record([*command, "--long"])
-    assert [sequence.positions for sequence in run.sequences()] == [list(range(103))]
+    # A diffusion model keeps nothing between batches, so llama.cpp numbers each from 0.
+    lengths = [64, 36, 1, 1, 1] if tiny == "rnd1-moe" else [103]
+    assert [one.positions for one in run.sequences()] == [list(range(n)) for n in lengths]
     assert not gg.check(run).findings
 
 
