@@ -1,4 +1,4 @@
-"""Counts and lists as messages give them."""
+"""Counts, sizes and lists as messages give them."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,11 @@ def plural(noun: str, count: int) -> str:
 def counted(count: int, noun: str) -> str:
     """As in "1 node" and "1,024 nodes"."""
     return f"{count:,} {plural(noun, count)}"
+
+
+def size_text(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
 
 
 def listed(items: Iterable[object], most: int = 3) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ggnb._analysis.layers import layer_in
 from ggnb._analysis.weights import is_weight
-from ggnb._base.words import ranges
+from ggnb._base.words import ranges, size_text
 from ggnb._core import Tensor, Trace, counted, printable
 from ggnb._core.provenance import without_provenance
 from ggnb._formats.vocabulary import Vocabulary, vocabulary_of
@@ -74,11 +74,6 @@ def roles(metadata: Mapping[str, Any]) -> dict[str, int]:
     """The ids of the tokens that have a role, such as "bos" and "eos"."""
     keys = filter(None, map(_TOKEN_KEY.fullmatch, metadata))
     return {key[1]: metadata[key[0]] for key in keys if type(metadata[key[0]]) is int}
-
-
-def size_text(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
 
 
 def summary(trace: Trace, some: Sequence[Part], vocabulary: Vocabulary | None) -> str:

@@ -37,7 +37,7 @@ def test_a_node_too_large_for_the_machine_is_refused(monkeypatch):
     monkeypatch.setattr(limit, 32 * X.size)
     assert gg.compare(small(), small()).ok
     monkeypatch.setattr(limit, 32 * X.size - 1)
-    with pytest.raises(gg.Error, match="has 512 elements, which would take more than this machine"):
+    with pytest.raises(gg.Error, match=r"has 512 elements, .* more than this machine's 16\.0 KiB"):
         gg.compare(small(), small())
 
 

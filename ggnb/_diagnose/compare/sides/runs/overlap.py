@@ -9,6 +9,7 @@ import numpy as np
 
 from ggnb._analysis import caches, matching, topology
 from ggnb._analysis.token_rows import Rows, over_cells, token_rows
+from ggnb._base.words import size_text
 from ggnb._core import Array, Error, Strided, Tensor, Trace
 from ggnb._core.rerun import Outcome
 from ggnb._diagnose.compare.buffers import values_of
@@ -120,7 +121,7 @@ def flat(trace: Trace, tensor: Tensor) -> Array:
     if _COST * (size := tensor.layout.size) > _MEMORY:
         raise Error(
             f"compare: {trace.graph.index.label(tensor)} has {size:,} elements, which would take "
-            f"more than this machine's {_MEMORY / 1e9:.3g} GB to compare. Record a shorter prompt, "
+            f"more than this machine's {size_text(_MEMORY)} to compare. Record a shorter prompt, "
             "or leave the node out with keep=."
         )
     return values_of(trace[tensor]).reshape(-1)
