@@ -170,8 +170,9 @@ def _of_scores(
 ) -> tuple[Array, Array]:
     """A score that is off by d moves the result o by p·d·(v - o).
 
-    Gives the variance of each element, and that of the part along o, as a share of o. Where one
-    cell takes much of the attention and adds little, as a sink does, its score scales the row.
+    Gives the variance of each element and, for scores in f16, that of the part along o, as a
+    share of o. Where one cell takes much of the attention and adds little, as a sink does, its
+    score scales the row.
     """
     products, (values, shares, _) = attention.products, mixed
     keys, queries, _ = products
@@ -193,9 +194,11 @@ def _of_scores(
         - 2 * result * mixed.product(values, each)
         + result**2 * each.sum(axis=-1, keepdims=True)
     )
-    energy = (result**2).sum(axis=-1, keepdims=True)
-    along = (mixed.product(values.mT, result) - energy) / (energy + _TINY)
-    factor = (each * along**2).sum(axis=-1, keepdims=True)
+    factor = np.zeros_like(result[..., :1])
+    if noise.f16_scores:
+        energy = (result**2).sum(axis=-1, keepdims=True)
+        along = (mixed.product(values.mT, result) - energy) / (energy + _TINY)
+        factor = (each * along**2).sum(axis=-1, keepdims=True)
     if (steps := _tied_steps(node, noise)) is not None:
         # A query's error reaches all cells at once, so these add up and not in squares.
         each = shares * abs(scale) * products.product(np.abs(_met_by(steps, keys)), steps)
